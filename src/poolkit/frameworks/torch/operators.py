@@ -10,7 +10,7 @@ from torch import Tensor
 
 from poolkit.frameworks.torch import direct
 from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
-from poolkit.frameworks.torch.encoding import decode, encode
+from poolkit.frameworks.torch.schema import decode, encode
 from poolkit.spec.problem import Order, Problem
 
 # `torch.library.custom_op` would import the compiler, which takes seconds, and drops forward-mode tangents.
