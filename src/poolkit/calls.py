@@ -11,16 +11,14 @@ from dataclasses import dataclass, field, replace
 from marshal import dumps
 from typing import Any, ParamSpec, cast
 
-import numpy as np
 from numpy import ndarray
 
-from poolkit.arrays.device import adopt_foreign
 from poolkit.backends.base import plan_cache, remember
 from poolkit.call_keys import MARSHAL_VERSION, is_exact, is_plain, split_arguments, split_by_layout
+from poolkit.coercion import as_out
 from poolkit.frameworks import HOST, LAYOUT_KEYS, OPERATIONS, Framework, framework_of, framework_of_type
 from poolkit.plan import chosen_backend
-from poolkit.spec.elements import element_of
-from poolkit.spec.problem import ArraySpec, Problem
+from poolkit.spec.problem import Problem
 from poolkit.table_shortcuts import TableShortcuts
 
 P = ParamSpec("P")
@@ -170,47 +168,3 @@ def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
     if not isinstance(op, Hashable) or op not in _checks:
         raise TypeError(f"op must be one of poolkit's functions, such as poolkit.max_pool, not {op!r}.")
     return _checks[op](args, kwargs)
-
-
-def as_array(value: Any, argument: str) -> Any:
-    """A framework's array as it is; anything else as a plain NumPy array."""
-    if type(value) is np.ndarray or framework_of_type(type(value)):  # type: ignore[arg-type]
-        return value
-    if any(base.__module__.startswith("xarray.") for base in type(value).__mro__):
-        raise TypeError(
-            f"{argument} is a labelled array, and its labels would be lost. Use xarray.apply_ufunc("
-            'poolkit.max_pool, array, input_core_dims=[["y", "x"]], output_core_dims=[["y", "x"]], '
-            'exclude_dims={"y", "x"}, kwargs={"window": (2, 2)}), or pass array.data.'
-        )
-    if is_masked(value):
-        raise TypeError(
-            f"{argument} is a masked array, and its mask would be lost. Use its filled(...) method first."
-        )
-    if adopted := adopt_foreign(value):
-        return adopted
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{argument} is not an array. Give its rows one length. ({error})") from error
-
-
-def is_masked(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and hasattr(array, "mask")  # without importing numpy.ma
-
-
-def as_zero_filled(value: Any, argument: str) -> Any:
-    """As `as_array`, for an argument in which zero means nothing, as a masked entry does."""
-    return as_array(value.filled(0) if is_masked(value) else value, argument)
-
-
-def as_out(out: Any, argument: str = "out") -> Any:
-    """An array to write to, which a list cannot be."""
-    if not (isinstance(out, np.ndarray) or framework_of_type(type(out))):  # type: ignore[arg-type]
-        if adopted := adopt_foreign(out):
-            return adopted
-        raise TypeError(f"{argument} must be an array that can be written to, not a {type(out).__name__}.")
-    return out
-
-
-def spec_of(array: Any, argument: str) -> ArraySpec:
-    return ArraySpec(tuple(array.shape), element_of(array.dtype, argument))

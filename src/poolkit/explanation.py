@@ -12,7 +12,8 @@ import numpy as np
 from poolkit.arrays.device import place_of
 from poolkit.arrays.layout import dense_strides
 from poolkit.backends.base import Kernel
-from poolkit.calls import describe_call, spec_of
+from poolkit.calls import describe_call
+from poolkit.coercion import spec_of
 from poolkit.frameworks import framework_of
 from poolkit.plan import Plan, chosen_backend
 from poolkit.spec.problem import ArraySpec, Strides

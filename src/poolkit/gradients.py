@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from poolkit.calls import as_array, as_zero_filled, describe_call, spec_of
+from poolkit.calls import describe_call
+from poolkit.coercion import as_array, as_zero_filled, spec_of
 from poolkit.frameworks import HOST, framework_of
 from poolkit.frameworks.derivatives import per_problem, recording
 from poolkit.spec.elements import FLOAT32

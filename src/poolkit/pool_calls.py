@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.calls import Call, as_array, as_out, as_zero_filled, is_masked, spec_of
+from poolkit.calls import Call
+from poolkit.coercion import as_array, as_maskable, as_out, as_zero_filled, is_masked, spec_of
 from poolkit.spec.arguments import (
     adaptive_geometry,
     check_constant,
@@ -44,9 +45,10 @@ def describe_pool(
     p: Any = 2,
     **placement: Any,
 ) -> Call:
+    x = as_maskable(x, "x")
     is_masked_array = is_masked(x)
     hidden = np.ma.getmask(x) if is_masked_array else None
-    x = as_array(np.asarray(x) if is_masked_array else x, "x")
+    x = np.asarray(x) if is_masked_array else x
     shape, source = spec_of(x, "x")
     geometry = (adaptive_geometry if "size" in placement else sliding_geometry)(shape, **placement)
     result = result_element(op, source, dtype, out, geometry.result_shape)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolkit.calls import Call, as_array, as_out, is_masked, spec_of
+from poolkit.calls import Call
+from poolkit.coercion import as_array, as_out, is_masked, spec_of
 from poolkit.pool_calls import checked_fill
 from poolkit.spec.arguments import integer
 from poolkit.spec.elements import Element, mean_element, sum_element

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.calls import spec_of
+from poolkit.coercion import spec_of
 from poolkit.frameworks import framework_of
 from poolkit.spec.arguments import is_sequence, lengths
 from poolkit.spec.axis import Axis

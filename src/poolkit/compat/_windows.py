@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.calls import Call, as_array, spec_of
+from poolkit.calls import Call
+from poolkit.coercion import as_array, spec_of
 from poolkit.spec.elements import Element
 from poolkit.spec.problem import Shape
 from poolkit.spec.window import Pool, PoolGradient

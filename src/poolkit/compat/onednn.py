@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from poolkit import post
-from poolkit.calls import Call, as_array, public, spec_of
+from poolkit.calls import Call, public
+from poolkit.coercion import as_array, spec_of
 from poolkit.compat._formats import Format, checked_dims, dense
 from poolkit.compat._windows import check_shape, floats, gradient_call, winners
 from poolkit.pool import max_pool, sum_pool

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from poolkit.calls import as_array
+from poolkit.coercion import as_array
 from poolkit.table import gather, scatter
 
 __all__ = ["add_to_rows", "select_from", "select_rows"]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from poolkit.calls import as_array, spec_of
+from poolkit.coercion import as_array, spec_of
 from poolkit.pool import unpool
 from poolkit.spec.arguments import lengths
 from poolkit.table import gather_pool

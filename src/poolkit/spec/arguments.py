@@ -35,7 +35,9 @@ def integer(value: Any, argument: str, least: int | None = None) -> int:
 
 
 def check_constant(value: Any, argument: str) -> None:
-    """Refuse a 0-d array whose derivative would silently come out as zero."""
+    """Refuse a 0-d array that is more than a number: its mask, unit or derivative would be lost."""
+    if np.any(getattr(value, "mask", False)) or hasattr(value, "unit") or hasattr(value, "units"):
+        raise TypeError(f"{argument} is {value!r}, whose mask or unit would be lost. Pass a bare number.")
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and isinstance(value, torch.Tensor):
         has_tangent = torch.autograd.forward_ad.unpack_dual(value).tangent is not None
