@@ -5,6 +5,8 @@ python examples/resnet50.py [PHOTOGRAPH]
 """
 
 import argparse
+import logging
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,12 +36,12 @@ def main() -> None:
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
 
     before = model(pixels).logits[0]
+    log = logging.getLogger("poolkit.torch")  # names the layers that are switched
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
     poolkit.torch.convert(model)
     after = model(pixels).logits[0]
 
-    for name, module in model.named_modules():
-        if type(module).__module__ == "poolkit.torch.nn":
-            print(f"converted {name}: {module}")
     print(f"\n{'PyTorch':>9} {'poolkit':>9}")
     for label in after.topk(5).indices.tolist():
         print(f"{before[label]:9.4f} {after[label]:9.4f}  {model.config.id2label[label]}")

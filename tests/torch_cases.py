@@ -38,3 +38,10 @@ def case(name, *, batch=(), seed=0, requires_grad=False):
         torch.randn(*batch, *shape, dtype=torch.float64, generator=generator, requires_grad=requires_grad)
         for shape in shapes
     )
+
+
+def poolkit_events(call):
+    """What the profiler saw of poolkit's stand-ins during a call."""
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return [event for event in profile.function_events if event.name.startswith("poolkit::")]

@@ -25,5 +25,5 @@ def test_training_gives_the_same_losses(monkeypatch, capsys):
 def test_resnet50_gives_the_same_logits(monkeypatch, capsys):
     pytest.importorskip("transformers")
     printed = run("resnet50.py", monkeypatch, capsys)
-    assert printed.count("converted ") == 2
+    assert "convert switched 2 of the layers" in printed
     assert "The logits agree" in printed

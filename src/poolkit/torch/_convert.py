@@ -1,49 +1,129 @@
-"""Swapping a model's layers between PyTorch's classes and poolkit's."""
+"""Switching a model's layers to poolkit and back. A layer keeps its class, by which other tools look it up.
+
+Pickles of converted models hold the names of the functions here and of the `Bound` classes, which must stay.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypeVar
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from poolkit.torch import nn
+from poolkit.torch._bound import Bound, BoundForward, unbind
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=Module)
+Forward = Callable[..., Any]
 
-_OURS = {getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__}
-_THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+_log = logging.getLogger("poolkit.torch")
+
+# All that `convert` knows of any layer: its class's `forward`, and a function that does the same on poolkit.
+# By function and not by class, so that it covers the subclasses that parametrisation and FSDP make.
+_PYTORCH_CLASSES: dict[type, type[Module]] = {
+    getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__
+}
+_STAND_INS: dict[Forward, Forward] = {
+    theirs.forward: vars(ours)["forward"] for ours, theirs in _PYTORCH_CLASSES.items()
+}
 
 
 def convert(model: Model) -> Model:
     """Make the model's pooling and embedding layers run on poolkit, in place, and return it.
 
-    Each layer stays the same object and only changes its class, so parameters, ties, hooks, optimisers and
-    state-dict keys are untouched. Subclasses of PyTorch's layers keep their own behaviour.
+    Each layer keeps its class, parameters and hooks. One with a `forward` of its own is left alone.
+    The logger `poolkit.torch` says, at INFO, which layers were switched and which were left.
 
     >>> import torch
-    >>> type(convert(torch.nn.MaxPool2d(2)))
-    <class 'poolkit.torch.nn.MaxPool2d'>
+    >>> layer = convert(torch.nn.MaxPool1d(2))
+    >>> type(layer) is torch.nn.MaxPool1d, layer(torch.tensor([[1.0, 5.0]]))
+    (True, tensor([[5.]]))
     """
-    return _swap_classes("convert", model, _OURS)
+    count = 0
+    for name, layer in _layers("convert", model):
+        if reason := _reason_to_leave(layer):
+            _log.info("left %s (%s): %s", name, type(layer).__name__, reason)
+        elif type(layer).forward in _STAND_INS:
+            _switch(layer)
+            _log.info("switched %s (%s)", name, type(layer).__name__)
+            count += 1
+    _log.info("convert switched %d of the layers of %s", count, type(model).__name__)
+    return model
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, so that the model can be scripted, or loaded where poolkit is absent.
+    """Undo `convert`, in place, and make layers from `poolkit.torch.nn` PyTorch's own.
 
-    >>> import torch
-    >>> type(revert(convert(torch.nn.MaxPool2d(2)))) is torch.nn.MaxPool2d
-    True
+    The model can then be pickled for a place where poolkit is absent.
+
+    >>> import pickle, torch
+    >>> b"poolkit" in pickle.dumps(revert(convert(torch.nn.MaxPool2d(2))))
+    False
     """
-    return _swap_classes("revert", model, _THEIRS)
+    for _, layer in _layers("revert", model):
+        unbind(vars(layer))
+        kind = type(layer)
+        if theirs := _PYTORCH_CLASSES.get(type_before_parametrizations(layer)):
+            # Parametrisation makes a subclass to hold its properties, which copies of the layer share.
+            is_ours = kind in _PYTORCH_CLASSES
+            layer.__class__ = theirs if is_ours else type(kind.__name__, (theirs,), dict(vars(kind)))
+    return model
 
 
-def _swap_classes(caller: str, model: Model, replacements: Mapping[type, type]) -> Model:
-    if not isinstance(model, torch.nn.Module):
+def _layers(caller: str, model: Module) -> Iterator[tuple[str, Module]]:
+    if not isinstance(model, Module):
         raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"{caller}: model is TorchScript, whose layers are fixed. Pass the original module.")
-    for module in model.modules():
-        if type(module) in replacements:
-            module.__class__ = replacements[type(module)]
-    return model
+    for name, layer in model.named_modules():
+        if not isinstance(layer, torch.jit.ScriptModule):
+            yield name or "the model", layer
+
+
+def _reason_to_leave(layer: Module) -> str | None:
+    """None for a layer that can be switched, and for one of a kind that poolkit has nothing for."""
+    kind = type(layer)
+    if kind.forward in _STAND_INS:
+        is_wrapped = not isinstance(vars(layer).get("forward"), Bound | None)
+        return "another tool has replaced its forward" if is_wrapped else None
+    if kind.forward in _STAND_INS.values():
+        return "it is poolkit's already"
+    if any(vars(base).get("forward") in _STAND_INS for base in kind.__mro__):
+        return "its class has a forward of its own"
+    return None
+
+
+def _switch(layer: Module) -> Module:
+    # Copying the attributes would leave the copy's methods bound to this layer, so copies are made here too.
+    vars(layer).update(
+        forward=BoundForward(_forward, layer),
+        __reduce_ex__=Bound(_reduce, layer),
+        _replicate_for_data_parallel=Bound(_replicate, layer),
+    )
+    return layer
+
+
+def _forward(layer: Module, *args: Any, **kwargs: Any) -> Any:
+    forward = type(layer).forward  # looked up now, since a tool may have changed the class or patched it
+    # Another tool's wrapper may still call this after `revert`.
+    if not is_dynamo_compiling() and "__reduce_ex__" in layer.__dict__:
+        forward = _STAND_INS.get(forward, forward)
+    return forward(layer, *args, **kwargs)
+
+
+def _reduce(layer: Module, protocol: int) -> tuple[Any, ...]:
+    return _new_switched, (type(layer),), unbind(dict(layer.__getstate__()))  # type: ignore[no-untyped-call]
+
+
+def _new_switched(kind: type[Module]) -> Module:
+    return _switch(kind.__new__(kind))
+
+
+def _replicate(layer: Module) -> Module:
+    replica = type(layer)._replicate_for_data_parallel(layer)  # type: ignore[no-untyped-call]
+    is_wrapped = "forward" in unbind(vars(replica))
+    return replica if is_wrapped else _switch(replica)  # type: ignore[no-any-return]

@@ -1,38 +1,92 @@
-"""What makes a function a stand-in for its namesake in `torch.nn.functional`."""
+"""What makes a function a stand-in for its namesake in `torch.nn.functional`: when it runs, and when not."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import importlib.util
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
-from torch.compiler import is_exporting
-from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_SETTINGS = frozenset({type(None), bool, int, float, str, tuple, list, torch.Size, np.int32, np.int64})
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_TYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
+
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_is_tracing, _is_transformed = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+_has_storage, _is_profiling = torch._C._has_storage, torch._C._autograd._profiler_enabled
+
 
 class RefusedError(ValueError):
-    """Arguments that PyTorch refuses too, before it reads any data."""
+    """Arguments that are left to PyTorch, whose exception or result is the one that callers expect."""
 
 
 def drop_in(function: Function) -> Function:
-    """Give `function` PyTorch's exceptions, and let ONNX export and TorchScript record PyTorch's operator."""
-    original = getattr(torch.nn.functional, function.__name__)
+    """Run `function` where poolkit serves the call, and its namesake in PyTorch everywhere else."""
+    original, event = getattr(torch.nn.functional, function.__name__), f"poolkit::{function.__name__}"
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):  # type: ignore[no-untyped-call]
-            return original(*args, **kwargs)
-        if args and not isinstance(args[0], torch.Tensor) and torch.overrides.has_torch_function(args[:1]):
-            return torch.overrides.handle_torch_function(call, args[:1], *args, **kwargs)  # torch.fx proxies
-        try:
-            return function(*args, **kwargs)
-        except RefusedError as error:
-            refusal = error
-        # Callers catch PyTorch's exception types and match its messages, so it words the refusal if it can.
-        original(*args, **kwargs)
-        raise refusal
+        # A compiler fuses its own operators with their neighbours, which it cannot do with poolkit's.
+        if not is_dynamo_compiling() and serves((*args, *kwargs.values()) if kwargs else args):
+            try:
+                if not _is_profiling():
+                    return function(*args, **kwargs)
+                with torch._C._profiler._RecordFunctionFast(event):
+                    return function(*args, **kwargs)
+            except RefusedError:
+                pass
+        return original(*args, **kwargs)
 
     return cast(Function, call)
+
+
+def serves(arguments: Iterable[Any]) -> bool:
+    """Whether all operands are plain dense tensors on one device, and nothing waits to see the call."""
+    if _dispatch_modes() or _is_tracing() or _is_transformed() or forward_ad._current_level >= 0:
+        return False
+    if (modes := _function_modes()) and not _only_sets_the_default_device(modes):
+        return False
+    device = None
+    for each in arguments:
+        if type(each) in _SETTINGS:
+            continue
+        if not (
+            type(each) in _PLAIN
+            and each.dtype in _TYPES
+            and (each.is_cpu or (each.is_cuda and _can_launch_on_cuda()))
+            and _has_storage(each)  # sparse and oneDNN tensors have none
+            and each.data_ptr()  # empty, freed or a lazy zero
+            and not (each.is_nested or each.is_neg())
+        ):
+            return False
+        if device is None:
+            device = each.get_device()
+        elif device != each.get_device():
+            return False
+    return device is not None
+
+
+def _only_sets_the_default_device(modes: int) -> bool:
+    """`torch.set_default_device` is a mode too, but one that looks only at functions that make tensors."""
+    return all(type(torch._C._get_function_stack_at(place)) is DeviceContext for place in range(modes))
+
+
+def _can_launch_on_cuda() -> bool:
+    """A CUDA graph is a tracer as well: it cannot record a launch that waits for a verdict on its ids."""
+    return _has_cuda_back_end() and not torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _has_cuda_back_end() -> bool:
+    """ROCm's tensors also call themselves CUDA tensors, and the back end's packages are an extra."""
+    return torch.version.hip is None and all(map(importlib.util.find_spec, ("cuda", "cuda.bindings")))

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import poolkit as pk
-from poolkit.frameworks.torch.autograd import is_transformed
 from poolkit.torch._drop_in import RefusedError, drop_in
 
 
@@ -30,18 +29,10 @@ def embedding(
     >>> embedding(torch.tensor([1, 0]), torch.tensor([[1.0, 2.0], [3.0, 4.0]])).tolist()
     [[3.0, 4.0], [1.0, 2.0]]
     """
-    if input.is_nested and input.layout == torch.jagged:
-        return _embedded_jagged(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     padding = _check_table(input, weight, padding_idx)
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
-    table = weight
-    if scale_grad_by_freq or sparse:
-        if _needs_pytorchs_operator(weight, sparse):
-            return torch.nn.functional.embedding(
-                input, weight, padding, None, 2.0, scale_grad_by_freq, sparse
-            )
-        table = _table_to_read(weight, input, sparse)
+    table = _table_to_read(weight, input, sparse) if scale_grad_by_freq or sparse else weight
     rows: Tensor = pk.gather(table, input, padding_id=padding).contiguous()
     if sparse and _is_learning(weight):
         return _with_sparse_gradient(rows, weight, input.reshape(-1), None, None, padding, scale_grad_by_freq)
@@ -72,23 +63,27 @@ def embedding_bag(
     if mode not in ("sum", "mean", "max") or (mode == "max" and (sparse or scale_grad_by_freq)):
         raise RefusedError(f"mode is {mode!r}. Choose 'sum', 'mean' or, with a plain dense gradient, 'max'.")
     weights = per_sample_weights
-    if weights is not None and (mode != "sum" or weights.shape != input.shape):
-        raise RefusedError(f"per_sample_weights needs mode='sum' and the shape of input, {input.shape}.")
+    if weights is not None and (
+        mode != "sum" or weights.shape != input.shape or weights.dtype != weight.dtype
+    ):
+        raise RefusedError("per_sample_weights needs mode='sum', the shape of input and the type of weight.")
     has_own_gradient = scale_grad_by_freq or sparse
     ids, bounds, table = input, None, weight
-    if has_own_gradient or offsets is not None or input.dim() != 2 or input.is_nested:
+    if has_own_gradient or offsets is not None or input.dim() != 2:
         ids, bounds = _flat_bags(input, offsets, include_last_offset)
         if weights is not None:
-            weights = (weights.values() if weights.is_nested else weights).reshape(-1)
+            weights = weights.reshape(-1)
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
     if has_own_gradient:
-        if _needs_pytorchs_operator(weight, sparse):
-            return torch.nn.functional.embedding_bag(
-                ids, weight, bounds, None, 2.0, scale_grad_by_freq, mode, sparse, weights, True, padding
-            )
         table = _table_to_read(weight, ids, sparse)
-    bags: Tensor = pk.gather_pool(table, ids, bounds, mode, weights=weights, padding_id=padding).contiguous()
+    try:
+        bags: Tensor = pk.gather_pool(table, ids, bounds, mode, weights=weights, padding_id=padding)
+    except ValueError:
+        if include_last_offset and bounds is not None and 0 <= bounds[-1] < ids.shape[0]:
+            raise RefusedError("the last offset is short of the ids.") from None
+        raise
+    bags = bags.contiguous()
     if bounds is None or not (sparse and _is_learning(weight)):
         return bags
     owners = torch.repeat_interleave(bounds.diff(), output_size=ids.shape[0])
@@ -98,11 +93,6 @@ def embedding_bag(
         weights = counts.to(torch.promote_types(bags.dtype, torch.float32)).reciprocal()
     scales = None if weights is None else weights.detach()
     return _with_sparse_gradient(bags, weight, ids, owners, scales, padding, scale_grad_by_freq)
-
-
-def _embedded_jagged(ids: Any, *arguments: Any) -> Tensor:
-    rows = embedding(ids.values(), *arguments)
-    return torch.nested.nested_tensor_from_jagged(rows, ids.offsets(), ids.lengths())
 
 
 def _check_table(ids: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:
@@ -121,8 +111,6 @@ def _check_table(ids: Tensor, weight: Tensor, padding_idx: int | None) -> int | 
 
 def _flat_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, Tensor]:
     """Return 1-D ids and offsets that include the end of the last bag."""
-    if ids.dim() == 2 and ids.is_nested:
-        return ids.values(), ids.offsets()  # type: ignore[attr-defined]
     if ids.dim() == 2 and offsets is None:
         return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
     if ids.dim() != 1 or offsets is None or offsets.dim() != 1:
@@ -136,13 +124,6 @@ def _flat_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -
 
 def _is_learning(weight: Tensor) -> bool:
     return weight.requires_grad and torch.is_grad_enabled()
-
-
-def _needs_pytorchs_operator(weight: Tensor, sparse: bool) -> bool:
-    """A sparse or divided gradient needs a Function, which export drops. Only an eager one can be sparse."""
-    if torch.compiler.is_exporting():
-        return True
-    return sparse and _is_learning(weight) and (torch.compiler.is_compiling() or is_transformed())
 
 
 def _table_to_read(weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
@@ -164,15 +145,10 @@ def _frequencies(ids: Tensor, rows: int) -> Tensor:
 class _DividedGradient(torch.autograd.Function):
     """The table itself, with each row of its gradient divided by a count."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(weight: Tensor, counts: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
         return weight.view_as(weight)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -6,22 +6,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import poolkit as pk
 from poolkit.frameworks.torch.autograd import needs_derivative
 from poolkit.torch._drop_in import RefusedError
-from poolkit.torch._layers import Layer, Pooling, autocast, check_input, in_pytorch_layout, remembered
 
 Sizes: TypeAlias = int | Sequence[int]
 OutputSizes: TypeAlias = int | Sequence[int | None] | None
 
 _LAST_AXES = {1: (-1,), 2: (-2, -1), 3: (-3, -2, -1)}
+_NARROW = (torch.bfloat16, torch.float16)
 
 
-@remembered
 def max_pool(
     dims: int,
     input: Tensor,
@@ -31,11 +29,12 @@ def max_pool(
     dilation: Sizes,
     ceil_mode: bool,
     return_indices: bool,
-) -> Layer:
+) -> Any:
     window, stride, padding = _geometry(dims, kernel_size, stride, padding)
-    return Pooling(
+    return _pool(
         pk.max_pool,
         dims,
+        input,
         window,
         stride=stride,
         padding=padding,
@@ -45,7 +44,6 @@ def max_pool(
     )
 
 
-@remembered
 def avg_pool(
     dims: int,
     input: Tensor,
@@ -55,12 +53,13 @@ def avg_pool(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None,
-) -> Layer:
+) -> Any:
     window, stride, padding = _geometry(dims, kernel_size, stride, padding)
     divisor = "padded" if count_include_pad else "valid"
-    mean = Pooling(
+    mean = _pool(
         pk.avg_pool,
         dims,
+        input,
         window,
         stride=stride,
         padding=padding,
@@ -68,24 +67,26 @@ def avg_pool(
         divisor=divisor if divisor_override is None else divisor_override,
     )
     # PyTorch truncates integer means.
-    return mean if input.is_floating_point() else lambda x: mean(x).to(x.dtype)
+    return mean if input.is_floating_point() else mean.to(input.dtype)
 
 
 def lp_pool(
     dims: int, input: Tensor, p: float, kernel_size: Sizes, stride: Sizes | None, ceil_mode: bool
 ) -> Tensor:
     result: Tensor
+    if p == 0:
+        raise RefusedError("norm_type is 0, which makes no norm.")
     if p in (math.inf, -math.inf):
         pool = pk.max_pool if p > 0 else pk.min_pool
         window, stride, _ = _geometry(dims, kernel_size, stride, 0)
-        result = Pooling(pool, dims, window, stride=stride, ceil_mode=bool(ceil_mode))(input.abs())
+        result = _pool(pool, dims, input.abs(), window, stride=stride, ceil_mode=bool(ceil_mode))
     elif (
         p > 0 and p % 2 == 0 and not ceil_mode and input.is_floating_point() and not needs_derivative([input])
     ):
         # With no sign to lose and no partial window, PyTorch's definition is the true norm: one fused pass.
         # That pass has no second derivative, which is why training goes the long way.
         window, stride, _ = _geometry(dims, kernel_size, stride, 0)
-        result = Pooling(pk.lp_pool, dims, window, stride=stride, p=p)(input)
+        result = _pool(pk.lp_pool, dims, input, window, stride=stride, p=p)
     else:
         mean = avg_pool(dims, input.pow(p), kernel_size, stride, 0, ceil_mode, True, None)
         total = mean * math.prod(_per_axis(dims, "kernel_size", kernel_size))
@@ -94,33 +95,24 @@ def lp_pool(
     return result
 
 
-@remembered
-def adaptive_max_pool(dims: int, input: Tensor, output_size: OutputSizes, return_indices: bool) -> Layer:
+def adaptive_max_pool(dims: int, input: Tensor, output_size: OutputSizes, return_indices: bool) -> Any:
     return _adaptive(pk.adaptive_max_pool, dims, input, output_size, return_indices=bool(return_indices))
 
 
-@remembered
-def adaptive_avg_pool(dims: int, input: Tensor, output_size: OutputSizes) -> Layer:
+def adaptive_avg_pool(dims: int, input: Tensor, output_size: OutputSizes) -> Any:
     return _adaptive(pk.adaptive_avg_pool, dims, input, output_size)
 
 
 def _adaptive(
     pool: Callable[..., Any], dims: int, input: Tensor, output_size: OutputSizes, **options: Any
-) -> Layer:
-    check_input(dims, input)
-    sizes = [output_size] * dims if not isinstance(output_size, Sequence) else output_size
-    if len(sizes) != dims:
-        raise RefusedError(f"output_size is {output_size}. Give one length, or {dims}.")
-    size = tuple(old if new is None else new for old, new in zip(input.shape[-dims:], sizes, strict=True))
-
-    def to_nothing(x: Tensor) -> Any:
-        stand_in = x.sum(_LAST_AXES[dims], keepdim=True, dtype=x.dtype)  # keeps the result in the graph
-        empty = stand_in.expand(*x.shape[:-dims], *size).clone()
-        return (empty, empty.long()) if options.get("return_indices") else empty
-
-    if any(length == 0 for length in size) and all(length >= 0 for length in size):
-        return to_nothing
-    return Pooling(pool, dims, size, **options)
+) -> Any:
+    size = tuple(output_size) if isinstance(output_size, (tuple, list)) else (output_size,) * dims
+    if len(size) != dims or 0 in size:
+        raise RefusedError(f"output_size is {output_size}. Give one positive length, or {dims}.")
+    if None in size:
+        _check_input(dims, input)
+        size = tuple(old if new is None else new for old, new in zip(input.shape[-dims:], size, strict=True))
+    return _pool(pool, dims, input, size, **options)
 
 
 def max_unpool(
@@ -132,9 +124,9 @@ def max_unpool(
     padding: Sizes,
     output_size: Sequence[int] | None,
 ) -> Tensor:
-    check_input(dims, input)
-    if indices.shape != input.shape:
-        raise RefusedError(f"indices has shape {indices.shape}. Give it the input's, {input.shape}.")
+    _check_input(dims, input)
+    if indices.shape != input.shape or indices.dtype != torch.int64:
+        raise RefusedError(f"indices must be int64, with the input's shape, {input.shape}.")
     window = _per_axis(dims, "kernel_size", kernel_size)
     steps = _per_axis(dims, "stride", stride) if stride else window
     pads = _per_axis(dims, "padding", padding)
@@ -149,7 +141,42 @@ def max_unpool(
         ):
             raise RefusedError(f"output_size is {output_size}. It must be within a stride of {size}.")
         size = asked
-    return in_pytorch_layout(pk.unpool(autocast(input), indices, size, axes=_LAST_AXES[dims]), dims)
+    return _in_pytorch_layout(pk.unpool(_autocast(input), indices, size, axes=_LAST_AXES[dims]), dims)
+
+
+def _pool(pool: Callable[..., Any], dims: int, input: Tensor, size: tuple[Any, ...], **options: Any) -> Any:
+    """One of poolkit's functions on the last `dims` axes, with PyTorch's autocast and layouts."""
+    _check_input(dims, input)
+    try:
+        result = pool(_autocast(input) if dims == 3 else input, size, **options)
+    except (TypeError, ValueError) as error:
+        raise RefusedError(str(error)) from None
+    if type(result) is tuple:
+        return _in_pytorch_layout(result[0], dims), _in_pytorch_layout(result[1], dims)
+    return _in_pytorch_layout(result, dims)
+
+
+def _check_input(dims: int, input: Tensor) -> None:
+    if not dims < input.dim() <= dims + 2:
+        raise RefusedError(f"input has {input.dim()} axes. Give an optional batch, channels and {dims} more.")
+
+
+def _autocast(input: Tensor) -> Tensor:
+    """PyTorch's CPU autocast runs 3-D pooling and all unpooling in float32; later layers see that type."""
+    if input.dtype in _NARROW and input.is_cpu and torch.is_autocast_enabled("cpu"):
+        return input.float()
+    return input
+
+
+def _in_pytorch_layout(result: Tensor, dims: int) -> Tensor:
+    """poolkit keeps any memory order, but a model's `view` calls count on one of PyTorch's two."""
+    if result.is_contiguous():
+        return result
+    if dims > 1 and result.dim() == dims + 2:
+        layout = torch.channels_last if dims == 2 else torch.channels_last_3d
+        if result.is_contiguous(memory_format=layout):
+            return result
+    return result.contiguous()
 
 
 def _geometry(
@@ -161,14 +188,13 @@ def _geometry(
     if isinstance(padding, int) and padding == 0:
         return window, steps, 0
     pads = _per_axis(dims, "padding", padding)
-    if not all(0 <= 2 * pad <= taps for pad, taps in zip(pads, window, strict=True)):
-        raise RefusedError(f"padding is {padding}. It must lie between 0 and half of the window {window}.")
+    for pad, taps in zip(pads, window, strict=True):
+        if not 0 <= 2 * pad <= taps:
+            raise RefusedError(f"padding is {padding}. It must lie between 0 and half the window, {window}.")
     return window, steps, pads
 
 
 def _per_axis(dims: int, name: str, value: Any) -> tuple[int, ...]:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
     if not isinstance(value, (tuple, list)):
         return (value,) * dims
     if len(value) not in (1, dims):

@@ -1,6 +1,6 @@
 """Stand-ins for the pooling and embedding layers of `torch.nn`.
 
-Each is a subclass that replaces `forward` alone and holds no state of its own, which `convert` relies on.
+Each is a subclass that replaces `forward` alone, which `convert` lends to PyTorch's own layers.
 
 >>> MaxPool1d(2)(torch.tensor([[1.0, 5.0, 2.0, 3.0]]))
 tensor([[5., 3.]])

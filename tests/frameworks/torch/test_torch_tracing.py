@@ -46,6 +46,16 @@ def small_network():
     )
 
 
+def small_network_on_poolkit():
+    """Through poolkit's own functions, since a compiler is shown PyTorch's operator for a stand-in."""
+
+    def pools(x):
+        x = pk.max_pool(x, (3, 3), stride=2, padding=1)
+        return pk.adaptive_avg_pool(pk.avg_pool(x, (2, 2)), (3, 3)).flatten(1)
+
+    return nn.Sequential(small_network()[0], Lambda(pools))
+
+
 # These take the same route through the compiler as another case.
 SIBLINGS = ("min_with_indices", "sum_skipna", "lp", "adaptive_max", "scatter_max", "bag_max")
 
@@ -62,9 +72,7 @@ def test_compiled_whole_with_gradients(name):
 def test_one_graph_serves_every_size():
     counter = CompileCounterWithBackend("aot_eager")
     plain = small_network()
-    compiled = torch.compile(
-        poolkit.torch.convert(small_network()), fullgraph=True, dynamic=True, backend=counter
-    )
+    compiled = torch.compile(small_network_on_poolkit(), fullgraph=True, dynamic=True, backend=counter)
     for shape in [(2, 3, 18, 22), (5, 3, 24, 21), (4, 3, 29, 36)]:
         x = torch.randn(shape, requires_grad=True)
         assert_close(with_gradients(compiled, x), with_gradients(plain, x))
@@ -74,21 +82,24 @@ def test_one_graph_serves_every_size():
 def test_one_graph_serves_every_number_of_ids_and_bags():
     counter = CompileCounterWithBackend("aot_eager")
 
-    def bags(functional):
-        return lambda table, ids, offsets: functional.embedding_bag(ids, table, offsets, padding_idx=1)
+    def ours(table, ids, offsets):
+        return pk.gather_pool(table, ids, offsets, "mean", padding_id=1)
 
-    compiled = torch.compile(bags(poolkit.torch.functional), fullgraph=True, dynamic=True, backend=counter)
+    def theirs(table, ids, offsets):
+        return nn.functional.embedding_bag(ids, table, offsets, include_last_offset=True, padding_idx=1)
+
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
     table = torch.randn(9, 4, requires_grad=True)
-    for count in (11, 14, 20):
-        arguments = table, torch.randint(9, (count,)), torch.arange(0, count, 2)
-        assert_close(with_gradients(compiled, *arguments), with_gradients(bags(nn.functional), *arguments))
+    for count in (12, 14, 20):
+        arguments = table, torch.randint(9, (count,)), torch.arange(0, count + 1, 2)
+        assert_close(with_gradients(compiled, *arguments), with_gradients(theirs, *arguments))
     assert counter.frame_count == 1
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_inductor(layout):
-    compiled = torch.compile(poolkit.torch.convert(small_network()), fullgraph=True, dynamic=True)
+    compiled = torch.compile(small_network_on_poolkit(), fullgraph=True, dynamic=True)
     for shape in [(2, 3, 18, 22), (5, 3, 24, 21)]:
         x = torch.randn(shape).contiguous(memory_format=layout).requires_grad_()
         assert_close(with_gradients(compiled, x), with_gradients(small_network(), x))
@@ -170,7 +181,7 @@ def test_an_exported_program_has_its_gradients(name):
 def test_export_with_dynamic_shapes_saves_and_loads(strict):
     auto = torch.export.Dim.AUTO
     program = torch.export.export(
-        poolkit.torch.convert(small_network()),
+        small_network_on_poolkit(),
         (torch.randn(2, 3, 18, 22),),
         dynamic_shapes=[{0: torch.export.Dim("batch"), 2: auto, 3: auto}],
         strict=strict,
