@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -73,6 +74,13 @@ def test_every_way_of_a_peer_is_right(name, monkeypatch, require_backend):
         monkeypatch.setenv(variable, value)
     for work in ROWS[name]:
         check_every_way(PEERS[name].load(), work)
+
+
+@pytest.mark.parametrize("work", [Model("cnn", 2, 8, True, False), Model("bert", 1, 32, True)], ids=str)
+def test_compiled_models_are_right(work, monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # Inductor takes a minute
+    check_every_way(PEERS["poolkit-torch"].load(), work)
 
 
 @pytest.mark.parametrize("name", ["poolkit-cuda", "torch-cuda", "copy-cuda"])

@@ -155,6 +155,10 @@ def _through_frameworks(results: Results) -> Iterator[Finding]:
         "on Dask: lead over coarsen, worst", results.section("dask"), _lead_over("dask"), least=1, by=min
     )
     yield from _find("whole models: lead after convert", results.section("models"), _lead_over("torch"))
+    compiled = results.section("compiled")
+    yield from _find(
+        "compiled models: lead after convert, worst", compiled, _lead_over("torch"), least=0.95, by=min
+    )
 
 
 def _at_startup(results: Results) -> Iterator[Finding]:

@@ -173,6 +173,7 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
         Section("jax", training, ("poolkit-jax", "poolkit", "jax")),
         Section("dask", _named(science, "bin_4x4", "volume_pyramid"), ("poolkit-dask", "dask")),
         Section("models", _listed_rows("models", Model), ("poolkit-torch", "torch")),
+        Section("compiled", _listed_rows("compiled", Model), ("poolkit-torch", "torch")),
         Section("sweep", tuple(_sweep_rows()), (*ours, "torch")),
         Section("tenfold", usual + tenfold, ours),
         Section("startup", tuple(_startup_rows(inference)), ("poolkit", "torch", "numba")),

@@ -41,7 +41,7 @@ class Bound:
 
 
 class BoundForward(Bound):
-    """Passes for the class's own `forward` with tools that read its signature or source, as TorchScript does."""
+    """Passes for the class's own `forward` with tools that read its source, such as TorchScript."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

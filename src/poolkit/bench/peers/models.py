@@ -1,10 +1,11 @@
-"""Whole PyTorch models, for the time and memory of a training step before and after `convert`."""
+"""Whole PyTorch models, for the time and memory of a step before and after `convert`."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ def _vgg(work: Model) -> Example:
     for before, after in itertools.pairwise((3, 32, 64, 128, 256, 256)):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 10))
+    return model, (torch.randn(work.batch, 3, work.size, work.size),), torch.randint(10, (work.batch,))
+
+
+def _cnn(work: Model) -> Example:
+    layers: list[nn.Module] = []
+    for before, after in itertools.pairwise((3, 16, 32, 64)):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     return model, (torch.randn(work.batch, 3, work.size, work.size),), torch.randint(10, (work.batch,))
 
 
@@ -75,32 +84,64 @@ def _dlrm(work: Model) -> Example:
     return Dlrm(work.size), (torch.randn(work.batch, Dlrm.FEATURES), ids), torch.randint(2, (work.batch,))
 
 
+class BertEmbeddings(nn.Module):
+    WIDTH, TOKENS = 768, 128
+
+    def __init__(self, words: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(words, self.WIDTH, padding_idx=0)
+        self.positions = nn.Embedding(self.TOKENS, self.WIDTH)
+        self.sentences = nn.Embedding(2, self.WIDTH)
+        self.norm = nn.LayerNorm(self.WIDTH)
+        self.classify = nn.Linear(self.WIDTH, 2)
+
+    def forward(self, ids: Tensor, sentences: Tensor) -> Any:
+        rows = self.words(ids) + self.positions(torch.arange(self.TOKENS)) + self.sentences(sentences)
+        return self.classify(self.norm(rows).mean(1))
+
+
+def _bert(work: Model) -> Example:
+    shape = (work.batch, BertEmbeddings.TOKENS)
+    inputs = torch.randint(work.size, shape), torch.randint(2, shape)
+    return BertEmbeddings(work.size), inputs, torch.randint(2, (work.batch,))
+
+
 def _typical_steps(step: Call, repeats: int) -> float:
     """A call this slow is otherwise timed once, but one step's page faults can outweigh all its pooling."""
     return statistics.median(wall_clock(step, repeats) for _ in range(5))
 
 
+_EXAMPLES = {"vgg": _vgg, "cnn": _cnn, "unet3d": _unet3d, "dlrm": _dlrm, "bert": _bert}
+
+
 def trial(work: Model, convert: bool) -> Trial:
     torch.manual_seed(0)
-    model, inputs, classes = {"vgg": _vgg, "unet3d": _unet3d, "dlrm": _dlrm}[work.op](work)
+    model, inputs, classes = _EXAMPLES[work.op](work)
+    model.train(work.train)
 
-    def loss() -> Any:
-        return nn.functional.cross_entropy(model(*inputs), classes)
+    def loss(forward: Callable[..., Tensor]) -> Any:
+        return nn.functional.cross_entropy(forward(*inputs), classes)
+
+    @torch.no_grad()
+    def infer() -> float:
+        return float(loss(forward))
 
     def step() -> float:
         optimizer.zero_grad()
-        value = loss()
+        value = loss(forward)
         value.backward()
         optimizer.step()
         return float(value.detach())
 
     with torch.no_grad():
-        unconverted = float(loss())
+        unconverted = float(loss(model))
     if convert:
         import poolkit.torch
 
         model = poolkit.torch.convert(model)
+    forward = torch.compile(model, fullgraph=True) if work.compiled else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    if not math.isclose(first := step(), unconverted, rel_tol=1e-4):
+    name, call = ("training step", step) if work.train else ("inference", infer)
+    if not math.isclose(first := call(), unconverted, rel_tol=1e-4):
         raise WrongResult(f"the first loss is {first}, not {unconverted}")
-    return Trial("training step", step, None, _typical_steps)
+    return Trial(name, call, None, _typical_steps)

@@ -29,6 +29,8 @@ class Model(Program):
     op: str
     batch: int
     size: int
+    compiled: bool = False  # by `torch.compile`
+    train: bool = True  # or else one pass of inference
 
     def scaled(self, factor: float) -> Self:
         size = scaled_length(self.size // 32, factor ** (1 / 3)) * 32

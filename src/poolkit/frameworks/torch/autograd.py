@@ -20,6 +20,8 @@ from poolkit.spec.problem import SEED, Order, Problem, Step
 Compute = Callable[[Problem, Order | None, Sequence[Tensor]], Sequence[Tensor]]
 
 is_transformed = torch._C._are_functorch_transforms_active
+_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+_OUTERMOST = 1  # the level at which `is_grads_batched` batches
 
 
 def needs_derivative(tensors: Sequence[Tensor]) -> bool:
@@ -100,6 +102,11 @@ def _remember(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> 
 
 
 def _take(ctx: Any, step: Step, operands: dict[str, Tensor], order: Order | None) -> Tensor:
+    if _is_batched_gradient(operands[SEED]):
+        # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
+        seeds = torch._remove_batch_dim(operands[SEED], _OUTERMOST, 1, 0)
+        results = torch.vmap(lambda seed: _take(ctx, step, operands | {SEED: seed}, order))(seeds)
+        return torch._add_batch_dim(results, 0, _OUTERMOST)
     return differentiate(step.problem, order, [operands[name] for name in step.sources], ctx.compute)[0]
 
 
