@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.layout import dense_strides, memory_order
+from poolkit.critical import critical_section, import_module
 
 DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
 
@@ -115,6 +116,7 @@ def place_of(array: object) -> Place | None:
     return find(array)
 
 
+@critical_section()
 def _finder(kind: type) -> Callable[[Any], Place | None]:
     if _is_a(kind, "torch", "Tensor"):
         from poolkit.arrays.cuda.frameworks import torch_place
@@ -142,6 +144,4 @@ def adopt_foreign(array: Any) -> Any:
             return None
     elif not hasattr(array, "__cuda_array_interface__"):
         return None
-    from poolkit.arrays.cuda.foreign import adopt
-
-    return adopt(array)
+    return import_module("poolkit.arrays.cuda.foreign").adopt(array)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.device import Place, byte_span
+from poolkit.critical import critical_section
 
 
 @functools.cache
+@critical_section()
 def api() -> Any:
     try:
         import pyopencl

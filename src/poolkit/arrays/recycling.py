@@ -12,6 +12,7 @@ import ctypes
 import functools
 import math
 import mmap
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from poolkit.arrays.layout import dense_strides
+from poolkit.finalisers import as_finaliser
 from poolkit.machine import usable_memory
 
 ALIGNED_FROM = 64 << 10  # below this, aligning costs more than the split cache lines that it avoids
@@ -27,6 +29,7 @@ RECYCLED_FROM = 256 << 10  # from about here malloc returns freed results' memor
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_IDLE_BLOCKS = 64
+_size_of = operator.attrgetter("size")
 _dense_strides = functools.lru_cache(maxsize=1024)(dense_strides)
 
 
@@ -38,7 +41,10 @@ def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = 
     if size < ALIGNED_FROM:
         return np.ndarray(shape, dtype, strides=strides if size else None)
     if size >= RECYCLED_FROM and size <= _capacity():
-        return np.ndarray(shape, dtype, np.asarray(_Lease(_take(size))), 0, strides)
+        block = _take(_block_size(size))
+        lease = block.new_lease()
+        lease.__del__ = as_finaliser(block.give_back)
+        return np.ndarray(shape, dtype, lease, 0, strides)
     try:
         memory = np.empty(size + _CACHE_LINE, np.uint8)
     except MemoryError:
@@ -80,13 +86,13 @@ def set_recycling(enabled: bool = True, *, max_bytes: int | None = None) -> None
 
 def idle_bytes() -> int:
     """The memory that waits to be reused."""
-    return sum(block.size for block in tuple(_idle))
+    return sum(map(_size_of, _idle[:]))
 
 
 class _Block:
     """Private anonymous memory, on huge pages if it fills one."""
 
-    __slots__ = ("interface", "memory", "size")
+    __slots__ = ("memory", "new_lease", "size")
 
     def __init__(self, size: int) -> None:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
@@ -97,22 +103,17 @@ class _Block:
         if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # a system built without them
                 self.memory.madvise(mmap.MADV_HUGEPAGE, skipped, size)
-        self.interface = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (start + skipped, False)}
+        self.new_lease = functools.partial(_Lease, size, np.dtype(np.uint8), self.memory, skipped)
+
+    def give_back(self) -> None:
+        _idle.append(self)
+        _trim(_max_bytes or 0)
 
 
-class _Lease:
+class _Lease(np.ndarray[Any, Any]):
     """The owner of a result's memory. Every view, tensor and DLPack capsule of the result keeps it alive."""
 
-    __slots__ = ("__array_interface__", "_block")
-
-    def __init__(self, block: _Block) -> None:
-        self._block = block
-        self.__array_interface__ = block.interface
-
-    def __del__(self) -> None:
-        if _idle is not None and _max_bytes:  # globals are cleared as the interpreter shuts down
-            _idle.append(self._block)
-            _trim(_max_bytes)
+    __slots__ = ("__del__",)
 
 
 # Oldest first. A finaliser can run in the middle of any line, so a lock could deadlock; instead a block
@@ -133,10 +134,14 @@ def _capacity() -> int:
     return _max_bytes
 
 
-def _take(size: int) -> _Block:
-    # Eight sizes between powers of two: results of nearly one size share blocks, and little is wasted.
+@functools.lru_cache(maxsize=1024)
+def _block_size(size: int) -> int:
+    """Eight sizes between powers of two: results of nearly one size share blocks, and little is wasted."""
     step = max(1 << (size.bit_length() - 4), mmap.PAGESIZE)
-    size = -(-size // step) * step
+    return -(-size // step) * step
+
+
+def _take(size: int) -> _Block:
     for block in _idle[::-1]:  # the newest may still be in the processor's cache
         if block.size == size:
             try:
@@ -154,7 +159,7 @@ def _take(size: int) -> _Block:
 
 def _trim(max_bytes: int) -> int:
     released = 0
-    while len(_idle) > _MAX_IDLE_BLOCKS or idle_bytes() > max_bytes:
+    while len(_idle) > _MAX_IDLE_BLOCKS or sum(map(_size_of, _idle[:])) > max_bytes:
         with contextlib.suppress(IndexError):
             released += _idle.pop(0).size
     return released

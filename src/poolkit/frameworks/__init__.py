@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
+from poolkit.critical import import_module
 from poolkit.frameworks import host
 from poolkit.spec.problem import Order, Problem
 
@@ -59,13 +59,13 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 def framework_of_type(kind: type) -> Framework | None:
     """None for anything that has to be converted to a NumPy array first."""
     if kind.__module__ == "poolkit.arrays.cuda.foreign":
-        return cast(Framework, importlib.import_module("poolkit.frameworks.device"))
+        return cast(Framework, import_module("poolkit.frameworks.device"))
     if issubclass(kind, list | tuple):  # a framework has these too, such as torch.Size
         return None
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
         if package in _MODULES:
-            return cast(Framework, importlib.import_module(f"poolkit.frameworks.{_MODULES[package]}"))
+            return cast(Framework, import_module(f"poolkit.frameworks.{_MODULES[package]}"))
     return None
 
 

@@ -9,6 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from poolkit.critical import import_module
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    is_numpys = not name.startswith(("bfloat", "float8"))
+    dtype: np.dtype[Any] = np.dtype(name if is_numpys else getattr(import_module("ml_dtypes"), name))
+    return dtype
+
 
 @dataclass(frozen=True, repr=False)
 class Element:
@@ -20,14 +29,9 @@ class Element:
     def __repr__(self) -> str:
         return self.name
 
-    @functools.cached_property
+    @property  # not `cached_property`, whose lock in Python 3.11 a forked child could inherit held
     def dtype(self) -> np.dtype[Any]:
-        if self.is_narrow_float and self.name != "float16":
-            import ml_dtypes
-
-            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
-            return np.dtype(scalar)
-        return np.dtype(self.name)
+        return _dtype(self.name)
 
     @property
     def bits(self) -> int:

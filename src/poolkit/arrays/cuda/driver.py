@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from poolkit.critical import critical_section
+
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY; also its spelling in DLPack and the CUDA array interface
 OUT_OF_MEMORY, CAPTURE_UNSUPPORTED = 2, 900
 EVENT_DISABLE_TIMING = 2
@@ -22,6 +24,7 @@ class CudaOutOfMemoryError(CudaError, MemoryError):
 
 
 @functools.cache
+@critical_section()
 def api() -> Any:
     """The initialised `cuda.bindings.driver`."""
     try:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from poolkit.arrays.cuda.driver import LEGACY_STREAM
 from poolkit.arrays.cuda.place import CudaPlace
 from poolkit.arrays.device import DLPACK_CUDA, byte_span
 from poolkit.arrays.layout import dense_strides
+from poolkit.finalisers import Finaliser
 
 
 @dataclass(eq=False)
@@ -76,11 +77,12 @@ class _Allocation:
                 self.pointer = int(driver.call("cuMemAlloc", size))
             else:
                 self.pointer = int(driver.call("cuMemAllocAsync", size, stream))
-        weakref.finalize(self, _free, device, self.pointer, stream).atexit = False
+        self._finaliser = Finaliser(functools.partial(_free, device, self.pointer, stream))
 
 
 def _free(device: int, pointer: int, stream: int | None) -> None:
-    with driver.on_device(device):
+    # Freeing fails only in a context that is broken, which its next call reports.
+    with contextlib.suppress(driver.CudaError), driver.on_device(device):
         if stream is None:
             driver.call("cuCtxSynchronize")  # whoever took the array may be reading it on any stream
             driver.call("cuMemFree", pointer)

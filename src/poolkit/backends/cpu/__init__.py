@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from poolkit.backends.base import Kernel
+from poolkit.critical import critical_section
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import WindowProblem
@@ -16,7 +17,13 @@ if TYPE_CHECKING:
     from poolkit.backends.base import Backend
 
 
+@critical_section()
 def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
+    kernel = _choose(problem, strides)
+    return replace(kernel, source=critical_section()(kernel.source), load=critical_section()(kernel.load))
+
+
+def _choose(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
     if isinstance(problem, WindowProblem):
         return _prepare_window(problem, strides)
     family: Backend = importlib.import_module(

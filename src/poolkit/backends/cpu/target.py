@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from poolkit.backends.base import forget_plans
+from poolkit.critical import critical_section
 
 CACHE_LINE = 64  # bytes
 
@@ -49,6 +50,7 @@ TARGETS = {
 
 
 @functools.cache
+@critical_section()
 def host_targets() -> tuple[Target, ...]:
     """The targets that this processor runs, widest first. The widest uses all that the processor has."""
     import llvmlite.binding as llvm

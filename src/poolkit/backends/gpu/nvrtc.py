@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from poolkit import cache
 from poolkit.arrays.cuda.driver import INSTALL_HINT, CudaError
+from poolkit.critical import critical_section
 
 # Formulas ask for a fused multiply-add where they want one; any other would change their rounding.
 OPTIONS = ("--std=c++17", "--fmad=false")
@@ -19,6 +20,7 @@ class Compiled(NamedTuple):
 
 
 @functools.cache
+@critical_section()
 def _api() -> Any:
     try:
         from cuda.bindings import nvrtc

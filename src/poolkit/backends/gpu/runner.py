@@ -17,6 +17,7 @@ from poolkit.backends.gpu.generate import generate
 from poolkit.backends.gpu.memory import alignment_of
 from poolkit.backends.gpu.program import VECTOR_BYTES, Program, Setting
 from poolkit.backends.gpu.runtime import Executable, GroupTooLarge, Runtime
+from poolkit.critical import critical_section
 from poolkit.spec.problem import Problem, Strides
 
 
@@ -29,6 +30,7 @@ class Runner:
         # By the operands' alignments; () if all are at multiples of 16 bytes, as fresh arrays are.
         self._variants: dict[tuple[int, ...], tuple[Program, Executable]] = {}
 
+    @critical_section()
     def _load(self, alignments: tuple[int, ...]) -> tuple[Program, Executable]:
         limits = self._runtime.limits
         while True:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.reference import unpool, window
+from poolkit.critical import critical_section
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.unpool import Unpool, UnpoolGradient
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
@@ -29,6 +30,7 @@ _SOLVERS: dict[type[Problem], Callable[..., None]] = {
 }
 
 
+@critical_section()
 def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
     if type(problem) not in _SOLVERS:
         from poolkit.backends.reference import table

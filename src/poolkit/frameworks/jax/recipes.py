@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from poolkit.backends.cpu.program import Program, Temporary, Word
 from poolkit.backends.cpu.runtime import OUT_OF_MEMORY, foreign, job_address, native_entry
-from poolkit.backends.cpu.runtime.compiler import llvm_lock
+from poolkit.backends.cpu.runtime.compiler import using_llvm
 from poolkit.backends.cpu.runtime.jit import Compiled, cached_code
 from poolkit.backends.cpu.target import current_target, host_targets
 from poolkit.frameworks.jax.handler import BUCKETS, MESSAGE_BYTES, Recipe, emit_handler
@@ -102,7 +102,7 @@ def file(plan: FiledPlan) -> None:
 
 def recipe_buckets() -> ctypes.Array[ctypes.c_int64]:
     """The handler's hash table. The first call loads the handler and registers it with XLA."""
-    with llvm_lock:
+    with using_llvm():
         return _load_handler()
 
 

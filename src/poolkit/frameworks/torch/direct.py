@@ -169,4 +169,4 @@ def _examples(sizes: Sequence[Any]) -> tuple[Any, ...]:
 def _on_pytorch_threads() -> Callable[..., Any]:
     from poolkit.backends.cpu.runtime import openmp_caller
 
-    return openmp_caller(torch._C.__file__)
+    return openmp_caller(torch._C.__file__, torch.get_num_threads)

@@ -11,7 +11,15 @@ from backends.cpu.runtime.probes import HALVED, SCRATCH, STATUS, THREAD, VISITS,
 from safety.processes import run_python
 
 from poolkit import threads
-from poolkit.backends.cpu.runtime import MAX_OPERANDS, Job, caller_limit, foreign, job_address, native_entry
+from poolkit.backends.cpu.runtime import (
+    MAX_OPERANDS,
+    Job,
+    caller_limit,
+    foreign,
+    job_address,
+    native_entry,
+    openmp_caller,
+)
 from poolkit.backends.cpu.runtime.job import native
 
 
@@ -187,7 +195,7 @@ def test_denormals_are_kept_on_threads_that_were_born_flushing_them():
     assert run_python(script) == "{2} [0]"
 
 
-def test_jobs_can_borrow_pytorchs_threads_except_in_a_forked_child():
+def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_count():
     pytest.importorskip("torch.nn")
     script = """
         import torch
@@ -196,19 +204,24 @@ def test_jobs_can_borrow_pytorchs_threads_except_in_a_forked_child():
         pk.set_num_threads(4)
         torch.set_num_threads(2)
         torch.ones(1 << 20).exp()
-        call = openmp_caller(torch._C.__file__)
+        call = openmp_caller(torch._C.__file__, torch.get_num_threads)
         before = os.listdir("/proc/self/task")
         borrowed = threads_used(call)
         assert len(borrowed) == 2 and os.listdir("/proc/self/task") == before
         assert threads_used() & borrowed == {threading.get_ident()}
         if not os.fork():
-            os._exit(not min(len(threads_used(c)) for c in (call, openmp_caller(torch._C.__file__))) > 2)
+            calls, counts = (call, openmp_caller(torch._C.__file__, torch.get_num_threads)), []
+            for count in (1, 3):
+                torch.set_num_threads(count)
+                counts += [len(threads_used(each)) for each in calls]
+            os._exit(counts != [1, 1, 3, 3])
         print(os.wait()[1])
     """
     assert run_python(script) == "0"
 
 
-def test_a_library_without_openmp_leaves_jobs_on_our_pool():
-    from poolkit.backends.cpu.runtime import openmp_caller
-
-    assert len(threads_used(openmp_caller("no such library"))) > 1
+@pytest.mark.parametrize("has_builtins", [True, False])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_library_without_openmp_leaves_jobs_on_our_pool_at_its_count(monkeypatch, count, has_builtins):
+    monkeypatch.setattr(native(), "has_builtins", has_builtins)
+    assert len(threads_used(openmp_caller("no such library", lambda: count))) == count

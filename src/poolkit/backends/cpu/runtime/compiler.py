@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -12,20 +11,26 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from poolkit.backends.cpu.target import Target
+from poolkit.critical import critical_section
 
-# Held around every use of LLVM. A fork waits for it, so that no child inherits a half-finished compile.
-llvm_lock = threading.RLock()
-os.register_at_fork(
-    before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release
-)
+_lock = threading.RLock()
 
 
+@contextlib.contextmanager
+def using_llvm() -> Iterator[None]:
+    """Surrounds every use of LLVM. As a decorator it also covers the finalisers of the function's locals."""
+    with critical_section(), _lock:
+        yield
+
+
+@using_llvm()
 def object_code(ir: str, target: Target, effort: int = 2) -> bytes:
     """A position-independent object file. `effort` is the code generator's optimisation level."""
     with _optimised(ir, target) as module:
         return bytes(_machine(target, effort).emit_object(module))
 
 
+@using_llvm()
 def assembly(ir: str, target: Target) -> str:
     """The same code as text. The host need not be able to run it."""
     with _optimised(ir, target) as module:
@@ -45,7 +50,13 @@ def _machine(target: Target, effort: int) -> Any:
 def _optimised(ir: str, target: Target) -> Iterator[Any]:
     # A context of its own, because the global one keeps every constant and type for good. Functions get no
     # "min-legal-vector-width" attribute: only with one does LLVM split 512-bit vectors in two.
-    with llvm_lock, llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+    context = llvm.create_context()
+    try:
+        module = llvm.parse_assembly(ir, context)
+    except BaseException:
+        context.detach()  # the traceback may hold a module, whose finaliser would crash without its context
+        raise
+    with context, module:
         machine = _machine(target, 2)
         module.triple = target.triple
         module.data_layout = str(machine.target_data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from poolkit import cache
-from poolkit.backends.cpu.runtime.compiler import llvm_lock, object_code
+from poolkit.backends.cpu.runtime.compiler import object_code, using_llvm
 from poolkit.backends.cpu.target import Target, host_targets
+from poolkit.finalisers import Finaliser
 
 KERNELS_KEPT = 1024
 _GENERATORS = ("spec", "formulas", "backends/cpu")
@@ -23,22 +24,22 @@ _LIBRARIES_PER_LINKER = 256
 class Compiled:
     """Loaded machine code, which stays loaded for as long as this object lives."""
 
-    __slots__ = ("__weakref__", "address", "symbols")
+    __slots__ = ("__weakref__", "_finaliser", "address", "symbols")
 
+    @using_llvm()
     def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
-        with llvm_lock:
-            while _unused:
-                _unused.pop().unload()
-            library = _Library(code, exports, imports or {})
+        while _unused:
+            _unused.pop().unload()
+        library = _Library(code, exports, imports or {})
         self.symbols = {name: int(library.tracker[name]) for name in exports}
         self.address = self.symbols[exports[0]]
         # A finaliser may run inside LLVM's own calls, so it only takes note.
-        weakref.finalize(self, _unused.append, library).atexit = False
+        self._finaliser = Finaliser(functools.partial(_unused.append, library))
 
 
 def compile_kernel(key: str, emit: Callable[[], str], target: Target) -> Compiled:
     """The function `@kernel` of the IR that `emit` gives. `key` must say all that this IR depends on."""
-    with llvm_lock:
+    with using_llvm():
         kernel = _kernels.pop((key, target), None)
         if kernel is None:
             if not any(target.name == host.name for host in host_targets()):

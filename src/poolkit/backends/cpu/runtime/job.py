@@ -16,10 +16,11 @@ import numpy as np
 
 from poolkit import machine, threads
 from poolkit.backends.cpu.runtime import foreign
-from poolkit.backends.cpu.runtime.compiler import llvm_lock
+from poolkit.backends.cpu.runtime.compiler import using_llvm
 from poolkit.backends.cpu.runtime.jit import Compiled, cached_code
 from poolkit.backends.cpu.runtime.records import MAX_OPERANDS, OUT_OF_MEMORY, JobField, Setting
 from poolkit.backends.cpu.target import host_targets
+from poolkit.critical import critical_section
 
 # In units of a job's cost: bytes moved, or as many as could be moved in its time.
 COST_PER_THREAD = 192 << 10  # less is done before a spinning worker has joined in
@@ -97,28 +98,36 @@ def native_entry() -> int:
     return native().code.symbols["run_without_python"]
 
 
-def openmp_caller(library: str) -> Callable[..., Any]:
-    """Gives `call(function, *arguments)`, within which jobs run on the OpenMP threads of a loaded library.
+@critical_section()
+def openmp_caller(library: str, thread_count: Callable[[], int]) -> Callable[..., Any]:
+    """Gives `call(function, *arguments)`, within which jobs keep to a loaded library's `thread_count()`.
 
-    Those threads spin for a while after the library's own work, and would take the cores from ours. Jobs then
-    also keep to OpenMP's thread count. They stay on our pool if the library has no OpenMP runtime, and in a
-    forked child, where that runtime would wait for its parent's threads.
+    They run on its OpenMP threads, which spin for a while after the library's own work and would take the
+    cores from ours. They stay on our pool if it has no OpenMP runtime, and in a forked child, where that
+    runtime would wait for its parent's threads.
     """
     runtime = native()
+    on_our_pool = functools.partial(_call_within, thread_count)
     try:
         loaded = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
         entries = {
-            Setting.OPENMP_MAX_THREADS: loaded.omp_get_max_threads,
             Setting.OPENMP_THREAD_NUMBER: loaded.omp_get_thread_num,
             Setting.OPENMP_PARALLEL: loaded.GOMP_parallel,  # LLVM's and Intel's runtimes offer it too
         }
     except (OSError, AttributeError):
-        return operator.call
-    if machine.may_be_forked() or not runtime.has_builtins:
-        return operator.call
-    for setting, entry in entries.items():
-        runtime.settings[setting] = ctypes.cast(entry, ctypes.c_void_p).value or 0
-    return foreign.builtin_factory(b"call_with_openmp", runtime.code.symbols["call_with_openmp"])(None)
+        return on_our_pool
+    if not runtime.has_builtins:
+        return on_our_pool
+    if not machine.may_be_forked():
+        for setting, entry in entries.items():
+            runtime.settings[setting] = ctypes.cast(entry, ctypes.c_void_p).value or 0
+    bind = foreign.builtin_factory(b"call_with_openmp", runtime.code.symbols["call_with_openmp"])
+    return bind(thread_count)
+
+
+def _call_within(thread_count: Callable[[], int], function: Callable[..., Any], *arguments: Any) -> Any:
+    with caller_limit(thread_count()):
+        return function(*arguments)
 
 
 class Native:
@@ -174,7 +183,7 @@ _native: Native | None = None
 def native() -> Native:
     global _native
     if _native is None:
-        with llvm_lock:
+        with using_llvm():
             _native = _native or Native()
     return _native
 

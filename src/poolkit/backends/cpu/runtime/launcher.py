@@ -58,12 +58,15 @@ def emit_runtime(target: Target) -> str:
         return p.call("PyLong_FromLongLong", status)
 
     @p.function
-    def call_with_openmp(_: Word, arguments: Word, count: Word) -> Word:
+    def call_with_openmp(thread_count: Word, arguments: Word, count: Word) -> Word:
         raise_if(count < 1, "TypeError", "pass a function and its arguments")
-        outer = pool.borrows_openmp.get()
-        pool.borrows_openmp.set(1)
+        threads = p.call("PyObject_CallNoArgs", thread_count)
+        p.return_if(threads == 0)
+        outer = pool.openmp_threads.get()
+        pool.openmp_threads.set(p.call("PyLong_AsLongLong", threads))
+        p.call("Py_DecRef", threads)
         result = p.call("PyObject_Vectorcall", arguments[0], arguments + 8, count - 1, 0)
-        pool.borrows_openmp.set(outer)
+        pool.openmp_threads.set(outer)
         return result
 
     return str(p)

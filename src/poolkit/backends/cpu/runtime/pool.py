@@ -33,7 +33,7 @@ class Pool:
         self._scratch = Scratch(p)
         self._float_mode = FloatMode(p, target)
         self._caller_limit = ThreadLocal(p, "limit_key")
-        self.borrows_openmp = ThreadLocal(p, "openmp_key")
+        self.openmp_threads = ThreadLocal(p, "openmp_key")  # the count of the library that calls, or 0
 
         self._share_begin = p.function(self.share_begin)
         self._work = p.function(self.work)
@@ -46,7 +46,7 @@ class Pool:
         p.function(self.reset_after_fork)
 
     def initialise(self) -> Word:
-        return self._scratch.create() | self._caller_limit.create() | self.borrows_openmp.create()
+        return self._scratch.create() | self._caller_limit.create() | self.openmp_threads.create()
 
     def swap_caller_limit(self, limit: Word) -> Word:
         """Limit the threads of the jobs that this thread launches (0: no limit). Gives the old limit."""
@@ -73,8 +73,8 @@ class Pool:
         run[_STATUS] = run[_NEXT_CHECK] = 0
 
         threads = p.minimum(job[JobField.THREADS], p.external("poolkit_thread_limit").atomic().get())
-        own_limit = self._caller_limit.get()
-        threads = p.select(own_limit, p.minimum(threads, own_limit), threads)
+        for limit in (self._caller_limit.get(), self.openmp_threads.get()):
+            threads = p.select(limit > 0, p.minimum(threads, limit), threads)
         # A second caller works alone: the cores are taken, and waiting for them would gain nothing.
         with p.when(threads > 1), p.when(self._busy.atomic().replace(0, 1)):
             self._run_together(run, threads)
@@ -88,9 +88,9 @@ class Pool:
 
     def _run_together(self, run: Word, threads: Word) -> None:
         p, settings = self._p, self._settings
-        borrows = (self.borrows_openmp.get() != 0) & (settings[Setting.OPENMP_PARALLEL] != 0)
+        borrows = (self.openmp_threads.get() != 0) & (settings[Setting.OPENMP_PARALLEL] != 0)
         with p.when(borrows):
-            self._deal(run, p.minimum(threads, p.call(settings[Setting.OPENMP_MAX_THREADS]).as_c_int()))
+            self._deal(run, threads)
             # Always the whole team: libgomp ends the threads that a smaller one leaves out.
             p.call(settings[Setting.OPENMP_PARALLEL], self._work_in_openmp, run, 0, 0)
         with p.when(borrows == 0):

@@ -30,5 +30,4 @@ class Setting(IntEnum):
 
     MAIN_THREAD = 0  # the only one that handles signals
     OPENMP_PARALLEL = 1  # the borrowed runtime's GOMP_parallel, or 0
-    OPENMP_MAX_THREADS = 2
-    OPENMP_THREAD_NUMBER = 3
+    OPENMP_THREAD_NUMBER = 2
