@@ -132,13 +132,17 @@ def random_case(seed, operation, dtype="float32", *, count=None, inner=None) -> 
         elif len(shape) == 1:
             arguments["offsets"] = draw_offsets(rng, count)
             targets = len(arguments["offsets"]) - 1
-        arguments |= {"skipna": rng.random() < 0.3, "fill": pick(rng, (0, 1))}
+        arguments |= {"skipna": rng.random() < 0.3, "fill": pick(rng, (0, 1, None))}
         arguments["return_indices"] = reduce in ("max", "min") and rng.random() < 0.5
         if rng.random() < 0.3:
             arguments["out"] = array(targets, dtype=other_type)
     if reduce not in ("max", "min") and rng.random() < 0.4:
         arguments["weights"] = values(rng, shape, pick(rng, (dtype, "float32")))
-        wrt += ("weights",)
+        if reduce == "mean":
+            arguments["divisor"] = pick(rng, ("weights", "weights", "count"))
+        is_rounded = "out" in arguments and not ELEMENTS[other_type].is_float
+        if not (is_rounded and arguments.get("divisor") == "weights"):
+            wrt += ("weights",)
     return Case(getattr(pk, operation), arguments | {"reduce": reduce}, wrt)
 
 

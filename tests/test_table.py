@@ -83,6 +83,14 @@ class TestScatter:
         big = np.int64([2**62 + 1])
         assert pk.scatter(big.copy(), [0, 0], np.int64([2**62, -(2**62)])).tolist() == big.tolist()
 
+    @pytest.mark.parametrize("dtype", [np.float16, np.float32])
+    @pytest.mark.parametrize(("count", "rows"), [(2, 4), (5000, 4), (5000, 40_000)])
+    def test_negative_zero_stays_and_other_rows_keep_their_bits(self, dtype, count, rows):
+        table = np.full((rows, 20), -0.0, dtype)
+        table.view(f"u{table.itemsize}")[1::4] = np.array(inf, dtype).view(f"u{table.itemsize}") + 1  # NaN
+        ids = 2 * np.random.default_rng(0).zipf(1.5, count) % rows
+        assert pk.scatter(table.copy(), ids, np.full((count, 20), -0.0, dtype)).tobytes() == table.tobytes()
+
     def test_one_number_serves_every_id(self):
         assert pk.scatter(np.zeros(3, np.int64), [2, 0, 2], 1).tolist() == [1, 0, 2]
 
@@ -102,11 +110,12 @@ class TestBags:
     def test_consecutive_rows(self):
         assert pk.gather_pool(TABLE, None, [0, 1, 3]).tolist() == [[1, -2], [8, -10]]
 
-    def test_a_weighted_mean_divides_by_the_ids_that_count(self):
+    def test_a_weighted_mean_can_divide_by_the_ids_that_count(self):
         pooled, backward = pk.vjp(
             pk.gather_pool,
             *(TABLE, [[0, 9, 2]], None, "mean"),
             weights=floats([1, 100, 3]),
+            divisor="count",
             invalid="skip",
             wrt=("table", "weights"),
         )
@@ -114,6 +123,60 @@ class TestBags:
         table_grad, weight_grad = backward(floats([2, 4]))
         assert table_grad.tolist() == [[1, 2], [0, 0], [3, 6]]
         assert weight_grad.tolist() == [[-3, 0, -7]]
+
+    def test_a_weighted_mean_divides_by_the_weights_that_count(self):
+        pooled, backward = pk.vjp(
+            pk.gather_pool,
+            *(TABLE, [[0, 9, 2]], None, "mean"),
+            weights=floats([1, 100, 3]),
+            invalid="skip",
+            wrt=("table", "weights"),
+        )
+        assert pooled.tolist() == [[4, -5]]
+        table_grad, weight_grad = backward(floats([2, 4]))
+        assert table_grad.tolist() == [[0.5, 1], [0, 0], [1.5, 3]]
+        assert weight_grad.tolist() == [[1.5, 0, -0.5]]
+
+    @pytest.mark.parametrize("skipna", [False, True])
+    def test_weights_that_add_up_to_zero_leave_a_bag_empty(self, skipna):
+        pooled, backward = pk.vjp(
+            pk.gather_pool,
+            *(TABLE, [[0, 1], [1, 2]], None, "mean"),
+            weights=floats([2, -2], [0, 0]),
+            skipna=skipna,
+            wrt=("table", "weights"),
+        )
+        np.testing.assert_array_equal(pooled, np.full((2, 2), nan if skipna else 0))
+        assert not any(each.any() for each in backward(floats([1, nan], [inf, 1])))
+
+    def test_a_weighted_mean_leaves_out_the_weight_of_each_nan(self):
+        pooled, backward = pk.vjp(
+            pk.gather_pool,
+            *(floats([1, nan, nan], [5, 7, nan]), [[0, 1]], None, "mean"),
+            weights=floats([3, 1]),
+            skipna=True,
+            wrt=("table", "weights"),
+        )
+        np.testing.assert_array_equal(pooled, [[2, 7, nan]])
+        table_grad, weight_grad = backward(floats([4, 4, 4]))
+        assert (table_grad.tolist(), weight_grad.tolist()) == ([[3, 0, 0], [1, 4, 0]], [[-1, 3]])
+
+    def test_only_the_ratios_of_weights_matter_to_a_mean(self):
+        weights = np.array([[1e-60, 3e-60], [1e60, 3e60]])
+        assert pk.gather_pool(TABLE, [[0, 2]] * 2, reduce="mean", weights=weights).tolist() == [[4, -5]] * 2
+        whole = pk.gather_pool(np.int64([2**40, 0]), [[0, 1]], reduce="mean", weights=[[2**60, 3 * 2**60]])
+        assert whole.tolist() == [2**38]
+
+    @pytest.mark.parametrize(("reduce", "empty"), [("sum", 0), ("mean", nan), ("max", nan), ("min", nan)])
+    def test_nothing_left_under_skipna(self, reduce, empty):
+        table, bags = floats(nan, 2), [[0], [], [0, 1]]
+        np.testing.assert_array_equal(
+            pk.gather_pool(table, bags, None, reduce, skipna=True), [empty, empty, 2]
+        )
+        assert pk.gather_pool(table, bags, None, reduce, skipna=True, fill=0).tolist() == [0, 0, 2]
+
+    def test_an_integer_result_under_skipna_has_no_nan(self):
+        assert pk.gather_pool([3], [[], [0]], reduce="max", skipna=True).tolist() == [0, 3]
 
     def test_a_padding_row_is_left_out(self):
         assert pk.gather_pool(TABLE, [[0, 1], [1, 1]], reduce="mean", padding_id=1).tolist() == [
@@ -155,6 +218,14 @@ class TestBags:
 class TestSegments:
     def test_count_defaults_to_the_largest_plus_one(self):
         assert pk.segment_pool(TABLE, [3, 0, 3], "mean").tolist() == [[3, -4], [0, 0], [0, 0], [3, -4]]
+
+    @pytest.mark.parametrize(("count", "width"), [(9, 1), (5000, 40)])
+    def test_a_weighted_mean_is_numpy_average(self, count, width):
+        rng = np.random.default_rng(0)
+        x, weights = rng.random((count, width), np.float32), rng.random(count, np.float32)
+        segments = np.arange(count) % 3
+        expected = [np.average(x[n::3].astype(float), 0, weights[n::3]) for n in range(3)]
+        np.testing.assert_allclose(pk.segment_pool(x, segments, "mean", weights=weights), expected, 2e-6)
 
     def test_an_edge_list(self):
         pooled, indices = pk.segment_pool(
@@ -242,6 +313,7 @@ class TestBadValues:
         (lambda: pk.gather_pool(TABLE, [[0]], weights=[1]), ValueError, "one weight for each id"),
         (lambda: pk.gather_pool(TABLE, [[0], []], weights=[[], [1]]), ValueError, "other lengths"),
         (lambda: pk.gather_pool(TABLE, [[0]], return_indices=True), ValueError, "no winners"),
+        (lambda: pk.gather_pool(TABLE, [[0]], divisor="sum"), ValueError, "divisor='sum'"),
         (lambda: pk.gather_pool([1, 2], [[0]], fill=0.5), ValueError, "fill=0.5"),
         (lambda: pk.segment_pool(TABLE, [0, 1]), ValueError, "each of the 3 rows"),
         (lambda: pk.segment_pool(TABLE, [0, 1, 1], count=-1), ValueError, "count must be at least 0"),

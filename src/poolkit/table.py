@@ -5,7 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from poolkit.calls import Call, public
-from poolkit.table_calls import describe_gather, describe_gather_pool, describe_scatter, describe_segment_pool
+from poolkit.table_calls import (
+    Pooling,
+    describe_gather,
+    describe_gather_pool,
+    describe_scatter,
+    describe_segment_pool,
+)
 
 
 @public
@@ -77,9 +83,10 @@ def gather_pool(
     *,
     axis: int = 0,
     weights: Any = None,
+    divisor: str = "weights",
     invalid: str = "raise",
     skipna: bool = False,
-    fill: float = 0,
+    fill: float | None = None,
     return_indices: bool = False,
     out: Any = None,
     padding_id: int | None = None,
@@ -91,10 +98,13 @@ def gather_pool(
             table's rows in order.
         offsets: One entry more than there are bags, from 0 to the number of ids and never falling.
         reduce: "sum", "mean", "max" or "min".
-        weights: A factor for each id, in a sum or a mean. A mean still divides by the count.
+        weights: A factor for each id, in a sum or a mean.
+        divisor: What a mean with `weights` divides by: "weights" for their sum, or "count" for the
+            number of ids. A bag whose divisor is 0 is empty.
         invalid: As for `gather`. Skipped ids do not count in a mean.
         skipna: Leave out NaN.
-        fill: The result of an empty bag.
+        fill: The result of an empty bag. By default 0; but NaN for a float mean, max or min under
+            `skipna`.
         return_indices: Also return each winner's row in the table, or -1, as int64.
         out: An array to write to and return.
         padding_id: A row that is left out of every bag.
@@ -102,9 +112,8 @@ def gather_pool(
     >>> pk.gather_pool([[1, -2], [3, -4], [5, -6]], [[0, 1], [], [2]], reduce="max").tolist()
     [[3, -2], [0, 0], [5, -6]]
     """
-    return describe_gather_pool(
-        table, ids, offsets, reduce, axis, weights, invalid, skipna, fill, return_indices, out, padding_id
-    )
+    pooling = Pooling(reduce, weights, divisor, skipna, fill, return_indices, out)
+    return describe_gather_pool(table, ids, offsets, axis, invalid, padding_id, pooling)
 
 
 @public
@@ -117,9 +126,10 @@ def segment_pool(
     axis: int = 0,
     ids: Any = None,
     weights: Any = None,
+    divisor: str = "weights",
     invalid: str = "raise",
     skipna: bool = False,
-    fill: float = 0,
+    fill: float | None = None,
     return_indices: bool = False,
     out: Any = None,
 ) -> Call:
@@ -134,6 +144,5 @@ def segment_pool(
     >>> pk.segment_pool([1.0, 2.0, 3.0, 5.0], [2, 0, 2, 2], "mean").tolist()
     [2.0, 0.0, 3.0]
     """
-    return describe_segment_pool(
-        x, segments, reduce, count, axis, ids, weights, invalid, skipna, fill, return_indices, out
-    )
+    pooling = Pooling(reduce, weights, divisor, skipna, fill, return_indices, out)
+    return describe_segment_pool(x, segments, count, axis, ids, invalid, pooling)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 import reprlib
@@ -31,6 +32,18 @@ class _Table(NamedTuple):
 
     def links(self, shape: Shape, source: End, target: End) -> Links:
         return Links(shape, source, target, self.outer, self.inner)
+
+
+class Pooling(NamedTuple):
+    """The arguments that say how a bag or a segment is reduced, unchecked."""
+
+    reduce: Any
+    weights: Any
+    divisor: Any
+    skipna: Any
+    fill: Any
+    return_indices: Any
+    out: Any
 
 
 def describe_gather(
@@ -92,24 +105,14 @@ def describe_scatter(
 
 
 def describe_gather_pool(
-    table: Any,
-    ids: Any,
-    offsets: Any,
-    reduce: Any,
-    axis: Any,
-    weights: Any,
-    invalid: Any,
-    skipna: Any,
-    fill: Any,
-    return_indices: Any,
-    out: Any,
-    padding_id: Any,
+    table: Any, ids: Any, offsets: Any, axis: Any, invalid: Any, padding_id: Any, pooling: Pooling
 ) -> Call:
     table = _table(as_array(_unmasked(table, "table"), "table"), "table", axis)
     if isinstance(offsets, str):
         raise TypeError(f"offsets={offsets!r} is not an array. Write reduce={offsets!r}.")
     if offsets is None and _is_ragged(ids):
-        ids, offsets, weights = _flattened(ids, weights)
+        ids, offsets, weights = _flattened(ids, pooling.weights)
+        pooling = pooling._replace(weights=weights)
     source: End
     if ids is None:
         _check_choice(invalid, "invalid", _POLICIES)
@@ -131,24 +134,11 @@ def describe_gather_pool(
     else:
         raise ValueError(f"ids has shape {shape}. Without offsets it must be 2-D, with a bag in each row.")
     links = table.links(shape, source, bags)
-    return _pooling(
-        "table", table, links, _given(ids, offsets), reduce, weights, skipna, fill, return_indices, out
-    )
+    return _pooling("table", table, links, _given(ids, offsets), pooling)
 
 
 def describe_segment_pool(
-    x: Any,
-    segments: Any,
-    reduce: Any,
-    count: Any,
-    axis: Any,
-    ids: Any,
-    weights: Any,
-    invalid: Any,
-    skipna: Any,
-    fill: Any,
-    return_indices: Any,
-    out: Any,
+    x: Any, segments: Any, count: Any, axis: Any, ids: Any, invalid: Any, pooling: Pooling
 ) -> Call:
     table = _table(as_array(_unmasked(x, "x"), "x"), "x", axis)
     segments = _integers(segments, "segments")[0]
@@ -162,7 +152,7 @@ def describe_segment_pool(
         raise ValueError(
             f"segments has shape {tuple(segments.shape)}; it must be 1-D, with an entry for each {each}."
         )
-    read_values = False
+    read_values, out = False, pooling.out
     if count is not None:
         count = _size(count, "count")
     elif out is not None and len(as_out(out).shape) > len(table.outer):
@@ -170,24 +160,13 @@ def describe_segment_pool(
     else:
         count, read_values = _segment_count(segments), True
     links = table.links(shape, source, _ids(segments, "segments", count, invalid)[1])
-    call = _pooling(
-        "x", table, links, _given(ids, segments), reduce, weights, skipna, fill, return_indices, out
-    )
+    call = _pooling("x", table, links, _given(ids, segments), pooling)
     return replace(call, read_values=read_values)
 
 
-def _pooling(
-    argument: str,
-    table: _Table,
-    links: Links,
-    routing: tuple[Any, ...],
-    reduce: Any,
-    weights: Any,
-    skipna: Any,
-    fill: Any,
-    return_indices: Any,
-    out: Any,
-) -> Call:
+def _pooling(argument: str, table: _Table, links: Links, routing: tuple[Any, ...], pooling: Pooling) -> Call:
+    reduce, weights, divisor, skipna, fill, return_indices, out = pooling
+    _check_choice(divisor, "divisor", ("weights", "count"))
     _check_choice(reduce, "reduce", ("sum", "mean", "max", "min"))
     selects = reduce in ("max", "min")
     if not isinstance(return_indices, bool | np.bool_):
@@ -202,6 +181,8 @@ def _pooling(
         signed = weight_element is not None and weight_element.family == "signed" and not default.is_float
         default = sum_element(weight_element if weight_element and signed else default)
     result = _result_element(out, links, default)
+    if fill is None:
+        fill = math.nan if skipna and reduce != "sum" and result.is_float else 0
     problem = Fold(
         links,
         reduce,
@@ -212,6 +193,7 @@ def _pooling(
         fill=checked_fill(fill, result),
         indices=bool(return_indices),
         into=out is not None,
+        divisor=divisor if reduce == "mean" and weights is not None else "count",
     )
     operands = {argument: "x"} if weights is None else {argument: "x", "weights": "weights"}
     present = operator.itemgetter(0, 1) if return_indices else operator.itemgetter(0)

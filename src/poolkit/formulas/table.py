@@ -64,19 +64,31 @@ class Terms:
             factor = weight if factor is None else factor * weight
         for share in self.shares:
             if share.per_row:
-                factor = (1 if factor is None else factor) / read(share.name).to(self.kind)
+                count = read(share.name).to(self.kind)
+                factor = (1 if factor is None else factor) / count
+                if share.is_total_weight:
+                    factor = k.select(count.eq(0), 0, factor)
         return factor
+
+    def _x(self, k: Emitter, stored: Value, read: Reader) -> Value:
+        x = widen(k, stored, self.source, self.kind)
+        for share in self.shares:
+            if share.name == "means":
+                x = x - widen(k, read("means"), share.element, self.kind)
+        return x
 
     def _shared(self, k: Emitter, term: Value, read: Reader, number: Value) -> Value:
         present = None
         for share in self.shares:
             if share.name == "numbers":
                 present = both(present, ~is_nan(read("numbers"), share.element))
-            elif share.name != "counts":
+            elif share.name in ("winners", "kept"):
                 winner = read(share.name)
                 present = both(present, winner.eq(number.to(winner.kind) if share.name == "winners" else -1))
-            elif not share.per_row:
+            elif share.name == "counts" and not share.per_row:
                 term = term / read("counts").to(self.kind)
+            if share.is_total_weight:
+                present = both(present, ~read("counts").eq(0))
         return term if present is None else k.select(present, term, 0)
 
 
@@ -91,7 +103,7 @@ class Product(Terms):
         return cls(dot.source, dot.result, dot.arithmetic, None, dot.scale != 1, dot.shares, dot.target)
 
     def term(self, k: Emitter, read: Reader, number: Value) -> Value:
-        product = widen(k, read("x"), self.source, self.kind) * widen(k, read("y"), self.target, self.kind)
+        product = self._x(k, read("x"), read) * widen(k, read("y"), self.target, self.kind)
         return self._shared(k, product, read, number)
 
 
@@ -100,13 +112,14 @@ class Folding(Terms):
     """The arithmetic of a Fold, as a monoid: links may be grouped in any way that keeps their order.
 
     A state is the running value, then any of these: the winner's link number, its source row, and the
-    count of terms that were not NaN. The kernel counts a row's links itself.
+    count of terms that were not NaN or the sum of their weights. The kernel counts a row's links itself.
     """
 
     op: Reduce
     compared: Element
     accumulates: bool
     skipna: bool
+    counts_weights: bool
     is_long: bool  # an integer sum that needs 128 bits
     number: Kind  # holds any link's number, and any count of links
     winners: Kind | None
@@ -122,12 +135,13 @@ class Folding(Terms):
             or INT64.size in (fold.source.size, fold.number_element.size, fold.result.size * fold.accumulates)
             or (fold.op == "mean" and not fold.result.is_float)
         )
+        counts_weights = fold.divisor == "weights"
         return cls(
             *(fold.source, fold.result, fold.arithmetic, fold.weights, fold.scale != 1, fold.shares),
-            *(fold.op, fold.compared, fold.accumulates, fold.skipna, is_long, number),
+            *(fold.op, fold.compared, fold.accumulates, fold.skipna, counts_weights, is_long, number),
             winners=number if fold.winners else None,
             indices=(I32 if source_rows <= INT32.highest else I64) if fold.indices else None,
-            counts=number if fold.counts or fold.skipna else None,
+            counts=storage(fold.count_element) if fold.counts or fold.skipna or counts_weights else None,
         )
 
     @property
@@ -143,6 +157,10 @@ class Folding(Terms):
     def number_kinds(self) -> dict[str, Kind]:
         fill = {} if self.accumulates else {"fill": F64 if self.result.is_float else storage(self.result)}
         return super().number_kinds | fill
+
+    @property
+    def _carries_count(self) -> bool:
+        return self.skipna or self.counts_weights
 
     @property
     def _positions(self) -> list[Kind]:
@@ -172,9 +190,11 @@ class Folding(Terms):
             state: State = (k.constant(0, storage(self.compared)), *self._no_positions(k))
         elif self.selects:
             state = (*self._extremum.start(k), *self._no_positions(k)[1:])
+        elif self.accumulates and self.rounds:
+            state = (k.constant(-0.0, self.kind),)  # adding +0.0 would change a row of -0.0
         else:
             state = self._total(self.source).start(k)
-        return (*state, k.constant(0, self.counts)) if self.skipna and self.counts else state
+        return (*state, k.constant(0, self.counts)) if self._carries_count and self.counts else state
 
     def resume(self, k: Emitter, old: Value) -> State:
         """The state that the old contents of `out` stand for."""
@@ -196,21 +216,24 @@ class Folding(Terms):
         elif link.factor is None and not self.shares:
             state = self._total(self.source).lift(k, x)
         else:
-            term = widen(k, x, self.source, self.kind)
+            term = self._x(k, x, read)
             term = self._shared(k, term if link.factor is None else term * link.factor, read, link.number)
             state = self._total(self.arithmetic).lift(k, term)
-        if not (self.skipna and self.counts):
+        if not (self._carries_count and self.counts):
+            return state
+        weight = link.factor if self.counts_weights else None
+        state = (*state, k.constant(1, self.counts) if weight is None else weight)
+        if not self.skipna:
             return state
         missing = is_nan(x, self.source)
-        parts = zip(self.start(k), (*state, k.constant(1, self.counts)), strict=True)
-        return tuple(k.choose(missing, nothing, part) for nothing, part in parts)
+        return tuple(k.choose(missing, *parts) for parts in zip(self.start(k), state, strict=True))
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         """Under "set", `later` must hold at least one link."""
         if self.op == "set":
             return later
         counted: State = ()
-        if self.skipna:
+        if self._carries_count:
             counted, earlier, later = (earlier[-1] + later[-1],), earlier[:-1], later[:-1]
         if not self.selects:
             return (*self._total(self.source).merge(k, earlier, later), *counted)
@@ -225,12 +248,13 @@ class Folding(Terms):
         Some of the names may not be outputs. A row that accumulates and has no links is best left alone.
         """
         count = links
-        if self.skipna:
+        if self._carries_count:
             count, state = state[-1], state[:-1]
         out = self._stored(k, state, count)
         if not self.accumulates:
             fill = narrow(k, numbers["fill"], self.result) if self.result.is_float else numbers["fill"]
-            out = k.select(count.eq(0), fill, out)
+            # Weights that cancel leave a mean without a value, but not a sum.
+            out = k.select((links if self.counts_weights and self.op == "sum" else count).eq(0), fill, out)
         outputs = {"out": out}
         if self.winners:
             outputs["winners"] = state[-len(self._positions)]
@@ -243,7 +267,9 @@ class Folding(Terms):
     def _stored(self, k: Emitter, state: State, count: Value) -> Value:
         if self.selects:
             return convert(k, state[0], self.compared, self.result)
-        divisor = k.maximum(count, 1) if self.op == "mean" else None
+        divisor = None
+        if self.op == "mean":
+            divisor = count if self.counts_weights else k.maximum(count, 1)
         if self.is_long and not self.result.is_float:
             return long_to_integer(k, state, None if divisor is None else divisor.to(I64), self.result)
         total = long_to_float(k, state) if self.is_long else state[0]

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from poolkit.spec.elements import INT32, INT64, UINT64, Element, mean_element, work_element
+from poolkit.spec.elements import FLOAT64, INT32, INT64, UINT64, Element, mean_element, work_element
 from poolkit.spec.links import Links, Own, Side
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
 
@@ -20,15 +20,21 @@ class Share:
     winners: the link counts only where the value is its own number.
     kept:    only where the value is -1 (the winners of an update, where the old contents stayed).
     numbers: only where the value is not NaN.
-    counts:  the link's term is divided by the value.
+    counts:  the link's term is divided by the value. A float is a sum of weights, and where it is 0 the
+             link does not count.
+    means:   the value is subtracted from `x` before anything else.
 
     Where a link does not count, not even a NaN passes along it.
     """
 
-    name: Literal["winners", "kept", "numbers", "counts"]
+    name: Literal["winners", "kept", "numbers", "counts", "means"]
     side: Side
     element: Element
     per_row: bool = False
+
+    @property
+    def is_total_weight(self) -> bool:
+        return self.name == "counts" and self.element.is_float
 
     def reversed(self) -> Share:
         return replace(self, side="source" if self.side == "target" else "target")
@@ -54,6 +60,23 @@ class TableProblem(Problem):
             for share in self.shares
         }
 
+    @property
+    def _means(self) -> tuple[str, ...]:
+        return tuple(share.name for share in self.shares if share.name == "means")
+
+    @property
+    def _total_weights(self) -> list[Element]:
+        return [share.element for share in self.shares if share.is_total_weight]
+
+    def _refuse_second_derivatives(self, names: Collection[str]) -> None:
+        """A weighted mean's derivatives take its sums of weights for constants, which holds only once."""
+        moving = ("x", "means") if self._means else ("weights",) if self._total_weights else ()
+        if any(name in moving for name in names):
+            raise TypeError(
+                'reduce="mean" has no second derivative that involves its weights. Detach them, or divide '
+                'the weights by their sums yourself and use reduce="sum".'
+            )
+
 
 @dataclass(frozen=True)
 class Fold(TableProblem):
@@ -62,6 +85,9 @@ class Fold(TableProblem):
     Under "max" and "min" the first extreme wins, or the last NaN; under "set" the last link wins. An
     element that no link reaches is `fill`, and its index and winner are -1. If the fold `accumulates`,
     the old contents of `out` come before every link instead, with -1 as their number.
+
+    With the divisor "weights" a link counts as its weight rather than as 1, both in a mean and in the
+    output "counts". A mean whose weights add up to 0 is then `fill`.
     """
 
     links: Links = field()
@@ -78,6 +104,7 @@ class Fold(TableProblem):
     winners: bool = False  # also give the winner's link number
     counts: bool = False  # also give the number of terms: per element under `skipna`, else per row
     into: bool = False  # `out` is the caller's, so a bad id must be found before anything is written
+    divisor: Literal["count", "weights"] = "count"  # "weights" needs weights, and a scale of 1
     _spelled: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -106,12 +133,15 @@ class Fold(TableProblem):
     def arithmetic(self) -> Element:
         """The type that terms are scaled and summed in. Integers stay exact wherever all factors are."""
         factors = [self.source] if self.weights is None else [self.source, self.weights]
+        if self.divisor == "weights":  # only their ratios matter, so weights must not leave the range
+            floats = [element for element in factors if element.is_float]
+            return work_element(self.source, self.result, *floats) if floats else FLOAT64
         if self.accumulates:
             factors.append(self.result)
         divides = any(share.name == "counts" for share in self.shares)
         whole = self.scale % 1 == 0 and abs(self.scale) <= INT64.highest
         if divides or not whole or any(element.is_float for element in factors):
-            return work_element(self.source, self.result)
+            return work_element(self.source, self.result, *self._total_weights)
         unsigned = self.scale >= 0 and all(element.family != "signed" for element in factors)
         return UINT64 if unsigned else INT64
 
@@ -122,8 +152,12 @@ class Fold(TableProblem):
 
     @property
     def number_element(self) -> Element:
-        """The type of link numbers and counts."""
+        """The type of link numbers."""
         return INT32 if self.links.count <= INT32.highest else INT64
+
+    @property
+    def count_element(self) -> Element:
+        return self.arithmetic if self.divisor == "weights" else self.number_element
 
     @property
     def sides(self) -> dict[str, Side]:
@@ -145,7 +179,7 @@ class Fold(TableProblem):
         if self.winners:
             outputs["winners"] = self.links.array("target", self.number_element)
         if self.counts:
-            outputs["counts"] = self.links.array("target", self.number_element, per_row=not self.skipna)
+            outputs["counts"] = self.links.array("target", self.count_element, per_row=not self.skipna)
         return outputs
 
     @property
@@ -161,7 +195,7 @@ class Fold(TableProblem):
     @property
     def differentiable(self) -> tuple[str, ...]:
         """Here "out" stands for the old contents of `out`."""
-        return ("x", *["weights"] * (self.weights is not None), *["out"] * self.accumulates)
+        return ("x", *["weights"] * (self.weights is not None), *["out"] * self.accumulates, *self._means)
 
     @property
     def _has_rivals(self) -> bool:
@@ -169,26 +203,31 @@ class Fold(TableProblem):
         return self.selects and (self.accumulates or not isinstance(self.links.target, Own))
 
     def recording(self, names: Collection[str]) -> Self:
+        self._refuse_second_derivatives(names)
         return replace(self, winners=self._has_rivals, counts=self.op == "mean")
 
-    @property
-    def _saved(self) -> dict[str, Share]:
-        """The shares of this fold's derivatives, by the operand that each is read from."""
+    def _saved(self, name: str) -> dict[str, Share]:
+        """The shares of this fold's derivatives for one operand, by the operand that each is read from."""
         if self._has_rivals:
             return {"winners": Share("winners", "target", self.number_element)}
         saved: dict[str, Share] = {share.name: share for share in self.shares}
         if self.skipna:
             saved["x"] = Share("numbers", "source", self.source)
         if self.op == "mean":
-            saved["counts"] = Share("counts", "target", self.number_element, per_row=not self.skipna)
+            saved["counts"] = Share("counts", "target", self.count_element, per_row=not self.skipna)
+        if name == "weights" and self.divisor == "weights":  # a weight pulls the mean towards its row
+            if not self.result.is_float:
+                raise TypeError(f"a mean in {self.result} has no gradient for its weights. Use a float out.")
+            saved["out"] = Share("means", "target", self.result)
         return saved
 
-    def _linear(self, source: Element, result: Element, weights: Element | None) -> Fold:
-        """The sum that this fold amounts to once its winners and counts are known."""
-        return Fold(self.links, "sum", source, result, weights, self.scale, shares=(*self._saved.values(),))
+    def _linear(self, name: str, source: Element, result: Element, weights: Element | None) -> Fold:
+        """The sum that this fold amounts to for one operand, once its winners and counts are known."""
+        shares = (*self._saved(name).values(),)
+        return Fold(self.links, "sum", source, result, weights, self.scale, shares=shares)
 
-    def _sources(self, *first: str) -> tuple[str, ...]:
-        return (*first, *self.links.inputs, *self._saved)
+    def _sources(self, name: str, *first: str) -> tuple[str, ...]:
+        return (*first, *self.links.inputs, *self._saved(name))
 
     def _through_old_contents(self, seed: Element) -> Step:
         same_rows = replace(self.links, shape=self.links.row_shape("target"), source=Own(), target=Own())
@@ -201,21 +240,21 @@ class Fold(TableProblem):
             return self._through_old_contents(seed)
         if name == "weights":
             assert self.weights is not None
-            shares = (*self._saved.values(),)
+            shares = (*self._saved(name).values(),)
             problem = Dot(self.links, self.source, seed, _real(self.weights, seed), self.scale, shares)
-            return Step(problem, self._sources("x", SEED))
-        backward = self._linear(seed, _real(self.source, seed), self.weights).reversed()
+            return Step(problem, self._sources(name, "x", SEED))
+        backward = self._linear(name, seed, _real(self.source, seed), self.weights).reversed()
         weights = ["weights"] * (self.weights is not None)
-        return Step(backward, (SEED, *weights, *backward.links.inputs, *self._saved))
+        return Step(backward, (SEED, *weights, *backward.links.inputs, *self._saved(name)))
 
     def tangent(self, name: str, seed: Element) -> Step:
         if name == "out":
             return self._through_old_contents(seed)
         result = _real(self.result, seed)
         if name == "weights":
-            return Step(self._linear(self.source, result, seed), self._sources("x", SEED))
+            return Step(self._linear(name, self.source, result, seed), self._sources(name, "x", SEED))
         weights = ["weights"] * (self.weights is not None)
-        return Step(self._linear(seed, result, self.weights), self._sources(SEED, *weights))
+        return Step(self._linear(name, seed, result, self.weights), self._sources(name, SEED, *weights))
 
     def reversed(self) -> Self:
         """A sum along the same links in the other direction."""
@@ -239,7 +278,7 @@ class Dot(TableProblem):
 
     @property
     def arithmetic(self) -> Element:
-        return work_element(self.source, self.target, self.result)
+        return work_element(self.source, self.target, self.result, *self._total_weights)
 
     @property
     def sides(self) -> dict[str, Side]:
@@ -263,7 +302,11 @@ class Dot(TableProblem):
 
     @property
     def differentiable(self) -> tuple[str, ...]:
-        return ("x", "y")
+        return ("x", "y", *self._means)
+
+    def recording(self, names: Collection[str]) -> Self:
+        self._refuse_second_derivatives(names)
+        return self
 
     def gradient(self, name: str, seed: Element) -> Step:
         other, source, own = (

@@ -77,9 +77,10 @@ class _Item:
             values = self.linked(share.name)
             if share.name == "counts":
                 terms = terms / values
+                present &= values != 0
             elif share.name == "numbers":
                 present &= ~np.isnan(values.astype(np.float64))
-            else:
+            elif share.name != "means":
                 present &= values == (self.numbers[:, None] if share.name == "winners" else -1)
         return terms, present
 
@@ -106,10 +107,19 @@ def _widened(array: Array, problem: Fold | Dot) -> Array:
     return exact(array).astype(np.float64 if problem.arithmetic.is_float else object)
 
 
+def _x(problem: Fold | Dot, item: _Item) -> Array:
+    x = _widened(item.linked("x"), problem)
+    return x - _widened(item.linked("means"), problem) if "means" in problem.inputs else x
+
+
+def _weights(fold: Fold, item: _Item) -> Array:
+    return _widened(item.arrays["weights"].reshape(-1)[item.numbers, None], fold)
+
+
 def _terms(fold: Fold, item: _Item) -> Array:
-    terms = _widened(item.linked("x"), fold)
+    terms = _x(fold, item)
     if fold.weights is not None:
-        terms = terms * _widened(item.arrays["weights"].reshape(-1)[item.numbers, None], fold)
+        terms = terms * _weights(fold, item)
     return terms * (fold.scale if fold.arithmetic.is_float else int(fold.scale))
 
 
@@ -120,15 +130,20 @@ def _add(fold: Fold, item: _Item) -> None:
     old, targets = item.matrix("out"), item.rows["target"]
     totals = _widened(old if fold.accumulates else np.zeros(old.shape, np.int64), fold)
     np.add.at(totals, targets, np.where(present, terms, 0))
-    counts = np.zeros(old.shape, np.int64)
-    np.add.at(counts, targets, present)
+    each = _weights(fold, item) if fold.divisor == "weights" else np.ones((len(targets), 1), np.int64)
+    each = np.where(present, each, 0) if fold.skipna else each
+    counts = np.zeros((len(old), each.shape[1]), each.dtype)
+    np.add.at(counts, targets, each)
+    has_terms = np.zeros(old.shape, bool)
+    np.logical_or.at(has_terms, targets, present)
     if fold.op == "mean":
-        divisors = np.maximum(counts, 1).astype(totals.dtype)
+        has_terms &= counts != 0
+        divisors = np.where(has_terms, counts, 1).astype(totals.dtype)
         is_whole = not (fold.arithmetic.is_float or fold.result.is_float)
         totals = divided(totals, divisors) if is_whole else (totals / divisors).astype(np.float64)
     empty = old if fold.accumulates else np.array(fold.fill, fold.result.dtype)
-    item.write("out", np.where(counts > 0, rounded(totals, fold.result), empty))
-    item.write("counts", counts if fold.skipna else np.bincount(targets, minlength=len(old)))
+    item.write("out", np.where(has_terms, rounded(totals, fold.result), empty))
+    item.write("counts", counts)
 
 
 def _select(fold: Fold, item: _Item) -> None:
@@ -156,7 +171,7 @@ def _select(fold: Fold, item: _Item) -> None:
 
 
 def _dot(dot: Dot, item: _Item) -> None:
-    terms, present = item.shared(_widened(item.linked("x"), dot) * _widened(item.linked("y"), dot))
+    terms, present = item.shared(_x(dot, item) * _widened(item.linked("y"), dot))
     products = np.zeros(dot.links.count)
     products[item.numbers] = dot.scale * np.where(present, terms, 0).sum(axis=1)
     item.arrays["out"][...] = rounded(products, dot.result).reshape(dot.links.shape)

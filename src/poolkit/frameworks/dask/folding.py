@@ -6,6 +6,7 @@ Each shard of the source reduces its own links, and sends on one row for each ta
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ class Reduced(NamedTuple):
 
 def folded(graph: Graph, fold: Fold, arrays: Mapping[str, Any], wish: Chunks | None) -> list[Any]:
     links, axis = fold.links, fold.links.axis
+    assert "means" not in fold.inputs  # only a tangent has them, and shards could not subtract them
     per_axis = column_spans(links, wish or arrays["x"].chunks)
     router = Router(graph, links, arrays)
 
@@ -115,6 +117,11 @@ def _partial_element(fold: Fold) -> Element:
     return fold.compared if fold.selects else fold.arithmetic
 
 
+def _keeps_negative_zero(fold: Fold) -> bool:
+    """Then partial sums start at -0.0, the one number whose addition changes no old contents."""
+    return fold.accumulates and not fold.selects and fold.arithmetic.is_float
+
+
 def _fold_shard(
     fold: Fold, columns: Sequence[range], span: range, route: Route, rows: dict[str, Array]
 ) -> Reduced:
@@ -133,13 +140,18 @@ def _fold_shard(
         shares=tuple(share for share in fold.shares if share.side == "source"),
         winners=fold.selects,
         counts=not fold.selects and (fold.op == "mean" or fold.skipna),
+        divisor=fold.divisor,
     )
     arrays = route | rows | {"offsets": np.append(starts, last - first)}
     if "winners" in rows:
         arrays["winners"] = local_winners(rows["winners"], route["number"])
-    partial = solve_partial(local, arrays, is_sum=not fold.selects)
+    if _keeps_negative_zero(fold):
+        start = np.full(local.outputs["out"].shape, -0.0, local.result.dtype)
+        partial = solve(replace(local, accumulates=True), arrays, start)
+    else:
+        partial = solve_partial(local, arrays, is_sum=not fold.selects)
     if "counts" in partial:
-        partial["counts"] = partial["counts"].astype(fold.number_element.dtype, copy=False)
+        partial["counts"] = partial["counts"].astype(fold.count_element.dtype, copy=False)
     if fold.selects:
         winners = partial.pop("winners")
         partial["rank"] = np.append(route["number"], -1).astype(fold.number_element.dtype)[winners]
@@ -168,7 +180,9 @@ def _finish(
     if fold.accumulates and not len(targets) and not fold.winners:
         return [own["out"].astype(fold.result.dtype, copy=False)]
     if fold.op == "mean":
-        values = values.astype(np.float64) / np.maximum(whole.partial["counts"], 1)
+        counts = whole.partial["counts"]
+        with np.errstate(all="ignore"):
+            values = values.astype(np.float64) / np.where(counts == 0, 1, counts)
     old = own["out"].astype(fold.result.dtype) if fold.accumulates else None
     if values.dtype == object:  # no kernel takes these, so the old contents join them here
         if old is not None:
@@ -189,8 +203,9 @@ def _finish(
     records = _blank(fold, {name: each for name, each in whole.partial.items() if name != "out"}, len(span))
     for name, each in records.items():
         each[_rows(fold, targets)] = whole.partial[name]
-    if fold.skipna:
-        outputs["out"][records["rank"] < 0 if fold.selects else records["counts"] == 0] = fold.fill
+    if fold.skipna or fold.divisor == "weights":
+        is_empty = records["rank"] < 0 if fold.selects else records["counts"] == 0
+        np.copyto(outputs["out"], np.array(fold.fill, fold.result.dtype), where=is_empty)
     if fold.winners:
         records["winners"] = np.where(outputs.get("winners", 0) < 0, -1, records["rank"])
     return [outputs["out"], *(records[name] for name in list(fold.outputs)[1:])]
@@ -198,10 +213,9 @@ def _finish(
 
 def _blank(fold: Fold, like: Partial, rows: int) -> dict[str, Array]:
     axis = fold.links.axis
+    nothing = {"rank": -1, "indices": -1, "out": -0.0 if _keeps_negative_zero(fold) else 0}
     return {
-        name: np.full(
-            (*each.shape[:axis], rows, *each.shape[axis + 1 :]), -(name in ("rank", "indices")), each.dtype
-        )
+        name: np.full((*each.shape[:axis], rows, *each.shape[axis + 1 :]), nothing.get(name, 0), each.dtype)
         for name, each in like.items()
     }
 

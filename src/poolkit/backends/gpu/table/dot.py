@@ -12,10 +12,12 @@ from poolkit.backends.gpu.table.check import link_check
 from poolkit.backends.gpu.table.links import Table
 from poolkit.backends.gpu.table.runs import MOST_LANES
 from poolkit.formulas.convert import narrow
+from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import Product
 from poolkit.spec.table import Dot
 
 VECTORS_PER_THREAD = 4
+PIECE_VECTORS = 256  # the most that a thread adds one after another
 
 
 def dot_program(dot: Dot, setting: Setting) -> Program:
@@ -41,12 +43,25 @@ def dot_program(dot: Dot, setting: Setting) -> Program:
     per_row = [share.name for share in dot.shares if share.per_row]
     factor = product.factor(k, numbers, site.read(per_row, place, rows, exists)[0].__getitem__)
 
+    def inner_product(begin: Value, end: Value, span: int) -> Value:
+        """Of every `team`-th vector, among at most `span`. A long row is added in pieces of pieces."""
+        running, step = k.variable(k.constant(0, product.kind)), team
+        while step * PIECE_VECTORS < span:
+            step *= PIECE_VECTORS
+        with k.loop(begin, end, step, unroll=VECTORS_PER_THREAD if step == team else 1) as vector:
+            if step == team:
+                site.take_columns(vector, 1, lanes)
+                loaded = site.read(dot.sides, place, rows, True)
+                first, *others = (product.term(k, lane.__getitem__, place.number) for lane in loaded)
+                part = sum(others, first)
+            else:
+                part = inner_product(vector, vector + k.minimum(end - vector, step), step)
+            running.set(running.get() + part)
+        return running.get()
+
     running = StateVariable(k, [k.constant(0, product.kind)])
-    with k.when(exists), k.loop(member.to(k.index), k.size(width), team, unroll=VECTORS_PER_THREAD) as vector:
-        site.take_columns(vector, 1, lanes)
-        loaded = site.read([name for name in dot.sides if name not in per_row], place, rows, True)
-        first, *others = (product.term(k, lane.__getitem__, place.number) for lane in loaded)
-        running.set([running.get()[0] + sum(others, first)])
+    with k.when(exists):
+        running.set([inner_product(member.to(k.index), k.size(width), width)])
     merge_team(k, [running], lambda a, b: (a[0] + b[0],), member, team, 1)
 
     (value,) = running.get()
