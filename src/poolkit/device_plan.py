@@ -16,6 +16,7 @@ from poolkit.spec.elements import element_of
 from poolkit.spec.links import Links, Own
 from poolkit.spec.problem import Order, Problem, Strides
 from poolkit.spec.table import Fold
+from poolkit.staging import stages_result
 
 _plans: dict[tuple[Problem, object], DevicePlan] = plan_cache()
 _recent: dict[tuple[int, object], tuple[DevicePlan, Problem]] = plan_cache()
@@ -96,14 +97,21 @@ def execute(
     elif target is None:
         made = plan_for(problem, place, inputs, None, order)(place, *inputs)
     else:
-        found = plan_for(problem, place, inputs, target)
-        if shared := found.overlapping(place, inputs, target):
-            inputs = [
-                copy(place, array) if number in shared else array for number, array in enumerate(inputs)
-            ]
-            found = plan_for(problem, place, inputs, target)
-        made = found(place, *inputs, target)
+        made = _solve_into(problem, place, inputs, target)
     return [place.release(array, model) for array in (made if out is None else [out, *made])]
+
+
+def _solve_into(problem: Problem, place: Place, inputs: Sequence[Any], out: Any) -> list[Any]:
+    found = plan_for(problem, place, inputs, out)
+    shared = found.overlapping(place, inputs, out)
+    if stages_result(problem, shared):
+        made = _solve_into(problem, place, inputs, staged := copy(place, out))
+        copy(place, staged, out)
+        return made
+    if shared:
+        inputs = [copy(place, array) if number in shared else array for number, array in enumerate(inputs)]
+        found = plan_for(problem, place, inputs, out)
+    return found(place, *inputs, out)
 
 
 def copy(place: Place, array: Any, out: Any = None) -> Any:

@@ -16,6 +16,7 @@ from poolkit.arrays import recycling
 from poolkit.arrays.layout import dense_strides, may_overlap_itself, memory_order
 from poolkit.backends.base import Backend, Kernel, plan_cache, remember
 from poolkit.spec.problem import Order, Problem, Shape, Strides
+from poolkit.staging import solve_staged
 
 BACKENDS = {"cpu": "cpu", "cuda": "gpu.cuda", "opencl": "gpu.opencl", "reference": "reference"}
 
@@ -125,20 +126,17 @@ def execute(
     order: Order | None = None,
 ) -> list[NDArray[Any]]:
     """Solve a problem on host arrays. The first output is `out` if that is given."""
-    inputs = [_native(array) for array in inputs]
     if out is None:
-        return plan_for(problem, inputs, None, order)(*inputs)
+        return solve_staged(_solve, problem, inputs, None, order)
     check_writable(out.shape, out.strides, out.itemsize, out.flags.writeable)
-    target = _native(out)
-    inputs = [array.copy("K") if np.may_share_memory(array, target) else array for array in inputs]
-    others = plan_for(problem, inputs, target)(*inputs, target)
-    if target is not out:
-        out[...] = target
-    return [out, *others]
+    return [out, *solve_staged(_solve, problem, inputs, out, None)]
 
 
-def _native(array: NDArray[Any]) -> NDArray[Any]:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+def _solve(
+    problem: Problem, inputs: Sequence[NDArray[Any]], out: NDArray[Any] | None, order: Order | None
+) -> list[NDArray[Any]]:
+    plan = plan_for(problem, inputs, out, order)
+    return plan(*inputs) if out is None else plan(*inputs, out)
 
 
 def check_writable(shape: Shape, strides: Strides, itemsize: int, writable: bool) -> None:

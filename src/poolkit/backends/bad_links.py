@@ -24,6 +24,14 @@ def check_links(links: Links, arrays: Mapping[str, NDArray[Any]], first: int = 0
             _check_ids(arrays[end.name], end, first)
 
 
+def named_rows(ids: NDArray[Any], end: Ids) -> NDArray[Any]:
+    """The row that each id stands for, or -1 for none."""
+    rows = ids.astype(np.int64)  # an unsigned id that turns negative was out of range, and still is
+    if end.invalid == "wrap":
+        rows[rows < 0] += end.rows
+    return np.where((rows >= 0) & (rows < end.rows) & (rows != end.ignored), rows, -1)
+
+
 def _check_offsets(offsets: NDArray[Any], count: int) -> None:
     falls = np.flatnonzero(offsets[1:] < offsets[:-1])
     if offsets[0] != 0:

@@ -69,12 +69,15 @@ class TableProblem(Problem):
         return [share.element for share in self.shares if share.is_total_weight]
 
     def _refuse_second_derivatives(self, names: Collection[str]) -> None:
-        """A weighted mean's derivatives take its sums of weights for constants, which holds only once."""
+        """A weighted mean's derivatives take its sums of weights for constants, which holds only once.
+
+        PyTorch and JAX therefore differentiate it as a quotient; see `frameworks.weighted_mean`.
+        """
         moving = ("x", "means") if self._means else ("weights",) if self._total_weights else ()
         if any(name in moving for name in names):
             raise TypeError(
-                'reduce="mean" has no second derivative that involves its weights. Detach them, or divide '
-                'the weights by their sums yourself and use reduce="sum".'
+                "a weighted mean's gradient from poolkit.vjp cannot be differentiated again. "
+                "Use PyTorch's or JAX's own derivatives of the mean."
             )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
-from poolkit.backends.bad_links import check_links
+from poolkit.backends.bad_links import check_links, named_rows
 from poolkit.frameworks.dask.graph import Array, Graph, Node, auto_chunks, named, runs_of, spans
 from poolkit.spec.links import Bags, End, Ids, Links, Own, Side
 
@@ -58,7 +58,7 @@ class Router:
         ids, starts = np.atleast_1d(self._graph.known[end.name]), [shard.start for shard in shards]
         is_named = np.zeros(1 + len(shards), bool)  # the first entry is for skipped ids
         for span in blocks:
-            rows = _rows_named(ids[span.start : span.stop].ravel(), end)
+            rows = named_rows(ids[span.start : span.stop].ravel(), end)
             is_named[np.searchsorted(starts, rows, "right")] = True
         # One is always kept, so that the result has a type and bad ids are still reported.
         return list(itertools.compress(shards, is_named[1:])) or shards[:1]
@@ -111,7 +111,7 @@ def _route(links: Links, span: range, arrays: dict[str, Array]) -> Route:
     for side, end in (("source", links.source), ("target", links.target)):
         if isinstance(end, Ids):
             check_links(replace(links, source=end, target=Own()), arrays, first=span.start)
-            route[side] = _rows_named(arrays[end.name].ravel(), end)
+            route[side] = named_rows(arrays[end.name].ravel(), end)
         elif isinstance(end, Own):
             route[side] = route["number"]
         elif end.element is None:
@@ -119,10 +119,3 @@ def _route(links: Links, span: range, arrays: dict[str, Array]) -> Route:
         else:
             route[side] = np.searchsorted(arrays["offsets"], route["number"], "right") - 1
     return route | ({"weights": arrays["weights"].ravel()} if "weights" in arrays else {})
-
-
-def _rows_named(ids: Array, end: Ids) -> Array:
-    rows = ids.astype(np.int64)  # an unsigned id that turns negative was out of range, and still is
-    if end.invalid == "wrap":
-        rows[rows < 0] += end.rows
-    return np.where((rows >= 0) & (rows < end.rows) & (rows != end.ignored), rows, -1)
