@@ -235,6 +235,23 @@ class TestSegments:
         assert indices.tolist() == [[1, 1], [0, 2], [-1, -1]]
 
 
+@pytest.mark.usefixtures("kernel_backend")
+class TestLongChainsInGradients:
+    """Added one after another, this many float32 tenths would be off by a hundredth."""
+
+    COUNT = 1 << 21
+
+    @pytest.mark.parametrize("rows", [1, 200_000, 3_000_000])
+    def test_a_row_that_every_id_names(self, rows):
+        picked, backward = pk.vjp(pk.gather, np.zeros(rows, np.float32), np.zeros(self.COUNT, np.int32))
+        assert backward(np.full_like(picked, 0.1))[0] == pytest.approx(self.COUNT / 10, rel=1e-5)
+
+    def test_the_weight_of_a_wide_row(self):
+        table = np.full((1, 8 * self.COUNT + 1), 0.1, np.float32)
+        pooled, backward = pk.vjp(pk.gather_pool, table, [[0]], weights=floats([1]), wrt="weights")
+        assert backward(np.ones_like(pooled))[0, 0] == pytest.approx(table.size / 10, rel=1e-5)
+
+
 @pytest.mark.usefixtures("backend")
 class TestEmptyArrays:
     def test_no_ids(self):

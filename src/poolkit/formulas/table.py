@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -241,6 +242,15 @@ class Folding(Terms):
             return (*self._extremum.merge(k, earlier, later), *counted)
         merged = self._extremum.merge(k, earlier[:-1], later[:-1])
         return (*merged, k.select(merged[-1].eq(later[-2]), later[-1], earlier[-1]), *counted)
+
+    def carry(self, k: Emitter, earlier: State, later: State) -> tuple[State, State]:
+        """`merge` for a float sum, and a fresh state that holds what it rounded away (Kahan)."""
+        merged, fresh = self.merge(k, earlier, later), list(self.start(k))
+        for part, total in enumerate(merged):
+            if total.kind.is_float:
+                lost = (earlier[part] - total) + later[part]
+                fresh[part] = k.select((abs(lost) > 0) & (abs(lost) < math.inf), lost, fresh[part])
+        return merged, tuple(fresh)
 
     def finish(self, k: Emitter, numbers: Numbers, state: State, links: Value) -> dict[str, Value]:
         """The values to store, by output name, for a row of `links` (an I64) links.

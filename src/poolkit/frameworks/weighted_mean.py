@@ -26,9 +26,12 @@ class Operations(NamedTuple):
 
 
 def is_weighted_mean(problem: Problem) -> TypeGuard[Fold]:
-    if not isinstance(problem, Fold):
+    """Whether this is a mean whose divisor can have a derivative."""
+    if not (isinstance(problem, Fold) and problem.op == "mean" and problem.divisor == "weights"):
         return False
-    return problem.op == "mean" and problem.divisor == "weights" and problem.result.is_float
+    if problem.counts:  # `vjp` has asked for the fold's own derivatives
+        return False
+    return problem.weights is not None and problem.weights.is_float and problem.result.is_float
 
 
 def weighted_mean(ops: Operations, fold: Fold, inputs: Sequence[Any]) -> Any:
@@ -37,9 +40,10 @@ def weighted_mean(ops: Operations, fold: Fold, inputs: Sequence[Any]) -> Any:
     counted = x == x if fold.skipna else ops.trues(weights.inputs["x"].shape)
     total, weight = ops.solve(terms, inputs), ops.solve(weights, [counted, *others])
     is_empty = weight == 0
-    total, weight = ops.where(is_empty, 0, total), ops.where(is_empty, 1, weight)
-    unit = ops.detach(weight)  # the derivative of a plain quotient squares the weight, and can overflow
-    return ops.cast(ops.where(is_empty, fold.fill, total / unit / (weight / unit)), fold.result)
+    # The derivative of a plain quotient squares the weight, which can leave the range of its type.
+    unit = ops.detach(ops.where(is_empty, 1, weight))
+    mean = ops.where(is_empty, fold.fill, total / unit) / ops.where(is_empty, 1, weight / unit)
+    return ops.cast(mean, fold.result)
 
 
 @per_problem

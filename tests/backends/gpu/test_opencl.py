@@ -46,6 +46,14 @@ def test_views_are_read_and_written_in_place_even_where_they_overlap(queue):
     assert np.array_equal(x.get(), expected)
 
 
+def test_a_gather_into_its_own_table_copies_only_the_result(queue, monkeypatch):
+    table, shapes, empty = to_device(queue, X), [], OpenClPlace.empty
+    monkeypatch.setattr(OpenClPlace, "empty", lambda *given: shapes.append(given[1]) or empty(*given))
+    pk.gather(table, to_device(queue, np.array([5, 4])), out=table[4:]).finish()
+    assert np.array_equal(table.get(), X[[0, 1, 2, 3, 5, 4]])
+    assert X.shape not in shapes
+
+
 def test_a_bad_id_in_device_memory_is_named(queue):
     with pytest.raises(IndexError, match=r"ids\[1\] is 6"):
         pk.gather(to_device(queue, X), to_device(queue, np.array([0, 0, 6, 1]))[1:])

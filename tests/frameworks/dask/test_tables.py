@@ -49,7 +49,7 @@ def random_call(rng):
         options |= {
             "reduce": pick("sum", "mean", "max", "min"),
             "skipna": pick(False, True),
-            "fill": pick(0, 9),
+            "fill": pick(0, 9, None),
         }
         options["return_indices"] = options["reduce"] in ("max", "min") and pick(False, True)
         shape, smooth = (count,), ["table" if name == "gather_pool" else "x"]
@@ -85,6 +85,21 @@ def test_any_sharding_gives_the_result_and_gradients_of_the_whole_table(seed, ch
             grad = rng.standard_normal((expected[0] if isinstance(expected, tuple) else expected).shape)
             gradients = pk.vjp(op, wrt=smooth, **lazy)[1](chunked(rng, grad))
             assert_same(gradients, backward(grad), (op.__name__, lazy))
+
+
+@pytest.mark.parametrize("skipna", [False, True])
+def test_weights_may_cancel_within_a_shard_or_across_shards(skipna):
+    x, weights = da.from_array(np.float32([1, 2, 4, 8, 16]), 2), np.float32([1, -1, 2, 3, -3])
+    pooled = pk.segment_pool(x, [0, 0, 0, 1, 1], "mean", weights=weights, skipna=skipna)
+    np.testing.assert_array_equal(pooled.compute(), [3.5, np.nan if skipna else 0])
+
+
+@pytest.mark.parametrize("count", [2, 5000])
+def test_a_scatter_keeps_negative_zero(count):
+    table, rows = np.full(6, -0.0, np.float32), da.from_array(np.full(count, -0.0, np.float32), count // 2)
+    assert (
+        pk.scatter(da.from_array(table, 2), np.arange(count) % 3, rows).compute().tobytes() == table.tobytes()
+    )
 
 
 def test_vector_kernels_serve_the_shards():

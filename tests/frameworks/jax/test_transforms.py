@@ -54,7 +54,8 @@ CASES = {
     "weighted_bags": (
         lambda table, weights: pk.gather_pool(table, IDS, OFFSETS, "mean", weights=weights),
         lambda table, weights: (
-            jax.ops.segment_sum(table[IDS] * weights[:, None], BAGS, 3) / np.array([[2], [1], [4]])
+            jax.ops.segment_sum(table[IDS] * weights[:, None], BAGS, 3)
+            / (jax.ops.segment_sum(weights, BAGS, 3) + np.array([0, 1, 0]))[:, None]  # one bag is empty
         ),
         (TABLE, WEIGHTS),
     ),

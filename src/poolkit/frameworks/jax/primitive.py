@@ -19,8 +19,10 @@ from jax.sharding import PartitionSpec
 
 from poolkit.frameworks.jax.lowering import lower_for_cpu, refuse_device
 from poolkit.frameworks.jax.shared_table import as_one_lookup
+from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
 from poolkit.spec.elements import element_of
 from poolkit.spec.problem import SEED, Problem, Step
+from poolkit.spec.table import Fold
 
 poolkit_p = Primitive("poolkit")
 poolkit_p.multiple_results = True
@@ -68,6 +70,8 @@ def _take(step: Step, backend: str, seed: Any, saved: Mapping[str, Any]) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, backend: str) -> Any:
+    if is_weighted_mean(problem):
+        return _jvp_of_quotient(problem, backend, primals, tangents)
     names = _operand_names(problem)
     is_smooth = next(iter(problem.outputs.values())).element.is_float
     seeds = {
@@ -87,6 +91,22 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
         ]
         output_tangents[0] = functools.reduce(operator.add, terms).astype(outputs[0].dtype)
     return outputs, output_tangents
+
+
+def _jvp_of_quotient(fold: Fold, backend: str, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    operations = Operations(
+        solve=lambda part, inputs: bind(part, backend, inputs)[0],
+        where=jnp.where,
+        cast=lambda array, element: array.astype(element.dtype),
+        detach=jax.lax.stop_gradient,
+        trues=lambda shape: jnp.ones((1,) * len(shape), bool),
+    )
+    moving = {number: each for number, each in enumerate(tangents) if type(each) is not ad.Zero}
+
+    def mean(changed: Mapping[int, Any]) -> list[Any]:
+        return [weighted_mean(operations, fold, [changed.get(*each) for each in enumerate(primals)])]
+
+    return jax.jvp(mean, ({number: primals[number] for number in moving},), (moving,))
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem, backend: str) -> list[Any]:

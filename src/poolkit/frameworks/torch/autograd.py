@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from poolkit.frameworks.derivatives import derivative, per_problem, recording
-from poolkit.frameworks.torch.direct import order_of
+from poolkit.frameworks.torch.direct import TORCH_TYPES, order_of
+from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
 from poolkit.spec.problem import SEED, Order, Problem, Step
 
 # Solves a problem with no thought of derivatives. The tensors are its inputs, then any old contents.
@@ -40,6 +41,15 @@ def differentiate(
     """`compute(problem, order, tensors)`, with derivatives."""
     if not needs_derivative(tensors):
         return compute(problem, order, tensors)
+    if is_weighted_mean(problem) and needs_derivative(tensors[1:]):
+        operations = Operations(
+            solve=lambda part, inputs: differentiate(part, order, inputs, compute)[0],
+            where=torch.where,
+            cast=lambda tensor, element: tensor.to(TORCH_TYPES[element]),
+            detach=Tensor.detach,
+            trues=torch.ones((), dtype=torch.bool, device=tensors[0].device).expand,
+        )
+        return [weighted_mean(operations, problem, tensors)]
     try:
         recorded = recording(problem)
     except TypeError:
@@ -53,6 +63,8 @@ def differentiate(
 
 def with_gradients(problem: Problem, compute: Compute) -> Callable[..., Any]:
     """`differentiate` as a shortcut, for tensors that ask for a gradient outside any transform."""
+    if is_weighted_mean(problem):
+        return lambda *tensors: differentiate(problem, None, tensors, compute)[0]
     apply, count = functools.partial(Poolkit.apply, recording(problem), None, compute), _output_count(problem)
     wanted = 0 if count == 1 else slice(count)
     return lambda *tensors: apply(*tensors)[wanted]

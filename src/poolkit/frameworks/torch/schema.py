@@ -134,7 +134,13 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
         _fields(
             name=_Field(
                 "name",
-                words=_words(winner_mask="winners", kept_mask="kept", nan_mask="numbers", divisor="counts"),
+                words=_words(
+                    winner_mask="winners",
+                    kept_mask="kept",
+                    nan_mask="numbers",
+                    divisor="counts",
+                    mean="means",
+                ),
             ),
             side=_Field("side", words=_words("source", "target")),
             element="dtype",
@@ -158,6 +164,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             winners=_Field("winners", False),
             counts=_Field("counts", False),
             into=_Field("into", False),
+            divisor=_Field("divisor", "count", words=_words("count", "weights")),
         ),
     ),
     "row_dot": (

@@ -25,6 +25,7 @@ def at_thread_counts():
     def results(call):
         for count in (1, 2, 7):
             pk.set_num_threads(count)
+            forget_plans()
             yield call()
 
     yield results
@@ -211,6 +212,28 @@ def test_skewed_rows_have_the_same_bits_at_any_thread_count(at_thread_counts):
     assert len({result.tobytes() for result in results}) == 1
     expected = np.bincount(ids, rows[:, 5], 50_000)
     np.testing.assert_allclose(results[0][:, 5], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [50, 50_000])
+def test_means_and_their_gradients_have_the_same_bits_at_any_thread_count(at_thread_counts, rows):
+    rng = np.random.default_rng(0)
+    table, grad = rng.standard_normal((2, rows, 8), np.float32)
+    (ids, segments), weights = rng.zipf(1.2, (2, 100_000)) % rows, rng.random(100_000, np.float32)
+
+    def call():
+        means, backward = pk.vjp(
+            pk.segment_pool,
+            table,
+            segments,
+            "mean",
+            count=rows,
+            ids=ids,
+            weights=weights,
+            wrt=("x", "weights"),
+        )
+        return tuple(each.tobytes() for each in (means, *backward(grad)))
+
+    assert len(set(at_thread_counts(call))) == 1
 
 
 def test_a_row_with_a_fifth_of_the_links_is_shared_out():

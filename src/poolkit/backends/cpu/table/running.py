@@ -98,13 +98,16 @@ class Row:
         )
 
     def move_onto(self, earlier: Row, *, is_first: Value) -> None:
-        """Fold this row into one that holds earlier links, or nothing yet if `is_first`, and start afresh."""
-        for holds_nothing in self.k.branches(is_first):
-            if holds_nothing:
-                earlier.copy(self)
-            else:
-                earlier.join(earlier, self)
-        self.clear()
+        """Add this float sum to that of earlier links, or none yet if `is_first`. Only the error stays."""
+        k, folding = self.k, self.folding
+        with k.when(is_first):
+            earlier.clear()
+        earlier.set_count(earlier.count() + self.count())
+        self.set_count(k.index(0))
+        for columns in self.frame.columns():
+            total, error = folding.carry(k, earlier.state(columns), self.state(columns))
+            earlier.set_state(columns, total)
+            self.set_state(columns, error)
 
     def finish(self, target: Value) -> None:
         """Store the outputs."""
