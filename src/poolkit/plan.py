@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from poolkit.arrays import recycling
 from poolkit.arrays.layout import dense_strides, may_overlap_itself, memory_order
 from poolkit.backends.base import Backend, Kernel, plan_cache, remember
+from poolkit.critical import import_module
 from poolkit.spec.problem import Order, Problem, Shape, Strides
 from poolkit.staging import solve_staged
 
@@ -27,7 +27,7 @@ _plans = plan_cache()
 def backend_named(name: str) -> Backend:
     if name not in BACKENDS:
         raise ValueError(f"there is no back end {name!r}. Choose from: {', '.join(BACKENDS)}.")
-    return cast(Backend, importlib.import_module(f"poolkit.backends.{BACKENDS[name]}"))
+    return cast(Backend, import_module(f"poolkit.backends.{BACKENDS[name]}"))
 
 
 @contextlib.contextmanager

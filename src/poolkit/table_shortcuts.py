@@ -14,6 +14,7 @@ from poolkit.arrays import recycling
 from poolkit.arrays.layout import memory_order
 from poolkit.backends.base import plan_cache, remember
 from poolkit.call_keys import is_exact, split_by_layout
+from poolkit.critical import critical_section
 from poolkit.plan import chosen_backend, lay_out
 from poolkit.spec.links import Bags, Ids, Links, Own, Side
 from poolkit.spec.problem import Order, Shape
@@ -133,9 +134,11 @@ class TableShortcuts:
             remember(self._families, given.key, family)
         counts = family.counts(given.lengths)
         if counts is not None and max(family.totals(counts)) < EXACT_FROM:
-            from poolkit.backends.cpu.table import shared_plan
+            with critical_section():
+                from poolkit.backends.cpu.table import shared_plan
 
-            known = _Known(shared_plan(fold, strides), fold.fill, places, call.out is not None, new_outputs)
+                plan = shared_plan(fold, strides)
+            known = _Known(plan, fold.fill, places, call.out is not None, new_outputs)
             remember(family.known, family.key(counts, given.scale), known)
 
 

@@ -224,5 +224,6 @@ def test_opcheck(name):
     function, tensors = case(name, requires_grad=name != "scatter_sum")
     with Recorder():
         function(*tensors)
-    ((operator, args),) = calls
-    assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+    assert len(calls) == (2 if name == "bag_mean" else 1)  # a weighted mean is a quotient of two sums
+    for operator, args in calls:
+        assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
