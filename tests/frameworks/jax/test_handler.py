@@ -165,3 +165,7 @@ lookup = jax.shard_map(pk.gather, mesh=mesh, in_specs=(P(), P("rows")), out_spec
 gradient = jax.jit(jax.grad(lambda table: lookup(table, jnp.array([0, 3, 3, 1])).sum()))(x)
 assert np.asarray(gradient)[:, 0].tolist() == [1, 1, 0, 2]
 """)
+
+
+def test_derivatives_are_sharded_like_their_arguments():
+    run_python("import frameworks.jax.sharded_checks")

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from poolkit.arrays.layout import dense_strides
 from poolkit.frameworks.jax import recipes
+from poolkit.frameworks.jax.sharding import Partition, is_sharded
 from poolkit.plan import Plan, execute, use_backend
 from poolkit.spec.problem import ArraySpec, Problem, Shape, Strides
 
@@ -27,6 +28,9 @@ def refuse_device(context: Any, *operands: Any, problem: Problem, backend: str) 
 
 
 def _call(*operands: Any, problem: Problem, backend: str) -> list[Any]:
+    types = [jax.typeof(operand) for operand in operands]
+    if any(map(is_sharded, types)):
+        return Partition(problem, types).solve(functools.partial(_call, backend=backend), operands)
     specs = list(problem.outputs.values())
     results = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(e.dtype)) for shape, e in specs]
     if not math.prod(specs[0].shape):

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, primal_dtype_to_tangent_dtype
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
 
 from poolkit.frameworks.jax.lowering import lower_for_cpu, refuse_device
+from poolkit.frameworks.jax.sharding import Partition, operand_names, resharded
 from poolkit.frameworks.jax.shared_table import as_one_lookup
 from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
 from poolkit.spec.elements import element_of
@@ -39,19 +39,16 @@ def bind(problem: Problem, backend: str, operands: Sequence[Any]) -> list[Any]:
     return list(poolkit_p.bind(*operands, problem=problem, backend=backend))
 
 
-def _operand_names(problem: Problem) -> list[str]:
-    return [*problem.inputs, *list(problem.outputs)[: problem.updates]]
-
-
-def _abstract_eval(first: Any, *others: Any, problem: Problem, backend: str) -> list[Any]:
+def _abstract_eval(*operands: Any, problem: Problem, backend: str) -> list[Any]:
+    shardings = Partition(problem, operands).result_shardings
     return [
-        first.update(
+        operands[0].update(
             shape=shape,
             dtype=jax.dtypes.canonicalize_dtype(element.dtype),
             weak_type=False,
-            sharding=first.sharding.update(spec=PartitionSpec()),
+            sharding=sharding,
         )
-        for shape, element in problem.outputs.values()
+        for (shape, element), sharding in zip(problem.outputs.values(), shardings, strict=True)
     ]
 
 
@@ -72,7 +69,7 @@ def _take(step: Step, backend: str, seed: Any, saved: Mapping[str, Any]) -> Any:
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, backend: str) -> Any:
     if is_weighted_mean(problem):
         return _jvp_of_quotient(problem, backend, primals, tangents)
-    names = _operand_names(problem)
+    names = operand_names(problem)
     is_smooth = next(iter(problem.outputs.values())).element.is_float
     seeds = {
         name: tangent
@@ -82,13 +79,15 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
     recording = problem.recording(seeds) if seeds else problem
     made = dict(zip(recording.outputs, bind(recording, backend, primals), strict=True))
     saved = dict(zip(names, primals, strict=True)) | made
-    outputs = [made[name] for name in problem.outputs]
+    shardings = Partition(problem, [*map(jax.typeof, primals)]).result_shardings
+    outputs = [resharded(made[name], each) for name, each in zip(problem.outputs, shardings, strict=True)]
     output_tangents = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     if seeds:
         terms = [
             _take(recording.tangent(name, element_of(seed.dtype)), backend, seed, saved)
             for name, seed in seeds.items()
         ]
+        terms = [resharded(term, shardings[0]) for term in terms]
         output_tangents[0] = functools.reduce(operator.add, terms).astype(outputs[0].dtype)
     return outputs, output_tangents
 
@@ -110,7 +109,7 @@ def _jvp_of_quotient(fold: Fold, backend: str, primals: Sequence[Any], tangents:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem, backend: str) -> list[Any]:
-    named = dict(zip(_operand_names(problem), operands, strict=True))
+    named = dict(zip(operand_names(problem), operands, strict=True))
     linear = {name: operand.aval for name, operand in named.items() if ad.is_undefined_primal(operand)}
     seed = cotangents[0]
     if type(seed) is ad.Zero:
@@ -131,7 +130,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem, back
 def _summed_to(gradient: Any, aval: Any) -> Any:
     shared = tuple(axis for axis in range(aval.ndim) if aval.shape[axis] != gradient.shape[axis])
     gradient = gradient.sum(shared, keepdims=True) if shared else gradient
-    return gradient.astype(primal_dtype_to_tangent_dtype(aval.dtype))
+    return resharded(gradient.astype(primal_dtype_to_tangent_dtype(aval.dtype)), aval.sharding)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, problem: Problem, backend: str) -> Any:

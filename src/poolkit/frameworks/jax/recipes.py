@@ -20,6 +20,7 @@ from poolkit.backends.cpu.runtime import OUT_OF_MEMORY, foreign, job_address, na
 from poolkit.backends.cpu.runtime.compiler import using_llvm
 from poolkit.backends.cpu.runtime.jit import Compiled, cached_code
 from poolkit.backends.cpu.target import current_target, host_targets
+from poolkit.critical import critical_section
 from poolkit.frameworks.jax.handler import BUCKETS, MESSAGE_BYTES, Recipe, emit_handler
 from poolkit.spec.problem import ArraySpec, Problem
 
@@ -88,6 +89,7 @@ class FiledPlan:
         self.launch.report(status, *arrays)
 
 
+@critical_section()  # a fork must not inherit the lock
 def file(plan: FiledPlan) -> None:
     """Let the handler run a plan, for good: XLA may still be running a program that Python has dropped."""
     buckets = recipe_buckets()

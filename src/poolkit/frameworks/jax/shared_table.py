@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
+from poolkit.frameworks.jax.sharding import is_sharded
 from poolkit.spec.elements import element_of
 from poolkit.spec.links import Bags, Ids
 from poolkit.spec.problem import Problem, Shape
@@ -34,6 +36,8 @@ def as_one_lookup(problem: Problem, count: int, operands: Sequence[Any]) -> Look
         return None
 
     table, *others = operands
+    if isinstance(links.target, Bags) and any(is_sharded(jax.typeof(each)) for each in others):
+        return None  # offsets cannot be joined where they lie
     specs = list(problem.inputs.values())[1:]
     others = [jnp.broadcast_to(each, (count, *spec.shape)) for each, spec in zip(others, specs, strict=True)]
     joined = replace(links, shape=(count, *links.shape))
