@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from safety.processes import run_python
 
 import poolkit as pk
 
@@ -169,3 +170,52 @@ def test_what_cannot_work_is_refused_with_a_way_out():
         pk.max_pool(x[x > 3], 2)
     with pytest.raises(TypeError, match="getmaskarray"):
         pk.max_pool(da.ma.masked_less(x, 3), 2)
+
+
+class Metres(np.ndarray):
+    unit = type("Unit", (), {"__str__": lambda self: "m"})()
+
+
+@pytest.mark.parametrize("is_declared", [True, False], ids=["declared", "hidden by meta"])
+@pytest.mark.parametrize(
+    ("convert", "named"),
+    [
+        (lambda block: np.ma.masked_less(block, 3), "MaskedArray, and the mask would be lost"),
+        (lambda block: block.view(Metres), "Metres, whose unit 'm' would be lost"),
+        (lambda block: pytest.importorskip("scipy.sparse").csr_array(block), "scipy.csr_array"),
+    ],
+    ids=["mask", "unit", "sparse"],
+)
+def test_chunks_that_are_more_than_numbers_are_refused_by_name(convert, named, is_declared):
+    plain, meta = da.arange(12.0, chunks=6).reshape(6, 2), np.empty((0, 0))
+    x = plain.map_blocks(convert, meta=meta)
+    x._meta = convert(meta) if is_declared else meta
+    calls = [
+        lambda: pk.avg_pool(x, (3, 1)),  # whole chunks
+        lambda: pk.avg_pool(x, (2, 1)),  # parts of chunks
+        lambda: pk.avg_pool(plain, (1, 1), post=pk.post.add(x)),
+        lambda: pk.gather(x, [0, 5]),
+        lambda: pk.scatter(x, [5], np.ones((1, 2))),
+    ]
+    for call in calls:
+        with pk.use_backend("reference"), pytest.raises(TypeError, match=named):
+            call().compute(scheduler="synchronous")
+
+
+def test_chunks_whose_masks_hide_nothing_are_numbers():
+    """As a netCDF file's are."""
+    x = da.arange(6.0, chunks=3).map_blocks(np.ma.masked_invalid, meta=np.empty(0))
+    assert_same(pk.max_pool(x, 2), np.array([1.0, 3, 5]))
+
+
+def test_query_planning_is_refused_by_name():
+    script = """
+    import dask, pytest
+    dask.config.set({"array.query-planning": True})
+    import dask.array as da
+    x = da.arange(12.0, chunks=4)
+    for function, *arguments in [(pk.max_pool, x, 3), (pk.vjp, pk.scatter, x, [1], [2.0])]:
+        with pytest.raises(NotImplementedError, match="array.query-planning"):
+            function(*arguments)
+    """
+    run_python(script)

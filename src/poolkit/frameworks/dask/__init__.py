@@ -10,7 +10,7 @@ import numpy as np
 
 from poolkit.frameworks.dask.fetching import fetched
 from poolkit.frameworks.dask.folding import folded
-from poolkit.frameworks.dask.graph import Chunks, Graph, as_dask
+from poolkit.frameworks.dask.graph import Chunks, Graph, as_dask, check_chunk
 from poolkit.frameworks.dask.placing import placed
 from poolkit.frameworks.dask.pool_gradient import pool_gradient
 from poolkit.frameworks.dask.pooling import pooled
@@ -68,22 +68,22 @@ def order_of(array: Any) -> Order | None:
 
 
 def copy(array: Any) -> Any:
+    _check_chunks(array, "an operand")
     return as_dask(array).copy()
 
 
 def _check_chunks(array: Any, name: str) -> None:
     if isinstance(array, np.ndarray):
         return
+    if da.Array is not da.core.Array:
+        raise NotImplementedError(
+            'Dask\'s experimental "array.query-planning" is on, and its arrays cannot be built from a task '
+            'graph. Call dask.config.set({"array.query-planning": False}) before importing dask.array.'
+        )
     if not isinstance(array, da.Array):
         raise TypeError(
             f"{name} is a {type(array).__name__}. Pass a Dask array, such as its .to_dask_array()."
         )
     if np.isnan(array.size):
         raise ValueError(f"{name} has chunks of unknown size. Call {name}.compute_chunk_sizes() first.")
-    if type(array._meta) is np.ma.MaskedArray:
-        raise TypeError(
-            f"{name} has masked chunks, and the mask would be lost. "
-            f"Pass dask.array.ma.getdata({name}) with where=~dask.array.ma.getmaskarray({name})."
-        )
-    if not isinstance(array._meta, np.ndarray):
-        raise TypeError(f"{name} has chunks of {type(array._meta).__name__}. Convert them to NumPy arrays.")
+    check_chunk(array._meta, name, is_meta=True)

@@ -180,7 +180,26 @@ def named(nodes: Mapping[str, Node]) -> Node:
     return Task(None, _as_dict, tuple(nodes), List(*nodes.values()))
 
 
+def check_chunk(chunk: Any, name: str = "a Dask array", *, is_meta: bool = False) -> None:
+    """Refuse a chunk that is more than its numbers. Tasks ask too, since `meta` is only a claim."""
+    kind = type(chunk)
+    if kind is np.ndarray:
+        return
+    described = f"{name} has chunks of {kind.__module__.partition('.')[0]}.{kind.__name__}"
+    unit = getattr(chunk, "unit", getattr(chunk, "units", None))
+    if unit is not None and not isinstance(unit, str):
+        raise TypeError(f"{described}, whose unit '{unit}' would be lost. Pass bare numbers in one unit.")
+    if not isinstance(chunk, np.ndarray | np.generic | int | float):
+        raise TypeError(f"{described}. Convert them to dense NumPy arrays, with map_blocks.")
+    if hasattr(chunk, "mask") and (is_meta or np.any(chunk.mask)):
+        raise TypeError(
+            f"{described}, and the mask would be lost. Pass dask.array.ma.filled(array, value), or "
+            "dask.array.ma.getdata(array) with where=~dask.array.ma.getmaskarray(array)."
+        )
+
+
 def cut(block: Array, inside: tuple[slice, ...]) -> Array:
+    check_chunk(block)
     view = block[inside]
     return view.copy("K") if 2 * view.size < block.size else view  # a view would keep the whole block alive
 
@@ -190,6 +209,8 @@ def _as_dict(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
 
 
 def _assemble(shape: Shape, dtype: Any, places: Sequence[tuple[slice, ...]], parts: Sequence[Array]) -> Array:
+    for part in parts:
+        check_chunk(part)
     if len(parts) == 1 and np.shape(parts[0]) == shape:
         return np.asarray(parts[0], dtype)
     whole = np.empty_like(max(parts, key=np.size), dtype, shape=shape) if parts else np.empty(shape, dtype)
