@@ -27,7 +27,7 @@ Solve = Callable[[Problem, Sequence[Array], Array | None, Order | None], list[Ar
 def solve_staged(
     solve: Solve, problem: Problem, inputs: Sequence[Array], out: Array | None, order: Order | None
 ) -> list[Array]:
-    """`solve` for host arrays in any byte order and overlap. If it raises, `out` is as it left it."""
+    """`solve` for host arrays in any byte order and overlap."""
     if isinstance(problem, Fold | Dot) and (side := _side_to_compact(problem, inputs, out)):
         return _solve_compact(solve, problem, side, inputs, out, order)
     inputs = [_native(array) for array in inputs]
@@ -91,7 +91,7 @@ def _solve_compact(
     rows, ids = np.unique(named, return_inverse=True)
     if rows.size and rows[0] < 0:
         rows, ids = rows[1:], ids - 1
-    index = (*[slice(None)] * links.axis, rows)  # `take` would first copy a strided table whole
+    index: Any = (*[slice(None)] * links.axis, rows)  # `take` would first copy a strided table whole
     arrays |= {name: _native(arrays[name][index]) for name in arrays if problem.sides.get(name) == side}
     arrays[end.name] = ids.astype(np.int64, copy=False).reshape(links.shape)
     end = Ids(end.name, INT64, len(rows), "skip")

@@ -127,6 +127,18 @@ FAMILIES = {
             weights=data(9000),
         ),
     ),
+    "weighted mean": Family(
+        ("bags", "grouped scatter", "row products"),
+        lambda n: table(
+            "gather_pool",
+            *("table", "weights"),
+            table=data(9, n),
+            ids=ids(700, 9),
+            offsets=np.array([0, 3, 3, 40, 700]),
+            reduce="mean",
+            weights=1 + abs(data(700)),
+        ),
+    ),
     "scatter": Family(
         ("grouped scatter",),
         lambda n: table("scatter", table=data(20_000, n), ids=ids(9000, 20_000), rows=data(9000, n)),

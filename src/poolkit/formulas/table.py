@@ -139,7 +139,9 @@ class Folding(Terms):
         counts_weights = fold.divisor == "weights"
         return cls(
             *(fold.source, fold.result, fold.arithmetic, fold.weights, fold.scale != 1, fold.shares),
-            *(fold.op, fold.compared, fold.accumulates, fold.skipna, counts_weights, is_long, number),
+            *(fold.op, fold.compared, fold.accumulates, fold.skipna, counts_weights),
+            is_long=is_long,
+            number=number,
             winners=number if fold.winners else None,
             indices=(I32 if source_rows <= INT32.highest else I64) if fold.indices else None,
             counts=storage(fold.count_element) if fold.counts or fold.skipna or counts_weights else None,

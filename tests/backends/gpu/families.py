@@ -151,6 +151,16 @@ FAMILIES = {
         "inner_product number_bags",
         is_vectorised=True,
     ),
+    "weighted mean": Family(
+        lambda: with_gradient(
+            pk.gather_pool,
+            *(numbers(9, 40), skewed_ids(11, 9), [0, 4, 4, 11], "mean"),
+            weights=np.float32([1, 2, 4, 1, 3, -3, 0, 1, 1, 1, 1]),
+            wrt=["table", "weights"],
+        ),
+        "fold_bags inner_product",
+        is_vectorised=True,
+    ),
 }
 
 
