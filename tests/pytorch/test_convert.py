@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import poolkit as pk
+
 torch = pytest.importorskip("torch")
 
 from torch_cases import poolkit_events  # noqa: E402
@@ -24,6 +26,13 @@ from poolkit.torch import convert, revert  # noqa: E402
 
 nn = torch.nn
 assert_close = torch.testing.assert_close
+
+
+@pytest.fixture(autouse=True)
+def at_any_size():
+    """These models are too small to gain, so that `convert` would otherwise leave their calls to PyTorch."""
+    with pk.use_backend("cpu"):
+        yield
 
 
 class Tagger(nn.Module):

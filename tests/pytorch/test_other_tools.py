@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 
+import poolkit as pk
+
 torch = pytest.importorskip("torch")
 
 from torch.utils import checkpoint  # noqa: E402
@@ -19,6 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 IMAGES = torch.randn(3, 2, 8, 8, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(24).reshape(3, 8) * 5 % 11
+
+
+@pytest.fixture(autouse=True)
+def at_any_size():
+    """These models are too small to gain, so that `convert` would otherwise leave their calls to PyTorch."""
+    with pk.use_backend("cpu"):
+        yield
 
 
 def cnn():

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._C._dynamo import eval_frame
+from torch._guards import TracingContext
 from torch.nn import Module
-
-_OF_A_METHOD = ("__self__", "__func__", "__name__", "__qualname__", "__code__", "__globals__", "__closure__")
 
 
 class Bound:
@@ -45,7 +44,8 @@ class BoundForward(Bound):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return types.MethodType
+        # Dynamo traces `__call__` instead: its guards on a method need a real one.
+        return type(self) if TracingContext.try_get() else types.MethodType
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -53,9 +53,7 @@ class BoundForward(Bound):
         return type(layer).forward.__get__(layer)  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OF_A_METHOD:
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
 
 # After a graph break, Dynamo leaves PyTorch's own layers uncompiled. It would compile this one frame for

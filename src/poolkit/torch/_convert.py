@@ -7,28 +7,39 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from poolkit.plan import chosen_backend
 from poolkit.torch import nn
 from poolkit.torch._bound import Bound, BoundForward, unbind
+from poolkit.torch._crossover import bags_gain, lookup_gains, pool_gains
+from poolkit.torch._drop_in import is_watched
 
 Model = TypeVar("Model", bound=Module)
 Forward = Callable[..., Any]
 
 _log = logging.getLogger("poolkit.torch")
 
-# All that `convert` knows of any layer: its class's `forward`, and a function that does the same on poolkit.
-# By function and not by class, so that it covers the subclasses that parametrisation and FSDP make.
+
+class StandIn(NamedTuple):
+    """All that `convert` knows of a kind of layer. Both take the layer and the arguments of its `forward`."""
+
+    forward: Forward  # gives any call's result, through the layer's own library where poolkit cannot
+    gains: Callable[..., bool]  # whether a call is large enough to be quicker that way
+
+
 _PYTORCH_CLASSES: dict[type, type[Module]] = {
     getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__
 }
-_STAND_INS: dict[Forward, Forward] = {
-    theirs.forward: vars(ours)["forward"] for ours, theirs in _PYTORCH_CLASSES.items()
+_GAINS: dict[type, Callable[..., bool]] = {nn.Embedding: lookup_gains, nn.EmbeddingBag: bags_gain}
+# By the class's `forward`, which also finds the subclasses that parametrisation and FSDP make.
+_STAND_INS: dict[Forward, StandIn] = {
+    theirs.forward: StandIn(vars(ours)["forward"], _GAINS.get(ours, pool_gains))
+    for ours, theirs in _PYTORCH_CLASSES.items()
 }
 
 
@@ -90,7 +101,7 @@ def _reason_to_leave(layer: Module) -> str | None:
     if kind.forward in _STAND_INS:
         is_wrapped = not isinstance(vars(layer).get("forward"), Bound | None)
         return "another tool has replaced its forward" if is_wrapped else None
-    if kind.forward in _STAND_INS.values():
+    if issubclass(kind, tuple(_PYTORCH_CLASSES)):
         return "it is poolkit's already"
     if any(vars(base).get("forward") in _STAND_INS for base in kind.__mro__):
         return "its class has a forward of its own"
@@ -110,8 +121,9 @@ def _switch(layer: Module) -> Module:
 def _forward(layer: Module, *args: Any, **kwargs: Any) -> Any:
     forward = type(layer).forward  # looked up now, since a tool may have changed the class or patched it
     # Another tool's wrapper may still call this after `revert`.
-    if not is_dynamo_compiling() and "__reduce_ex__" in layer.__dict__:
-        forward = _STAND_INS.get(forward, forward)
+    stand_in = None if is_watched() or "__reduce_ex__" not in layer.__dict__ else _STAND_INS.get(forward)
+    if stand_in and (stand_in.gains(layer, *args, **kwargs) or chosen_backend.get()):
+        return stand_in.forward(layer, *args, **kwargs)
     return forward(layer, *args, **kwargs)
 
 

@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
+from poolkit.critical import critical_section
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
@@ -36,8 +38,7 @@ def drop_in(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # A compiler fuses its own operators with their neighbours, which it cannot do with poolkit's.
-        if not is_dynamo_compiling() and serves((*args, *kwargs.values()) if kwargs else args):
+        if not is_watched() and are_plain((*args, *kwargs.values()) if kwargs else args):
             try:
                 if not _is_profiling():
                     return function(*args, **kwargs)
@@ -50,12 +51,19 @@ def drop_in(function: Function) -> Function:
     return cast(Function, call)
 
 
-def serves(arguments: Iterable[Any]) -> bool:
-    """Whether all operands are plain dense tensors on one device, and nothing waits to see the call."""
-    if _dispatch_modes() or _is_tracing() or _is_transformed() or forward_ad._current_level >= 0:
-        return False
-    if (modes := _function_modes()) and not _only_sets_the_default_device(modes):
-        return False
+def is_watched() -> bool:
+    """Whether a compiler, tracer, mode or transform expects to see PyTorch's own functions.
+
+    A compiler also fuses those with their neighbours, which it cannot do with poolkit's.
+    """
+    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _is_transformed():
+        return True
+    modes = _function_modes()
+    return forward_ad._current_level >= 0 or (modes > 0 and not _only_sets_the_default_device(modes))
+
+
+def are_plain(arguments: Iterable[Any]) -> bool:
+    """Whether all but the settings are ordinary dense tensors, on one device that poolkit has kernels for."""
     device = None
     for each in arguments:
         if type(each) in _SETTINGS:
@@ -87,6 +95,7 @@ def _can_launch_on_cuda() -> bool:
 
 
 @functools.cache
+@critical_section()
 def _has_cuda_back_end() -> bool:
     """ROCm's tensors also call themselves CUDA tensors, and the back end's packages are an extra."""
     return torch.version.hip is None and all(map(importlib.util.find_spec, ("cuda", "cuda.bindings")))

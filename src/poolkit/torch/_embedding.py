@@ -67,7 +67,7 @@ def embedding_bag(
         mode != "sum" or weights.shape != input.shape or weights.dtype != weight.dtype
     ):
         raise RefusedError("per_sample_weights needs mode='sum', the shape of input and the type of weight.")
-    has_own_gradient = scale_grad_by_freq or sparse
+    has_own_gradient = (scale_grad_by_freq or sparse) and _is_learning(weight)
     ids, bounds, table = input, None, weight
     if has_own_gradient or offsets is not None or input.dim() != 2:
         ids, bounds = _flat_bags(input, offsets, include_last_offset)

@@ -19,6 +19,7 @@ from poolkit.arrays import recycling
 from poolkit.arrays.device import place_of
 from poolkit.arrays.layout import dense_strides, memory_order
 from poolkit.backends.base import plan_cache, remember
+from poolkit.critical import critical_section, import_module
 from poolkit.spec.elements import ELEMENTS, Element, element_of
 from poolkit.spec.problem import Order, Problem, Shape
 
@@ -78,15 +79,15 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
 
 def _execute(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> list[Any]:
     if any(getattr(array, "is_cuda", False) for array in (*inputs, out)):
-        from poolkit import device_plan
-
-        return device_plan.execute(problem, inputs, out, order)
+        results: list[Any] = import_module("poolkit.device_plan").execute(problem, inputs, out, order)
+        return results
     # The views do not own their memory: `inputs` and `out` outlive them.
     arrays = [_array_of(array) for array in inputs]
     outputs = _on_pytorch_threads()(plan.execute, problem, arrays, _array_of(out), order)
     return [*map(tensor_of, outputs)] if out is None else [out, *map(tensor_of, outputs[1:])]
 
 
+@critical_section()
 def prepare(problem: Problem, inputs: Sequence[Tensor], order: Order | None) -> Solver:
     """All that can be settled once for tensors with these strides and devices."""
     if len({tensor.device for tensor in inputs}) > 1:
@@ -166,6 +167,7 @@ def _examples(sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 @functools.cache
+@critical_section()
 def _on_pytorch_threads() -> Callable[..., Any]:
     from poolkit.backends.cpu.runtime import openmp_caller
 

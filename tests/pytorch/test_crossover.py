@@ -1,0 +1,34 @@
+"""A converted layer leaves to PyTorch the calls that are too small to gain."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch_cases import poolkit_events  # noqa: E402
+
+from poolkit.torch import convert  # noqa: E402
+
+nn = torch.nn
+
+
+def ids(*shape):
+    return torch.arange(torch.Size(shape).numel()).reshape(shape) % 9
+
+
+@pytest.mark.parametrize(
+    ("layer", "small", "large"),
+    [
+        (nn.MaxPool2d(2), *(torch.ones(8, side, side, requires_grad=True) for side in (8, 64))),
+        (nn.Embedding(9, 768), ids(16), ids(512)),
+        (nn.Embedding(9, 768).requires_grad_(False), ids(512), ids(4096)),
+        (nn.Embedding(9, 768, sparse=True), ids(512), ids(4096)),
+        (nn.EmbeddingBag(9, 64, sparse=True), ids(128, 10), ids(2048, 20)),
+    ],
+    ids=["pool", "dense", "frozen", "sparse", "sparse bags"],
+)
+def test_only_the_large_call_runs_on_poolkit(layer, small, large):
+    expected = layer(small), layer(large)
+    convert(layer)
+    assert not poolkit_events(lambda: layer(small))
+    assert poolkit_events(lambda: layer(large))
+    torch.testing.assert_close((layer(input=small), layer(input=large)), expected)
