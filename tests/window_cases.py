@@ -144,10 +144,6 @@ class Case:
             sizes = np.abs(as_floats(expected))
             unit = 2.0 ** (-46 if self.x.dtype == np.float64 and "dtype" not in self.options else -18)
             scale = math.sqrt(self.taps) + sizes[np.isfinite(sizes)].max(initial=0)
-            if self.op == "lp_pool" and self.x.dtype != np.float64:
-                unit = max(
-                    unit, 2.0 ** (1 - (element_of(self.x.dtype).mantissa or 23))
-                )  # the saved norm's rounding
             assert_close(found, expected, 0 if self.selects else unit * scale)
 
 

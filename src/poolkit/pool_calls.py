@@ -16,6 +16,7 @@ from poolkit.spec.arguments import (
     adaptive_geometry,
     check_constant,
     integer,
+    is_symbolic,
     lengths,
     pooled_axes,
     sliding_geometry,
@@ -27,6 +28,7 @@ from poolkit.spec.unpool import Unpool
 from poolkit.spec.window import Divisor, Op, Pool
 
 MOST_POST_OPS = 32
+LONGEST_UNTRIMMED = 64  # a shorter window costs little, and shares its kernel with larger arrays
 
 
 def describe_pool(
@@ -82,6 +84,13 @@ def describe_pool(
     )
     if problem.min_count == 0 and op not in ("sum", "lp"):
         problem = replace(problem, min_count=1)  # an empty window has no maximum or mean of its own
+    has_no_fill = problem.selects and not result.is_float and fill is None and not is_masked_array
+    if has_no_fill and problem.min_count > 1:
+        raise ValueError(
+            f"min_count={problem.min_count} needs a result for short windows, and {result} has no NaN. "
+            'Pass fill=, or a float dtype such as dtype="float64".'
+        )
+    problem = _trimmed(problem)
     if problem.updates and out is None:
         raise ValueError("post.accumulate adds the old contents of out. Pass out=.")
     if is_masked_array:
@@ -101,6 +110,20 @@ def describe_pool(
 
     inputs = (x, *(() if where is None else (where,)), *post_arrays)
     return Call(problem, inputs, out, present, {"x": "x"})
+
+
+def _trimmed(pool: Pool) -> Pool:
+    """Without taps that no window has on the data, so that the cost of a vast window follows the data."""
+    geometry = pool.geometry
+    if any(map(is_symbolic, (*geometry.shape, geometry.taps))) or pool.codes:  # tap numbers count padding
+        return pool
+    windows = tuple(axis.trimmed() if axis.window > LONGEST_UNTRIMMED else axis for axis in geometry.windows)
+    if windows == geometry.windows:
+        return pool
+    if pool.divisor == "padded" and any(a.stop(a.outputs - 1) > a.padded[1] for a in geometry.windows):
+        return pool  # the overhang makes each divisor depend on the padding
+    divisor = float(geometry.taps) if pool.divisor in ("padded", "window") else pool.divisor
+    return replace(pool, geometry=replace(geometry, windows=windows), divisor=divisor)
 
 
 def describe_unpool(values: Any, indices: Any, size: Any, axes: Any, reduce: Any) -> Call:

@@ -112,8 +112,45 @@ class AxisValues:
         lowest = self.strides_in(k.maximum(reach + self.stride - 1, 0))
         return lowest, k.minimum(self.strides_in(last + self.before) + 1, self.outputs)
 
+    def copies(self, first: Value, end: Value) -> tuple[Value, Callable[[Value], tuple[Value, Value]]]:
+        """The padding that repeats elements [first, end), as runs of positions: one for each pass that the
+        padding makes over the data. Gives their number, and a function from a run to its [low, high)."""
+        k, size, edge = self.k, self.size, self.form.edge
+        before, after, end = k.maximum(self.before, 0), k.maximum(self.after, 0), k.minimum(end, size)
+        # A mirror turns on the end element, and does not repeat it.
+        length = k.maximum(size - 1, 1) if edge == "mirror" else size
+        passes_before, passes_after = (
+            k.minimum(width, 1) if edge == "nearest" else self.quotient(width + length - 1, length)
+            for width in (before, after)
+        )
+
+        def run(number: Value) -> tuple[Value, Value]:
+            is_before = number < passes_before
+            width = k.select(is_before, before, after)
+            if edge == "nearest":
+                low = self.zero
+                high = k.select((is_before & first.eq(0)) | (~is_before & end.eq(size)), width, 0)
+            else:
+                passed = k.select(is_before, number, number - passes_before)
+                ascends = ~is_before if edge == "wrap" else is_before ^ (passed & 1).eq(1)
+                low, high = (
+                    passed * length + k.maximum(k.select(ascends, a, size - b) - (size - length), 0)
+                    for a, b in ((first, end), (end, first))
+                )
+                high = k.minimum(high, width)
+            # So far they count outward from the data.
+            return k.select(is_before, -high, size + low), k.select(is_before, -low, size + high)
+
+        return passes_before + passes_after, run
+
     def strides_in(self, distance: Value) -> Value:
+        if self.form.stride is None:
+            return self.quotient(distance, self.stride)
         return _divide(distance, self.stride)
+
+    def quotient(self, distance: Value, step: Value) -> Value:
+        """For a step that is known only at run time."""
+        return _divide(distance, step)
 
 
 def taps_between(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, Value
 from poolkit.formulas.reductions import State
-from poolkit.spec.elements import Element
+from poolkit.spec.elements import FLOAT64, Element
 
 
 def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:
@@ -14,9 +14,25 @@ def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:
     return negative, k.select(negative, -low, low), k.select(negative, ~high + low.eq(0).to(I64), high)
 
 
-def long_to_float(k: Emitter, total: State) -> Value:
+def long_to_float(k: Emitter, total: State, divisor: Value | None, result: Element) -> Value:
+    """total / divisor (a positive I64) as an F64 that `narrow` turns into the nearest `result`.
+
+    For a narrower result it is rounded to odd (Boldo and Melquiond), which a second rounding cannot spoil.
+    """
     negative, low, high = _sign_and_magnitude(k, total)
-    magnitude = high.to(F64) * 2.0**64 + low.to(F64)
+
+    def divided(value: Value) -> Value:
+        return value if divisor is None else value / divisor.to(F64)
+
+    # A float gives the leading bits. What they leave over fits one word, so it is found exactly.
+    estimate = high.to(F64) * 2.0**64 + low.to(F64)
+    leading = k.select(estimate < 2.0**53, 0, k.call("floor", divided(estimate)))
+    word = (leading - k.call("floor", leading * 2.0**-64) * 2.0**64).to(U64)
+    rest = divided((low - (word if divisor is None else word * divisor.view(U64))).view(I64).to(F64))
+    magnitude = leading + rest
+    if result != FLOAT64:
+        error, bits = rest - (magnitude - leading), magnitude.view(I64)
+        magnitude = k.select(error.eq(0), bits, (bits - (error < 0).to(I64)) | 1).view(F64)
     return k.select(negative, -magnitude, magnitude)
 
 

@@ -41,6 +41,7 @@ class Recipe:
     indices: Element | None
     codes: Element | None
     counts: Element | None
+    slopes: Element | None
 
     @classmethod
     def of(cls, pool: Pool) -> Recipe:
@@ -67,6 +68,7 @@ class Recipe:
             indices=pool.indices,
             codes=pool.codes,
             counts=pool.counts,
+            slopes=pool.slopes,
         )
 
     def numbers(self, pool: Pool) -> dict[str, float]:
@@ -110,6 +112,11 @@ class Recipe:
     def has_costly_taps(self) -> bool:
         """Whether each tap takes a general power, which is too much code to repeat."""
         return self.op == "lp" and self.exponent is None and self.power is None
+
+    @property
+    def has_steep_shares(self) -> bool:
+        """Whether derivatives raise a ratio to a general power, which would magnify a float32 rounding."""
+        return self.has_costly_taps and self.slopes is not None
 
     @property
     def reports_winner(self) -> bool:
@@ -179,7 +186,7 @@ class Recipe:
     @property
     def divides_exactly(self) -> bool:
         """Whether an integer average needs integer division, since float64 could round it wrongly."""
-        if self.source.is_float or self.result.is_float or self.post or self.divisor in (None, "number"):
+        if self.source.is_float or self.post or self.divisor in (None, "number"):
             return False
         return self.largest_sum >= 2**51
 

@@ -210,6 +210,13 @@ class Norm(Reduction):
         half_root = elementary.power(k, total, 0.5 / self.exponent)
         return k.select(scale.eq(0), 0, scale * half_root * half_root)
 
+    def slope(self, k: Emitter, state: State) -> Value:
+        """The derivative of the value by the largest magnitude."""
+        _, total = state
+        if isinstance(self.exponent, Value):
+            return elementary.power(k, total, 1 / self.exponent - 1)
+        return 1 / k.call("sqrt", total) if self.exponent == 2 else k.constant(1, F64)
+
 
 @dataclass(frozen=True)
 class Counted(Reduction):

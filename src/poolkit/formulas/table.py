@@ -284,7 +284,10 @@ class Folding(Terms):
             divisor = count if self.counts_weights else k.maximum(count, 1)
         if self.is_long and not self.result.is_float:
             return long_to_integer(k, state, None if divisor is None else divisor.to(I64), self.result)
-        total = long_to_float(k, state) if self.is_long else state[0]
+        if self.is_long:
+            whole = None if divisor is None else divisor.to(I64)
+            return narrow(k, long_to_float(k, state, whole, self.result), self.result)
+        total = state[0]
         if divisor is not None:
             total = total if total.kind.is_float else total.to(F64)
             total = total / divisor.to(total.kind)

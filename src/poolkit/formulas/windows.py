@@ -13,7 +13,7 @@ from poolkit.formulas.post import apply_post
 from poolkit.formulas.recipe import Numbers, Recipe
 from poolkit.formulas.reductions import Counted, Extremum, LongTotal, Norm, Reduction, State, is_nan
 from poolkit.spec.axis import Edge
-from poolkit.spec.elements import BOOL
+from poolkit.spec.elements import BOOL, FLOAT64
 from poolkit.spec.post import SIGNATURES
 
 Reader = Callable[[str], Value]  # loads the named operand at the current place, as it is stored
@@ -100,6 +100,8 @@ def finish_window(
             out = k.select(is_short, narrow(k, fill, recipe.result) if recipe.result.is_float else fill, out)
 
     outputs = {"out": out}
+    if recipe.slopes:
+        outputs["scales"], outputs["slopes"] = _scale_and_slope(k, recipe, reduction, state)
     if recipe.counts and count is not None:
         outputs["counts"] = count.to(storage(recipe.counts))
     for name, element in (("indices", recipe.indices), ("codes", recipe.codes)):
@@ -144,7 +146,11 @@ def _value(k: Emitter, recipe: Recipe, reduction: Reduction, state: State, divis
         return widen(k, state[0], recipe.source, recipe.comparable_kind)
     if isinstance(reduction, Norm):
         return reduction.value(k, state)
-    total = long_to_float(k, state) if isinstance(reduction, LongTotal) else state[0]
+    total = state[0]
+    if isinstance(reduction, LongTotal):
+        whole = None if divisor is None or divisor.kind.is_float else k.maximum(divisor.to(I64), 1)
+        total = long_to_float(k, state, whole, FLOAT64 if recipe.post else recipe.result)
+        divisor = divisor if whole is None else None
     if recipe.power == 2:
         return k.call("sqrt", total)
     if recipe.power:
@@ -157,6 +163,24 @@ def _value(k: Emitter, recipe: Recipe, reduction: Reduction, state: State, divis
         rounds_twice = recipe.result.is_narrow_float and not recipe.post
         total = total.to(recipe.work if is_small and not rounds_twice else F64)
     return total / divisor.to(total.kind)
+
+
+def _scale_and_slope(k: Emitter, recipe: Recipe, reduction: Reduction, state: State) -> tuple[Value, Value]:
+    """What a norm's derivatives need of a window; see `PoolDerivative`."""
+    assert recipe.slopes
+    kind = storage(recipe.slopes)
+    if isinstance(reduction, Norm):
+        return state[0].to(kind), reduction.slope(k, state).to(kind)
+    if not recipe.power:  # at p = 1 every share is whole
+        return k.constant(1, kind), k.constant(1, kind)
+    # A plain sum of powers knows no largest magnitude. The norm serves, and the slope undoes its rounding.
+    norm = _value(k, recipe, reduction, state, None)
+    scale = k.minimum(norm, recipe.slopes.highest).to(kind)
+    return scale, _whole_power(scale.to(F64) / norm, recipe.power - 1).to(kind)
+
+
+def _whole_power(x: Value, power: int) -> Value:
+    return math.prod([x] * (power - 1), start=x)
 
 
 def _apply_post_ops(k: Emitter, recipe: Recipe, numbers: Numbers, x: Value, read: Reader) -> Value:
@@ -197,15 +221,21 @@ def output_divisor(
     return None, is_tied
 
 
-def norm_share(k: Emitter, recipe: Recipe, numbers: Numbers, x: Value, norm: Value) -> Value:
-    """The derivative of a norm by one of its elements, both in one float kind. It is 0 at 0."""
-    ratio = abs(x) / norm
+def norm_share(k: Emitter, recipe: Recipe, numbers: Numbers, x: Value, read: Reader) -> Value:
+    """The derivative of a norm by one of its elements, in that float's kind. It is 0 at 0.
+
+    `read` gives the window's "scales" and "slopes" or, where there are none, its "out".
+    """
+    scale = read("scales").to(x.kind) if recipe.slopes else widen(k, read("out"), recipe.result, x.kind)
+    ratio = abs(x) / scale
     if recipe.exponent == 1:
         ratio = k.select(x.is_nan(), x, 1)
     elif recipe.power:
-        ratio = math.prod([ratio] * (recipe.power - 2), start=ratio)
+        ratio = _whole_power(ratio, recipe.power - 1)
     elif recipe.exponent is None:
         ratio = elementary.power(k, ratio, (numbers["p"] - 1).to(x.kind))
     elif recipe.exponent != 2:
         ratio = k.select(ratio < 1, 0, ratio)
-    return k.select(x.eq(0) | norm.eq(0), 0, k.select(x < 0, -ratio, ratio))
+    if recipe.slopes:
+        ratio *= read("slopes").to(x.kind)
+    return k.select(x.eq(0) | scale.eq(0), 0, k.select(x < 0, -ratio, ratio))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ MOST_POOLED_AXES = 16
 LONGEST_REACH = 2**40
 MOST_TAPS = 2**56
 WIDEST_REPEAT = 2**16  # past the axis's own length; a gradient visits every copy of an element
+MOST_REPEATS = 2**26  # the same for all axes together, whose costs multiply
 PADDING_NAMES = ("valid", "same", "same_lower", "causal")
 
 
@@ -135,6 +137,9 @@ def sliding_geometry(
         size, extent = shape[number], (taps - 1) * gap + 1
         if not is_symbolic(extent) and extent > LONGEST_REACH:
             raise ValueError(f"window {taps} with dilation {gap} spans more than 2**40 cells. Shrink one.")
+        if isinstance(pad, str) and size == 0:
+            found[number] = Axis(0, taps, step, 0, gap)
+            continue
         before, after = _named_padding(pad, size, extent, step) if isinstance(pad, str) else pad
         rounds_up = bool(ceil_mode) and not isinstance(pad, str)  # a named padding fixes the output count
         found[number] = Axis.sliding(
@@ -153,7 +158,19 @@ def sliding_geometry(
             )
         if size == 0 and found[number].edge != "omit":
             raise ValueError(f'edge={mode!r} has nothing to repeat on the empty axis {number}. Use "omit".')
+    _check_repeats([axis for axis in found.values() if axis.edge != "omit"])
     return checked_geometry(shape, found, True)
+
+
+def _check_repeats(axes: Sequence[Axis]) -> None:
+    """Padding that repeats the data is visited cell by cell, so there must not be vastly more of it."""
+    excess = [1 + max(axis.before - axis.size, 0) + max(axis.after - axis.size, 0) for axis in axes]
+    if len(axes) > 1 and math.prod(excess) > MOST_REPEATS:
+        raise ValueError(
+            f"padding {[(axis.before, axis.after) for axis in axes]} is too wide for edge={axes[0].edge!r} "
+            f"on axes of lengths {[axis.size for axis in axes]}: the cells past those lengths may multiply "
+            'to 2**26. Pool one axis at a time, or use less padding or edge="omit".'
+        )
 
 
 def adaptive_geometry(shape: Shape, size: Integers, axes: Integers | None) -> Geometry:

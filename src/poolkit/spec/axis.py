@@ -141,6 +141,36 @@ class Axis:
         straddling = max(0, high - low) // self.dilation if self.outputs > 2 else self.window
         return min(len(self.taps(0)), len(self.taps(self.outputs - 1)), straddling)
 
+    @property
+    def most_readers(self) -> int:
+        """An upper bound on the taps that read one element, itself or through the padding."""
+        if self.adaptive:
+            return min(self.outputs, self.outputs // self.size + 2)
+        readers = total = min(self.outputs, self.window, -(-self.extent // self.stride))
+        for width in (self.before, max(self.after, 0)) if self.edge != "omit" else ():
+            copies = width if self.edge == "nearest" else -(-width // max(self.size - 1, 1))
+            total += copies * min(readers, -(-width // self.stride) + 1)
+        return total
+
+    @property
+    def idle_taps(self) -> tuple[int, int]:
+        """Leading and trailing taps that lie off the data in every window, and can be dropped."""
+        if self.adaptive or self.edge != "omit" or self.outputs < 1:
+            return 0, 0
+        leading = min(max(-self.start(self.outputs - 1) // self.dilation, 0), self.window - 1)
+        reached = -((self.start(0) - self.size) // self.dilation)
+        return leading, self.window - min(max(reached, leading + 1), self.window)
+
+    def trimmed(self) -> Axis:
+        """Windows of the same elements without the idle taps, or the padding that they lie on."""
+        leading, trailing = self.idle_taps
+        return replace(
+            self,
+            window=self.window - leading - trailing,
+            before=self.before - leading * self.dilation,
+            after=max(self.after - trailing * self.dilation, min(self.after, 0)),
+        )
+
     def part(self, first: int, last: int) -> tuple[slice, Axis]:
         """The data that outputs [first, last) of a sliding axis read under "omit", and their own axis."""
         start, stop = self.start(first), self.stop(last - 1)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Self
 
-from poolkit.spec.elements import INT32, INT64, Element, code_element, mean_element
+from poolkit.spec.elements import INT32, INT64, Element, code_element, mean_element, work_element
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step, Strides
 
@@ -64,6 +64,8 @@ class Pool(WindowProblem):
     beyond: float | None = None
     # Without a winner: "none" as above; "zero" gives 0; "first" gives the first element, or else 0.
     missing: Literal["none", "zero", "first"] = "none"
+    # For a norm's derivatives: the type of the outputs scales and slopes. See PoolDerivative.
+    slopes: Element | None = None
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -86,7 +88,8 @@ class Pool(WindowProblem):
     def fill_value(self) -> float:
         if self.fill is not None:
             return self.fill
-        if self.result.is_float and (self.skipna or self.min_count > 1):
+        is_masked_mean = self.op == "avg" and self.where is not None
+        if self.result.is_float and (self.skipna or self.min_count > 1 or is_masked_mean):
             return math.nan
         return self.result.extreme(high=self.op == "min") if self.selects else 0
 
@@ -104,7 +107,8 @@ class Pool(WindowProblem):
     @property
     def outputs(self) -> dict[str, ArraySpec]:
         shape = self.geometry.result_shape
-        elements = {"out": self.result, "indices": self.indices, "codes": self.codes, "counts": self.counts}
+        elements = {"out": self.result, "indices": self.indices, "codes": self.codes}
+        elements |= {"scales": self.slopes, "slopes": self.slopes, "counts": self.counts}
         return {name: ArraySpec(shape, element) for name, element in elements.items() if element}
 
     @property
@@ -135,7 +139,9 @@ class Pool(WindowProblem):
         needed = {
             "x": self.skipna or self.op == "lp",
             "where": self.where is not None,
-            "out": self.op == "lp",
+            "out": self.op == "lp" and self.slopes is None,
+            "scales": self.slopes is not None,
+            "slopes": self.slopes is not None,
             "counts": self.is_masked and (counts_matter or self.counts is not None),
         }
         return tuple(name for name in needed if needed[name])
@@ -147,7 +153,11 @@ class Pool(WindowProblem):
             )
         if self.selects:
             return replace(self, codes=self.codes or code_element(self.geometry.taps))
-        return replace(self, counts=self.counts or self.count_element) if "counts" in self.saved else self
+        pool = replace(self, counts=self.counts or self.count_element) if "counts" in self.saved else self
+        # A share is a power of the norm, which magnifies the result's rounding and is lost to its overflow.
+        if self.op == "lp" and not (self.p in (1, math.inf) and self.result == self.source):
+            return replace(pool, slopes=work_element(self.source, self.result))
+        return pool
 
     def gradient(self, name: str, seed: Element) -> Step:
         result = self.source if self.source.is_float else mean_element(seed)
@@ -172,6 +182,9 @@ class PoolDerivative(WindowProblem):
     For max and min the winner's share is 1; for a sum every element's is; for an average it is one over
     the divisor; for a norm it is sign(x) (|x| / out)^(p - 1). Absent taps and short windows have no tie
     at all, so not even a NaN passes through them.
+
+    Where the pool records slopes, a norm's share is found as sign(x) (|x| / scale)^(p - 1) slope. The scale
+    is any magnitude near the window's largest, and the slope is the share of an element of that magnitude.
     """
 
     pool: Pool  # a recording problem

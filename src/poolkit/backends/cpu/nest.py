@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from poolkit.backends.cpu.emitter import VectorEmitter, word
 from poolkit.formulas.axes import AXIS_NUMBERS, AxisForm, AxisValues
-from poolkit.formulas.emitter import F64, I64, Value
-from poolkit.formulas.recipe import Recipe
+from poolkit.formulas.emitter import F32, F64, I64, Kind, Value
+from poolkit.formulas.recipe import LONGEST_FLOAT32_SUM, Recipe
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import Element
+from poolkit.spec.elements import FLOAT64, Element, work_element
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
 
@@ -90,6 +90,11 @@ class Nest:
     def bytes_moved(self) -> int:
         return sum(map(self.bytes_of, self.elements))
 
+    def sum_kind(self, axes: Iterable[Axis]) -> Kind:
+        """For adding up the gradients of the outputs over an element, along these axes."""
+        is_long = math.prod(axis.most_readers for axis in axes) > LONGEST_FLOAT32_SUM
+        return F64 if is_long or work_element(self.elements["dy"], self.elements["dx"]) == FLOAT64 else F32
+
     def parameters(self, recipe: Recipe) -> dict[str, int]:
         """Every size, stride and run-time number, under the names that `NestValues` reads."""
         kinds = recipe.number_kinds
@@ -146,11 +151,9 @@ class NestForm:
 
 
 class _FastAxis(AxisValues):
-    def strides_in(self, distance: Value) -> Value:
-        if self.form.stride is not None:
-            return super().strides_in(distance)
+    def quotient(self, distance: Value, step: Value) -> Value:
         # Several times quicker than an integer division. With the half added, it is exact below 2**50.
-        return ((distance.to(F64) + 0.5) * (1 / self.stride.to(F64))).to(I64)
+        return ((distance.to(F64) + 0.5) * (1 / step.to(F64))).to(I64)
 
 
 class NestValues:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ def rounded(values: NDArray[Any], element: Element) -> NDArray[Any]:
     if values.dtype.kind != "f" and not element.is_float:
         return _saturated(values, element)
     if values.dtype.kind != "f":
-        values = values.astype(np.longdouble)  # which holds 64-bit integers, where float64 would round
+        values = quotients(values, np.array(1), element)
     if element.is_narrow_float:
         # ml_dtypes goes through float32, which can round a second time.
         smallest_exponent = 3 - (1 << (element.bits - element.mantissa - 2))
@@ -51,6 +53,19 @@ def divided(totals: NDArray[Any], divisors: NDArray[Any]) -> NDArray[Any]:
     """Integers over positive integers, rounded half to even."""
     quotients, twice_remainders = totals // divisors, totals % divisors * 2
     return np.asarray(quotients + (twice_remainders + quotients % 2 > divisors))
+
+
+def quotients(totals: NDArray[Any], divisors: NDArray[Any], element: Element) -> NDArray[np.float64]:
+    """Integers over positive integers, as floats that `rounded` turns into the nearest float `element`."""
+    totals, divisors = np.broadcast_arrays(totals, divisors)
+    found = np.asarray(totals.astype(np.float64) / divisors.astype(np.float64))
+    for place in map(tuple, np.argwhere((np.abs(found * divisors) >= 2**52) | (divisors >= 2**26))):
+        true = Fraction(int(totals[place]), int(divisors[place]))
+        found[place] = nearest = float(true)
+        # Of the two neighbours, the odd one can never be taken for a tie of a narrower type.
+        if element.size < 8 and nearest != true and nearest / math.ulp(nearest) % 2 == 0:
+            found[place] = math.nextafter(nearest, math.inf if true > nearest else -math.inf)
+    return found
 
 
 def _saturated(values: NDArray[Any], element: Element) -> NDArray[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.backends.reference.post import apply_steps
-from poolkit.backends.reference.rounding import divided, exact, rounded, summable
+from poolkit.backends.reference.rounding import divided, exact, quotients, rounded, summable
 from poolkit.backends.reference.taps import Taps, as_rows, blocks, write_rows
 from poolkit.spec.elements import FLOAT64, work_element
 from poolkit.spec.window import Pool, PoolDerivative, PoolGradient, PoolTangent, WindowProblem
@@ -42,7 +42,8 @@ def pool(problem: Pool, arrays: Arrays) -> None:
             for name, labels in (("indices", taps.cells), ("codes", taps.numbers)):
                 block[name] = np.where(is_short, none, labels[np.arange(len(labels)), winners])
         elif problem.op == "lp":
-            values = _norms(np.where(present, np.abs(exact(stored).astype(np.float64)), 0), problem.p)
+            sizes = np.where(present, np.abs(exact(stored).astype(np.float64)), 0)
+            values, block["scales"], block["slopes"] = _norms(sizes, problem.p)
         else:
             values = _totals(
                 problem, np.where(present, summable(stored), 0), _divisors(problem, taps, counts)
@@ -118,12 +119,14 @@ def _winners(values: Array, present: Array, *, largest: bool) -> Array:
     return np.asarray(np.where(is_nan.any(-1), last_nan, (present & (values == best)).argmax(-1)))
 
 
-def _norms(sizes: Array, p: float) -> Array:
+def _norms(sizes: Array, p: float) -> tuple[Array, Array, Array]:
+    """Each window's norm, its largest magnitude, and the share of an element of that magnitude."""
     largest = sizes.max(-1)
     if p == math.inf:
-        return np.asarray(largest)
-    scaled = ((sizes / largest[..., None]) ** p).sum(-1).astype(np.longdouble) ** (1 / p) * largest
-    return np.asarray(np.where((largest > 0) & (largest < math.inf), scaled, largest), np.float64)
+        return largest, largest, np.ones_like(largest)
+    is_regular = (largest > 0) & (largest < math.inf)
+    totals = np.where(is_regular, ((sizes / largest[..., None]) ** p).sum(-1), 1).astype(np.longdouble)
+    return np.asarray(totals ** (1 / p) * largest, np.float64), largest, totals ** (1 / p - 1)
 
 
 def _divisors(problem: Pool, taps: Taps, counts: Array) -> Array:
@@ -138,8 +141,9 @@ def _divisors(problem: Pool, taps: Taps, counts: Array) -> Array:
 
 def _totals(problem: Pool, terms: Array, divisors: Array) -> Array:
     totals = terms.sum(-1)
-    is_whole = not (problem.source.is_float or problem.result.is_float or problem.post)
-    if is_whole and divisors.dtype.kind == "i":
+    if problem.op == "avg" and not problem.source.is_float and divisors.dtype.kind == "i":
+        if problem.result.is_float or problem.post:
+            return quotients(totals, divisors, FLOAT64 if problem.post else problem.result)
         return divided(totals, divisors.astype(totals.dtype))
     return np.asarray(totals if problem.op == "sum" else totals.astype(np.float64) / divisors)
 
@@ -170,8 +174,9 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
         shares = 1 / _divisors(forward, taps, counts)[..., None]
         if forward.op == "lp":
             x = exact(_listed(given["x"][rows], taps)).astype(np.float64)
-            norms = exact(given["out"][rows, outputs, None]).astype(np.float64)
-            ratios = np.abs(x) / norms
+            scales = exact(given["scales" if forward.slopes else "out"][rows, outputs, None])
+            ratios = np.abs(x) / scales.astype(np.float64)
             powers = np.where(ratios < 1, 0, ratios) if forward.p == math.inf else ratios ** (forward.p - 1)
-            shares = np.where((x == 0) | (norms == 0), 0, np.sign(x) * powers)
+            powers = powers * given["slopes"][rows, outputs, None] if forward.slopes else powers
+            shares = np.where((x == 0) | (scales == 0), 0, np.sign(x) * powers)
         yield rows, outputs, taps, present & (counts >= forward.min_count)[..., None], shares

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import List
 
+from poolkit.backends.reference.rounding import rounded
 from poolkit.frameworks.dask.graph import (
     Array,
     Chunks,
@@ -76,8 +77,8 @@ def _stretch_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[
             is_full, counts if pool.divisor == "valid" else tap_counts(pool, tile, pool.divisor), 1
         )
     arrays = arrays | {"dy": np.where(is_full, seed, 0)}
-    if pool.op == "lp":
-        arrays["out"] = np.where(is_full, arrays["out"], np.ones((), arrays["out"].dtype))
+    for name in {"out", "scales", "slopes"} & set(arrays):
+        arrays[name] = np.where(is_full, arrays[name], np.ones((), arrays[name].dtype))
     return solve(replace(problem, pool=local, seed=FLOAT64), arrays)["dx"]
 
 
@@ -100,10 +101,10 @@ def _add_up(
 ) -> list[Array]:
     if list(places) == [tuple(slice(0, size, 1) for size in shape)] and terms[0].shape == shape:
         return [terms[0].astype(element.dtype, copy=False)]
-    total = np.zeros(shape, terms[0].dtype if terms else element.dtype)
+    total = np.zeros(shape)
     with np.errstate(all="ignore"):
         for place, term in zip(places, terms, strict=True):
             target = total[place]
             repeated = tuple(axis for axis in range(term.ndim) if term.shape[axis] != target.shape[axis])
-            target += term.sum(repeated, keepdims=True) if repeated else term
-        return [total.astype(element.dtype, copy=False)]
+            target += term.sum(repeated, np.float64, keepdims=True) if repeated else term
+        return [rounded(total, element)]

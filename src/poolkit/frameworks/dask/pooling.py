@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.backends.reference.rounding import divided, rounded
+from poolkit.backends.reference.rounding import divided, quotients, rounded
 from poolkit.frameworks.dask.graph import Array, Graph, Node, Run, named, solve
 from poolkit.frameworks.dask.partials import Partial, combine, solve_partial
 from poolkit.frameworks.dask.parts import Part, Tiling, local_pool, tap_counts
@@ -70,6 +70,7 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
         fill=pool.source.extreme(high=pool.op == "min") if pool.selects else 0,
         codes=code_element(local.geometry.taps) if ranked else None,
         counts=INT64 if local.is_masked else None,
+        slopes=None,
     )
     partial = solve_partial(local, arrays, is_sum=local.op == "sum")
     if "counts" not in partial:
@@ -100,7 +101,8 @@ def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> l
     if pool.op == "avg":
         values = _mean(pool, tile, values, counts, stays_whole)
     if values.dtype == object:
-        values = rounded(values, pool.result) if stays_whole else values.astype(np.float64)
+        with np.errstate(over="ignore"):
+            values = rounded(values, FLOAT64 if pool.post else pool.result)
     is_full = counts >= pool.min_count
     arrays = post | {"x": values, "where": is_full}
     single = [
@@ -119,6 +121,11 @@ def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> l
     )
     outputs = solve(local_pool(last, single, arrays), arrays)
     outputs["counts"] = np.broadcast_to(counts, values.shape)
+    if pool.slopes:
+        with np.errstate(all="ignore"):
+            outputs["scales"] = np.minimum(values, pool.slopes.highest).astype(pool.slopes.dtype)
+            ratios = np.where(values > 0, outputs["scales"] / values, 1)
+            outputs["slopes"] = ratios ** (pool.p - 1)
     for name, source in (("indices", "indices"), ("codes", "rank")):
         if name in pool.outputs:
             outputs[name] = np.where(is_full, whole[source], -1)
@@ -129,9 +136,13 @@ def _mean(pool: Pool, tile: Tile, totals: Array, counts: Array, stays_whole: boo
     divisors = np.where(
         counts > 0, counts if pool.divisor == "valid" else tap_counts(pool, tile, pool.divisor), 1
     )
-    if stays_whole and pool.source.size > 2 and (divisors % 1 == 0).all():  # float64 might round these sums
+    if totals.dtype.kind != "f" and pool.source.size > 2 and (divisors % 1 == 0).all():
+        # float64 might round these sums
         whole = divisors.astype(np.int64)
-        return divided(totals.astype(object) * np.sign(whole), abs(whole))
+        totals, whole = totals.astype(object) * np.sign(whole), abs(whole)
+        if stays_whole:
+            return divided(totals, whole)
+        return quotients(totals, whole, FLOAT64 if pool.post else pool.result)
     means: Array = totals.astype(np.float64) / divisors
     return means
 

@@ -167,8 +167,9 @@ class PoolEnds(Ends):
 
     def close(self, place: Place, fetch: Lift) -> None:
         k, tile, recipe = self.k, self.tile, self.recipe
-        written = [name for name in ("out", "indices", "codes", "counts") if name in self.nest.elements]
-        read = [name for name in self.nest.elements if name.startswith("post")]
+        pooled = [name for name in self.nest.elements if WindowProblem.is_pooled(name)]
+        read = [name for name in pooled if name.startswith("post")]
+        written = [name for name in pooled if name not in read]
         read += ["out"] * ("accumulate" in recipe.post)
         runs = self._runs(place, tile.first[tile.row], tile.count[tile.row], read, written)
         taps = self._taps(place)

@@ -7,19 +7,14 @@ totals one by one.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.emitter import VectorEmitter
 from poolkit.backends.cpu.large.packing import LEAST_PACKED_BYTES, Packer
 from poolkit.backends.cpu.large.tiles import Tile, divide
-from poolkit.backends.cpu.large.tiling import Scratch, ceil_divide, round_up
-from poolkit.backends.cpu.nest import Nest
-from poolkit.formulas.emitter import F32, F64, I32, U32, Kind, Value
-from poolkit.formulas.recipe import LONGEST_FLOAT32_SUM
-from poolkit.spec.axis import Axis
-from poolkit.spec.elements import FLOAT64, work_element
+from poolkit.backends.cpu.large.tiling import Scratch, round_up
+from poolkit.formulas.emitter import I32, U32, Kind, Value
 
 # Neighbouring entries often share a winner too, and each addition to it would wait for the one before.
 STRANDS = 8
@@ -27,13 +22,6 @@ STRAND_LENGTH = 24  # not a power of two, which would share cache sets; but a bl
 NOBODY = -1  # the key of a winner that has no total
 
 Entries = tuple[Value, Value]  # keys and shares
-
-
-def sum_kind(nest: Nest, axes: Iterable[Axis]) -> Kind:
-    """For adding up the gradients of the outputs over an element, along these axes."""
-    terms = math.prod(min(ceil_divide(axis.extent, axis.stride), axis.outputs) for axis in axes)
-    is_wide = work_element(nest.elements["dy"], nest.elements["dx"]) == FLOAT64
-    return F64 if is_wide or terms > LONGEST_FLOAT32_SUM else F32
 
 
 def tap_code(k: VectorEmitter, stored: Value, kind: Kind) -> Value:

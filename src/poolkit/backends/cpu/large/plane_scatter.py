@@ -21,7 +21,7 @@ from poolkit.backends.cpu.large.groups import (
     each_group,
     each_line,
 )
-from poolkit.backends.cpu.large.ledger import NOBODY, Ledger, LedgerForm, sum_kind, tap_code
+from poolkit.backends.cpu.large.ledger import NOBODY, Ledger, LedgerForm, tap_code
 from poolkit.backends.cpu.large.tiles import Tile, is_below
 from poolkit.backends.cpu.large.tiling import Scratch, ceil_divide
 from poolkit.backends.cpu.nest import Nest
@@ -40,7 +40,7 @@ class PlaneScatterForm:
 def plane_scatter_launch(nest: Nest, target: Target) -> Launch | None:
     """None unless the pooling is a maximum or a minimum over many small, dense planes."""
     axes = [dim.axis for dim in nest.dims if dim.rank is not None]
-    share, total = sum_kind(nest, axes[:1]), sum_kind(nest, axes)
+    share, total = nest.sum_kind(axes[:1]), nest.sum_kind(axes)
     grouping = Grouping.of(nest, target, [share.size])
     if grouping is None or not nest.pool.selects or axes[0].dilation > 1:
         return None

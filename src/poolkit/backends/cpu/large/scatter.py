@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 from poolkit.backends.cpu.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.families import Launch
 from poolkit.backends.cpu.large.ends import narrowed, tap_positions
-from poolkit.backends.cpu.large.ledger import NOBODY, Entries, Ledger, LedgerForm, sum_kind, tap_code
+from poolkit.backends.cpu.large.ledger import NOBODY, Entries, Ledger, LedgerForm, tap_code
 from poolkit.backends.cpu.large.schedule import BREAK_CYCLES, coordinate_kind
 from poolkit.backends.cpu.large.tiles import Place, Runs, Spot, Table, Tile, divide, is_below
 from poolkit.backends.cpu.large.tiling import (
+    NOMINAL_THREADS,
     Scratch,
     TileForm,
     Tiling,
@@ -40,7 +41,6 @@ from poolkit.formulas.recipe import Recipe
 
 PIECE_ELEMENTS = 2048  # of a row, decoded at a time
 TOTALS_BYTES = 256 << 10
-NOMINAL_THREADS = 8  # not the real number, on which no result may depend
 OUTPUT_CYCLES, ELEMENT_CYCLES, RUN_CYCLES = 3.5, 0.6, 80.0
 
 
@@ -57,7 +57,7 @@ def scatter_launch(nest: Nest, target: Target) -> Launch:
     lanes = lanes_for(min(axes[row].size, axes[row].outputs) * channels.size, target.vector_bytes // 4, 2)
     least = ceil_divide(lanes, channels.size)
     across = [dim.axis for dim in nest.dims[:row] if dim.rank is not None]
-    ledger = LedgerForm(lanes, sum_kind(nest, across or axes), sum_kind(nest, axes))
+    ledger = LedgerForm(lanes, nest.sum_kind(across or axes), nest.sum_kind(axes))
 
     def reached(tiling: Tiling) -> list[float]:
         sides = zip(axes, tiling.sizes, strict=True)

@@ -21,6 +21,7 @@ from poolkit.backends.cpu.large.rungs import (
 )
 from poolkit.backends.cpu.large.sliding import SlidingForm, emit_sliding
 from poolkit.backends.cpu.large.tiling import (
+    NOMINAL_THREADS,
     Scratch,
     TileForm,
     Tiling,
@@ -44,7 +45,6 @@ from poolkit.machine import usable_cores
 from poolkit.spec.axis import Axis
 from poolkit.spec.elements import FLOAT64, work_element
 from poolkit.spec.window import PoolGradient
-from poolkit.threads import get_num_threads
 
 SLAB_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 RING_BYTES = 192 << 10  # and the second
@@ -56,7 +56,6 @@ RING_CYCLES, TERM_CYCLES, LOOP_CYCLES = 4.0, 0.6, 25.0
 BREAK_CYCLES = 120.0  # lost wherever a stream of addresses breaks off, and its hardware prefetch with it
 
 
-# Plans outlive `set_num_threads`, so tiles suit at least every core. No result depends on them.
 _cores = functools.cache(usable_cores)
 
 
@@ -97,7 +96,8 @@ class Schedule:
         self._choose_state()
         self._choose_lanes()
         self.stages = self._choose_cascade()
-        self.threads = max(get_num_threads(), _cores())
+        rounds = not self.recipe.selects and any(kind.is_float for kind in self.kinds)
+        self.threads = NOMINAL_THREADS if rounds else _cores()  # an exact result is the same in any tiles
         self.tiling = self._choose_tiling()
 
     def _choose_state(self) -> None:

@@ -116,7 +116,8 @@ class Tangent(Pooling):
 
     def __init__(self, nest: NestValues, plan: Forward) -> None:
         is_long = plan.chain > LONGEST_FLOAT32_SUM and not plan.recipe.selects
-        self.kind = F64 if is_long or FLOAT64 in nest.elements.values() else F32
+        is_wide = plan.recipe.has_steep_shares or FLOAT64 in nest.elements.values()
+        self.kind = F64 if is_long or is_wide else F32
         super().__init__(nest, plan)
         self.position = self.recipe.position_kind if self.recipe.selects else None
 
@@ -131,7 +132,7 @@ class Tangent(Pooling):
         term = self._float("dx", read)
         tied = is_winner(read("codes"), position) if position is not None else is_unmasked(k, recipe, read)
         if recipe.op == "lp":
-            term *= norm_share(k, recipe, self.nest.numbers, self._float("x", read), self._float("out", read))
+            term *= norm_share(k, recipe, self.nest.numbers, self._float("x", read), read)
         return (term if tied is None else k.select(tied, term, 0),)
 
     def finish(

@@ -20,9 +20,10 @@ from poolkit.backends.cpu.window.layout import (
     step_cells,
 )
 from poolkit.backends.cpu.window.plans import Backward
-from poolkit.formulas.emitter import I32, I64
+from poolkit.formulas.emitter import F64, I32, I64
 from poolkit.formulas.recipe import Recipe
 from poolkit.spec.axis import Axis
+from poolkit.spec.elements import FLOAT64
 
 
 def schedule_backward(nest: Nest, target: Target) -> Launch:
@@ -44,7 +45,9 @@ def schedule_backward(nest: Nest, target: Target) -> Launch:
     lengths = [-(-each.size // span) for each, span in zip(axes, spans, strict=True)]
     length = lengths[dim]
 
-    per_register = target.vector_bytes // max(4, *(element.size for element in nest.elements.values()))
+    is_wide = recipe.has_steep_shares or FLOAT64 in nest.elements.values()
+    sum_kind = F64 if is_wide else nest.sum_kind(axes)
+    per_register = target.vector_bytes // max(sum_kind.size, *(each.size for each in nest.elements.values()))
     registers = 4 if axis.is_identity or axis.is_whole else 2 if phases == 1 else 1
     waiting_rows = 1 if band_axis is None else axes[band_axis].window
     while registers > 1 and (recipe.op == "lp" or registers * waiting_rows > target.registers // 2):
@@ -71,6 +74,7 @@ def schedule_backward(nest: Nest, target: Target) -> Launch:
         ragged=axis.size % phases > 0 or cells > length,
         always_inside=always_inside,
         divides_last=is_plain_average and is_regular and any(each.overlaps for each in geometry.windows),
+        sum_kind=sum_kind,
         offset_kind=I32 if axis.extent < 2**30 else I64,
     )
     parameters = nest.parameters(recipe) | numbers | {"cells": length}

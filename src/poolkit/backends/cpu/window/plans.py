@@ -99,4 +99,5 @@ class Backward(Direct):
     ragged: bool  # the last step of a row has more elements than the row has left
     always_inside: bool  # for "phases": cells and outputs correspond, so that no step reads off the row
     divides_last: bool  # overlapping averages: add first, and divide each element once
+    sum_kind: Kind
     offset_kind: Kind  # for "spread": holds a position relative to a window

@@ -15,10 +15,10 @@ from poolkit.backends.cpu.rows import Row
 from poolkit.backends.cpu.window.plans import Backward
 from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
-from poolkit.formulas.emitter import F32, F64, I32, U64, Kind, Value
+from poolkit.formulas.emitter import I32, U64, Kind, Value
 from poolkit.formulas.reductions import State
 from poolkit.formulas.windows import Reader, both, norm_share, output_divisor
-from poolkit.spec.elements import FLOAT64
+from poolkit.spec.window import WindowProblem
 
 Counter = Callable[[str], Value]
 
@@ -49,13 +49,14 @@ def images(k: VectorEmitter, axis: AxisValues, first: Value, cells: int) -> Iter
     """
     padding = axis.before + k.maximum(axis.after, 0)
     is_near_an_end = (first <= padding) | (first + cells >= axis.size - padding)
-    with k.loop(-1, k.select(is_near_an_end, padding, 0), entered=True) as number:
-        position = k.select(number < axis.before, number, number + axis.size) - axis.before
-        distance = k.variable(number)
-        with k.when(number >= 0):
-            distance.set(axis.source(position) - first)
-        with k.when((number < 0) | (distance.get().to(U64) < cells)):
-            yield k.select(number < 0, first, position), distance.get()
+    runs, run = axis.copies(first, first + cells)
+    with k.loop(-1, k.select(is_near_an_end, runs, 0), entered=True) as number:
+        low, high = run(number)
+        with k.loop(k.select(number < 0, first, low), k.select(number < 0, first + 1, high)) as position:
+            distance = k.variable(number)
+            with k.when(number >= 0):
+                distance.set(axis.source(position) - first)
+            yield position, distance.get()
 
 
 class RowShares(ABC):
@@ -72,7 +73,7 @@ class RowShares(ABC):
         self.k, self.nest, self.plan, self.lanes, self.recipe = nest.k, nest, plan, plan.lanes, plan.recipe
         self.rows, self.first, self.inside = rows, first, inside
         self.axis = nest.axes[plan.lanes.dim]
-        self.kind = F64 if FLOAT64 in nest.elements.values() else F32
+        self.kind = plan.sum_kind
         is_pooled = plan.lanes.dim in nest.pooled
         self.tap_weight = nest.tap_weight(plan.lanes.dim) if is_pooled else self.k.index(1)
         self.phases = (self.axis.form.stride or 1) if plan.method == "phases" else 1
@@ -150,7 +151,7 @@ class RowShares(ABC):
         if self.recipe.op == "lp":
             cells = range(phase, self.lanes.cells * self.phases, self.phases)
             x = self._float("x", self.lanes.pick(k, self.source_reader(target.pointers)("x"), cells))
-            term *= norm_share(k, self.recipe, self.nest.numbers, x, self._float("out", read("out")))
+            term *= norm_share(k, self.recipe, self.nest.numbers, x, read)
         # AVX-512 can mask an addition, and LLVM sees one only in adding the true neutral number.
         return term if tied is None else k.select(tied, term, -0.0 if k.target.name == "avx512" else 0.0)
 
@@ -201,7 +202,7 @@ class Phases(RowShares):
         spans = {
             name: row.span(windows.pointers[name], lowest, reach, inside=self.inside)
             for name, row in self.rows.items()
-            if name in ("dy", "codes", "counts", "out")
+            if WindowProblem.is_pooled(name)
         }
         for name in spans:
             self.rows[name].prefetch(windows.pointers[name], lowest, lanes.cells)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit.backends.gpu.builder import Builder, ceil_div, index_kind
+from poolkit.backends.gpu.builder import Builder, index_kind
 from poolkit.backends.gpu.emitter import Condition, both
 from poolkit.backends.gpu.window.space import Windows
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, recipe_numbers
@@ -22,6 +22,8 @@ from poolkit.spec.window import PoolDerivative, PoolGradient, PoolTangent
 
 def work_kind(problem: PoolDerivative) -> Kind:
     pool = problem.pool
+    if Recipe.of(pool).has_steep_shares:
+        return F64
     return storage(
         work_element(problem.seed, problem.result, *[pool.source, pool.result] * (pool.op == "lp"))
     )
@@ -32,8 +34,7 @@ def _known(condition: Value | None) -> Condition:
 
 
 def _norm_share(a: Arithmetic, read: Reader, kind: Kind) -> Value:
-    x, norm = widen(a.k, read("x"), a.recipe.source, kind), widen(a.k, read("out"), a.recipe.result, kind)
-    return norm_share(a.k, a.recipe, a.numbers, x, norm)
+    return norm_share(a.k, a.recipe, a.numbers, widen(a.k, read("x"), a.recipe.source, kind), read)
 
 
 def _divisor(
@@ -74,7 +75,7 @@ class TangentTerms(Source):
     def __init__(self, problem: PoolTangent) -> None:
         self._problem, saved = problem, problem.pool.saved
         self.operands = ["dx", *(name for name in saved if not problem.is_pooled(name))]
-        self.beside_output = [name for name in saved if name in ("codes", "out")]
+        self.beside_output = [name for name in saved if problem.is_pooled(name) and name != "counts"]
 
     def lift(self, a: Arithmetic, read: Reader, present: Condition, tap: Value | int) -> State:
         (term,) = a.reduction.lift(a.k, read("dx"))
@@ -119,8 +120,7 @@ class Flow:
 
     @property
     def kind(self) -> Kind:
-        windows = self.problem.geometry.windows
-        longest = max((min(w.outputs, ceil_div(w.extent, w.stride)) for w in windows), default=1)
+        longest = max((axis.most_readers for axis in self.problem.geometry.windows), default=1)
         return F64 if longest > LONGEST_FLOAT32_SUM and not self.is_blocked else work_kind(self.problem)
 
     @property

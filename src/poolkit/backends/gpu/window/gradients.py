@@ -189,13 +189,11 @@ def _for_each_reader(
     if axis.form.edge == "omit":
         _for_each_window_over(k, axis, element, visit)
         return
-    # Turn 0 is the element itself; then come the positions before the data, and those after it.
-    before = k.maximum(axis.before, 0)
-    with k.loop(0, 1 + before + k.maximum(axis.after, 0)) as turn:
-        position = k.select(
-            turn.eq(0), element, k.select(turn <= before, -turn, axis.size + turn - before - 1)
-        )
-        with k.when(axis.source(position).eq(element) & (position < axis.bounds()[1])):
+    runs, run = axis.copies(element, element + 1)
+    with k.loop(0, 1 + runs) as turn:  # turn 0 is the element itself
+        low, high = run(turn - 1)
+        low, high = k.select(turn.eq(0), element, low), k.select(turn.eq(0), element + 1, high)
+        with k.loop(low, k.minimum(high, axis.bounds()[1])) as position:
             _for_each_window_over(k, axis, position, visit)
 
 
