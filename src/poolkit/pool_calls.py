@@ -28,7 +28,6 @@ from poolkit.spec.unpool import Unpool
 from poolkit.spec.window import Divisor, Op, Pool
 
 MOST_POST_OPS = 32
-LONGEST_UNTRIMMED = 64  # a shorter window costs little, and shares its kernel with larger arrays
 
 
 def describe_pool(
@@ -113,11 +112,14 @@ def describe_pool(
 
 
 def _trimmed(pool: Pool) -> Pool:
-    """Without taps that no window has on the data, so that the cost of a vast window follows the data."""
+    """Without taps that no window has on the data, so that counts and tap numbers are as narrow as can be.
+
+    Where results depend on those taps they stay, and only the kernels' loops leave them out.
+    """
     geometry = pool.geometry
     if any(map(is_symbolic, (*geometry.shape, geometry.taps))) or pool.codes:  # tap numbers count padding
         return pool
-    windows = tuple(axis.trimmed() if axis.window > LONGEST_UNTRIMMED else axis for axis in geometry.windows)
+    windows = tuple(axis.trimmed() for axis in geometry.windows)
     if windows == geometry.windows:
         return pool
     if pool.divisor == "padded" and any(a.stop(a.outputs - 1) > a.padded[1] for a in geometry.windows):

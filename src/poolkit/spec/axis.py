@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Edge = Literal["omit", "wrap", "reflect", "mirror", "nearest"]
+LONGEST_UNTRIMMED = 64  # a shorter window costs little, and shares its kernel with larger arrays
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Axis:
     @property
     def idle_taps(self) -> tuple[int, int]:
         """Leading and trailing taps that lie off the data in every window, and can be dropped."""
-        if self.adaptive or self.edge != "omit" or self.outputs < 1:
+        if self.window <= LONGEST_UNTRIMMED or self.adaptive or self.edge != "omit" or self.outputs < 1:
             return 0, 0
         leading = min(max(-self.start(self.outputs - 1) // self.dilation, 0), self.window - 1)
         reached = -((self.start(0) - self.size) // self.dilation)

@@ -40,6 +40,14 @@ class Geometry:
     def fewest_taps(self) -> int:
         return math.prod(axis.fewest_taps for axis in self.windows)
 
+    @property
+    def first_busy_tap(self) -> int:
+        """The number of the tap at which the windows begin once they are trimmed."""
+        number = 0
+        for axis in self.windows:
+            number = number * axis.window + axis.idle_taps[0]
+        return number
+
     def batched(self, count: int) -> Geometry:
         axes = tuple(number + 1 for number in self.axes)
         return replace(self, shape=(count, *self.shape), axes=axes, batch=self.batch + 1)

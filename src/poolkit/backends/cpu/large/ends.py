@@ -109,7 +109,8 @@ class Ends(ABC):
 
 class PoolEnds(Ends):
     """A winner's position is the sum over the axes of its tap number in the tile's first window, however far
-    outside that it lies. Less the position of a window's own first tap, that is its tap number there."""
+    outside that it lies. Less the position of a window's own first tap, that is its tap number there,
+    counted from the first tap that the pass has not trimmed away."""
 
     def __init__(
         self,
@@ -175,6 +176,8 @@ class PoolEnds(Ends):
         taps = self._taps(place)
         starts = {number: self.axes[number].start(output) for number, output in place.items()}
         outer = self._outer_position(starts) if recipe.reports_winner else None
+        if outer is not None:
+            outer -= k.parameter("first tap").to(outer.kind)
         with tile.spots(runs.cells) as spot:
             self.tick()
             state = fetch(spot)
@@ -191,16 +194,16 @@ class PoolEnds(Ends):
                 state,
                 read=functools.partial(runs.read, spot=spot),
                 taps=functools.partial(taps, spot.element),
-                locate=functools.partial(self._locate, starts, spot),
+                locate=functools.partial(self._locate, place, spot),
             )
             for name, value in outputs.items():
                 runs.write(name, spot, value)
         runs.flush(written)
 
-    def _locate(self, starts: Place, spot: Spot, code: Value) -> Value:
+    def _locate(self, place: Place, spot: Spot, code: Value) -> Value:
         tile, kind = self.tile, self._coordinate
         axes = {number: narrowed(tile, number, kind) for number in self.nest.pooled}
-        origins = {number: start.to(kind) for number, start in starts.items()}
+        origins = {number: self.nest.axes[number].start(output).to(kind) for number, output in place.items()}
         if self._tables:
             output = self._tables["cells"].read(spot.element).to(kind) + tile.first[tile.row].to(kind)
             origins[tile.row] = axes[tile.row].start(output)

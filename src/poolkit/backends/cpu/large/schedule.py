@@ -83,7 +83,7 @@ class Schedule:
         self.is_gradient = isinstance(nest.problem, PoolGradient)
         *dims, channels = nest.dims
         self.channels = channels.axis.size
-        self.slides = [transposed(dim.axis) if self.is_gradient else dim.axis for dim in dims]
+        self.slides = [(transposed(dim.axis) if self.is_gradient else dim.axis).trimmed() for dim in dims]
         self.spreads = [dim.axis.stride if self.is_gradient else 1 for dim in dims]
         self.rings = [number for number, dim in enumerate(dims[:-1]) if dim.rank is not None]
         if any(self.spreads[number] > 1 and self.slides[number].dilation > 1 for number in self.rings):
@@ -130,12 +130,14 @@ class Schedule:
         """Tiles across which positions fit in 16 bits, unless such tiles are too small."""
         ranks = {number: dim.rank for number, dim in enumerate(self.nest.dims) if dim.rank is not None}
         sizes, weight = list(self.largest), 1
+        if self.nest.pool.geometry.taps >= 2**15:
+            return None
         for number in sorted(ranks, key=ranks.__getitem__, reverse=True):
             axis, is_row = self.slides[number], number == len(self.slides) - 1
             fitting = (2**15 // len(ranks) // weight - axis.window) // axis.stride - is_row * MOST_LANES
             if fitting < min(axis.outputs, max(3 * axis.window // axis.stride, 1, is_row * 1024)):
                 return None
-            sizes[number], weight = min(sizes[number], fitting), weight * axis.window
+            sizes[number], weight = min(sizes[number], fitting), weight * self.nest.dims[number].axis.window
         return sizes
 
     def _choose_lanes(self) -> None:
@@ -277,6 +279,7 @@ class Schedule:
         for number, axis in enumerate(self.slides):
             words |= {f"slide.{name}{number}": getattr(axis, name) for name in AXIS_NUMBERS}
             words[f"ring{number}.period"] = axis.dilation // math.gcd(axis.stride, axis.dilation)
+        words["first tap"] = nest.pool.geometry.first_busy_tap
         step, reach = self.slides[-1].dilation * self.channels, 0
         for number, rung in enumerate(self.rungs):
             words |= {f"rung{number}.{term}": tap * step for term, tap in enumerate(rung.windows + rung.taps)}

@@ -62,7 +62,9 @@ def pool_program(pool: Pool, setting: Setting) -> Program:
     def separable(program: Program) -> None:
         check_overlap(space)
         method = Method(pool)
-        add_separable(program, setting, space, method, Elements(method), Results(method))
+        trimmed = space.with_axes([axis.trimmed() for axis in space.axes])
+        results = Results(method, pool.geometry.first_busy_tap)
+        add_separable(program, setting, trimmed, method, Elements(method), results)
 
     unrolled = ("tiles", "a thread can hold its windows in registers", tiles)
     return _first_willing(

@@ -50,4 +50,4 @@ def _add_transposed(program: Program, setting: Setting, space: Space, flow: Flow
 def _transposed(axis: Axis) -> Axis:
     before = axis.extent - 1 - axis.before
     after = axis.size + axis.before - axis.outputs
-    return Axis(axis.outputs, axis.window, 1, axis.size, axis.dilation, before, after)
+    return Axis(axis.outputs, axis.window, 1, axis.size, axis.dilation, before, after).trimmed()

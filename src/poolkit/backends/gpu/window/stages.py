@@ -146,17 +146,17 @@ class Elements(Source):
 
 
 class Results(Sink):
-    """A pool's own outputs."""
+    """A pool's own outputs. The passes before have numbered the taps from `first_tap`."""
 
-    def __init__(self, method: Method) -> None:
-        pool = method.pool
+    def __init__(self, method: Method, first_tap: int = 0) -> None:
+        pool, self._first_tap = method.pool, first_tap
         self._method, self.outputs = method, list(pool.outputs)
         self.operands = [name for name in pool.inputs if name.startswith("post")] + ["out"] * pool.updates
 
     def finish(
         self, a: Arithmetic, state: State, read: Reader, windows: Windows, output: Sequence[Value]
     ) -> dict[str, Value]:
-        k, pool = a.k, self._method.pool
+        k, pool, state = a.k, self._method.pool, a.moved(state, self._first_tap)
         if a.position and self._method.neutral_padding and any(w.before > 0 for w in pool.geometry.windows):
             # Padding can have come first only in a window that holds nothing but the neutral element.
             is_neutral = state[0].eq(stored_extreme(k, pool.source, high=pool.op == "min"))
