@@ -228,6 +228,9 @@ def _filled_in(rng, case, result_shape, features, differentiable):
         options["skipna"] = rng.random() < 0.5
         options["min_count"] = pick(rng, [1, 1, 2, case.taps])
         options["fill"] = pick(rng, [None, 1])
+        is_integer = not element_of(options.get("dtype", source)).is_float
+        if case.selects and is_integer and options["min_count"] > 1:
+            options["fill"] = 1
     if has_post:
         operand = broadcasting(result_shape, pick(rng, TYPES if "types" in features else ["float32"]))
         keep = broadcasting(result_shape, "bool")

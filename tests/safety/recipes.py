@@ -194,7 +194,7 @@ class Recipe:
             options["skipna"] = True
         if self.rarely(0.1):
             options["min_count"] = kind.randint(0, 4)
-        if self.rarely(0.1):
+        if self.rarely(0.1) or (selects and options.get("min_count", 1) > 1):
             options["fill"] = 1
         if self.rarely() and not differentiates:
             options["dtype"] = kind.choice(TYPES)

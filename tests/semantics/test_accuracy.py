@@ -99,5 +99,31 @@ def test_wide_integers_are_rounded_once(backend, op, dtype):
     expected = [nearest(Fraction(total, scale), dtype) for total in totals]
     pooled = (pk.sum_pool if op == "sum" else pk.avg_pool)(x, (count,), dtype=dtype)
     assert pooled.astype(np.float64).ravel().tolist() == expected
-    bags = pk.segment_pool(x.ravel(), np.arange(x.size) // count, reduce=op, dtype=dtype)
+    bags = pk.segment_pool(x.ravel(), np.arange(x.size) // count, op, out=np.empty(len(x), dtype))
     assert bags.astype(np.float64).tolist() == expected
+
+
+@pytest.mark.parametrize(("dtype", "value", "p"), [("float16", 40000, 2), ("bfloat16", 1, 100)])
+def test_frameworks_keep_the_true_norm_for_derivatives(dtype, value, p):
+    torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
+    share = pytest.approx(4 ** (1 / p - 1), rel=last_place(element_of(dtype).dtype) / 2)
+
+    def norm(x):
+        return pk.lp_pool(x, 4, p=p)[0]
+
+    for library, x in (
+        (torch.func, torch.full((4,), value, dtype=getattr(torch, dtype))),
+        (jax, jax.numpy.full(4, value, dtype)),
+    ):
+        assert float(library.grad(norm)(x)[0]) == share
+        assert float(library.jacfwd(norm)(x)[0]) == share
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_dask_is_as_accurate(chunk):
+    da = pytest.importorskip("dask.array")
+    x = da.from_array(np.full(4, 40000, np.float16), chunk)
+    assert gradient(pk.lp_pool, x, axes=0).compute().tolist() == [0.5] * 4
+    x = da.from_array(np.int64([2**60, 2**36, 1, 0]), chunk)
+    assert pk.sum_pool(x, axes=0, dtype=np.float32).compute().item() == 2**60 + 2**37
+    assert pk.avg_pool(x, axes=0, dtype=np.float32).compute().item() == 2**58 + 2**35

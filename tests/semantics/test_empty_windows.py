@@ -8,7 +8,7 @@ import poolkit as pk
 
 @pytest.mark.parametrize("divisor", ["valid", "window"])
 def test_an_average_of_nothing_is_nan_and_has_no_gradient(backend, divisor):
-    x, options = np.float32([1, 2, 3, 5]), dict(where=np.array([0, 0, 1, 1]), divisor=divisor)
+    x, options = np.float32([1, 2, 3, 5]), {"where": np.array([0, 0, 1, 1]), "divisor": divisor}
     y, backward = pk.vjp(pk.avg_pool, x, 2, **options)
     np.testing.assert_array_equal(y, [np.nan, 4])
     assert backward(np.float32([np.nan, 1])).tolist() == [0, 0, 0.5, 0.5]
@@ -17,7 +17,7 @@ def test_an_average_of_nothing_is_nan_and_has_no_gradient(backend, divisor):
 
 @pytest.mark.parametrize("op", [pk.max_pool, pk.min_pool])
 def test_an_integer_extremum_has_no_value_of_its_own_for_a_short_window(op):
-    x, options = np.int16([3, 3, 5]), dict(window=2, ceil_mode=True, min_count=2)
+    x, options = np.int16([3, 3, 5]), {"window": 2, "ceil_mode": True, "min_count": 2}
     with pytest.raises(ValueError, match=r"fill=.*float dtype"):
         op(x, **options)
     assert op(x, fill=-1, **options).tolist() == [3, -1]

@@ -70,7 +70,7 @@ def test_left_out_elements_cannot_win_count_or_pass_a_nan(backend):
     y, indices = pk.max_pool(x, 2, where=where, return_indices=True)
     assert (y.tolist(), indices.tolist()) == ([1, -inf, 6], [1, -1, 5])
     y, backward = pk.vjp(pk.avg_pool, x, 2, where=where)
-    assert_equal(y, [1, 0, 5.5])
+    assert_equal(y, [1, nan, 5.5])
     assert_equal(backward(floats(2, nan, 2)), [0, 2, 0, 0, 1, 1])
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from window_cases import Case
 
 import poolkit as pk
 
@@ -39,7 +40,7 @@ def test_idle_taps_still_count_in_divisors_and_tap_numbers(
     kernel_backend, stride, dilation, padding, ceil_mode
 ):
     x = SERIES[:40].astype(np.float64)
-    geometry = dict(stride=stride, dilation=dilation, padding=padding, ceil_mode=ceil_mode)
+    geometry = {"stride": stride, "dilation": dilation, "padding": padding, "ceil_mode": ceil_mode}
     taps = listed(x, 500, **geometry)
     present = np.isfinite(taps)
     counts = {"valid": present.sum(1), "padded": (taps != np.inf).sum(1), "window": 500}
@@ -63,7 +64,23 @@ def test_the_gradient_of_wide_repeating_padding(kernel_backend, edge):
 
 def test_padding_that_repeats_the_data_vastly_along_several_axes_is_refused():
     x = np.arange(16.0).reshape(4, 4)
-    options = dict(stride=1, padding="same", edge="wrap")
+    options = {"stride": 1, "padding": "same", "edge": "wrap"}
     with pytest.raises(ValueError, match="one axis at a time"):
         pk.avg_pool(x, (2**17, 2**17), **options)
     assert (pk.avg_pool(pk.avg_pool(x, 2**17, axes=0, **options), 2**17, axes=1, **options) == 7.5).all()
+
+
+def test_tap_numbers_of_a_vast_window(kernel_backend):
+    x = SERIES if kernel_backend == "cpu" else SERIES[:3000]
+    y, numbers = pk.max_pool(x, 2**31, stride=1, padding="causal", return_indices="window")
+    np.testing.assert_array_equal(y, np.maximum.accumulate(x))
+    np.testing.assert_array_equal(x[np.arange(x.size) + numbers - (2**31 - 1)], y)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+@pytest.mark.parametrize("window", [(100, 200), (2**20, 2**20)])
+def test_tap_numbers_of_windows_that_are_vast_along_two_axes(kernel_backend, window, dtype):
+    x = (SERIES[:1200] * 20).astype(dtype).reshape(30, 40)
+    Case(
+        "min_pool", x, window, {"stride": 1, "padding": "causal", "return_indices": "window"}
+    ).check_forward()

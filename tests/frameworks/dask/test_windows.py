@@ -50,6 +50,7 @@ def random_call(rng):
         options["where"] = rng.random([pick(size, 1) for size in shape][rng.integers(len(shape)) :]) < 0.7
     if name.endswith(("max", "min")):
         options["return_indices"] = pick(False, True, "window")
+        options["fill"] = -9 if x.dtype.kind == "i" and options["min_count"] > 1 else None
     if name == "avg":
         options["divisor"] = pick("valid", "padded", "window", 3)
     return getattr(pk, f"{name}_pool"), x, options

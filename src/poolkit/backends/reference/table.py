@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from poolkit.backends.bad_links import check_links
 from poolkit.backends.base import Kernel
-from poolkit.backends.reference.rounding import divided, exact, rounded
+from poolkit.backends.reference.rounding import divided, exact, quotients, rounded
 from poolkit.spec.links import Bags, Ids, Links, Side
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.table import Dot, Fold, TableProblem
@@ -139,8 +139,12 @@ def _add(fold: Fold, item: _Item) -> None:
     if fold.op == "mean":
         has_terms &= counts != 0
         divisors = np.where(has_terms, counts, 1).astype(totals.dtype)
-        is_whole = not (fold.arithmetic.is_float or fold.result.is_float)
-        totals = divided(totals, divisors) if is_whole else (totals / divisors).astype(np.float64)
+        if fold.arithmetic.is_float:
+            totals = (totals / divisors).astype(np.float64)
+        elif fold.result.is_float:
+            totals = quotients(totals, divisors, fold.result)
+        else:
+            totals = divided(totals, divisors)
     empty = old if fold.accumulates else np.array(fold.fill, fold.result.dtype)
     item.write("out", np.where(has_terms, rounded(totals, fold.result), empty))
     item.write("counts", counts)

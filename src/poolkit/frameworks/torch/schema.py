@@ -99,6 +99,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             counts=_Field("counts", None),
             beyond=_Field("threshold", None),
             missing=_Field("no_winner", "none", _words("none", "zero", "first")),
+            slopes=_Field("slopes", None),
         ),
     ),
     "pool_gradient": (PoolGradient, _POOL_DERIVATIVE),

@@ -308,7 +308,8 @@ def test_small_or_separate_windows_are_left_to_the_direct_kernels():
 
 @pytest.mark.parametrize("window", [10**8 + 1, 2**31 - 1])
 def test_a_window_far_longer_than_the_data_is_not_laid_out(window):
-    assert explained((100,), (window,), pk.sum_pool).kernel.startswith("direct")
+    assert explained((100,), (window,), pk.sum_pool)._kernel.schedule["scratch"] <= 4096
+    assert explained((100,), (15,), pk.sum_pool, dilation=window // 15).kernel.startswith("direct")
 
 
 def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):

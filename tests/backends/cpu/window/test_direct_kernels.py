@@ -119,3 +119,11 @@ def test_pixels_of_three_channels_stay_in_vectors():
         pk.explain(pk.max_pool, photo, 3, axes=(0, 1), stride=1, padding=1).source, current_target()
     )
     assert not re.search("pinsrb|pextrb|umov", code)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("stride", "channels"), [(3, 4), (3, 3), (4, 2)])
+def test_a_gradient_row_that_ends_one_element_into_a_stride_is_not_overrun(target, stride, channels):
+    x = np.random.default_rng(0).normal(size=(2, channels, 3, 6 * stride + 1))
+    with use_target(target):
+        Case("max_pool", channels_last(x), (2, stride), {"padding": 1}).check_backward()

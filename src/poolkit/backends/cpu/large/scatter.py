@@ -19,7 +19,6 @@ from poolkit.backends.cpu.large.ledger import NOBODY, Entries, Ledger, LedgerFor
 from poolkit.backends.cpu.large.schedule import BREAK_CYCLES, coordinate_kind
 from poolkit.backends.cpu.large.tiles import Place, Runs, Spot, Table, Tile, divide, is_below
 from poolkit.backends.cpu.large.tiling import (
-    NOMINAL_THREADS,
     Scratch,
     TileForm,
     Tiling,
@@ -41,6 +40,7 @@ from poolkit.formulas.recipe import Recipe
 
 PIECE_ELEMENTS = 2048  # of a row, decoded at a time
 TOTALS_BYTES = 256 << 10
+NOMINAL_THREADS = 8  # not the real number, on which no result may depend
 OUTPUT_CYCLES, ELEMENT_CYCLES, RUN_CYCLES = 3.5, 0.6, 80.0
 
 

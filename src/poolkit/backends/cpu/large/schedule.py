@@ -21,7 +21,6 @@ from poolkit.backends.cpu.large.rungs import (
 )
 from poolkit.backends.cpu.large.sliding import SlidingForm, emit_sliding
 from poolkit.backends.cpu.large.tiling import (
-    NOMINAL_THREADS,
     Scratch,
     TileForm,
     Tiling,
@@ -45,6 +44,7 @@ from poolkit.machine import usable_cores
 from poolkit.spec.axis import Axis
 from poolkit.spec.elements import FLOAT64, work_element
 from poolkit.spec.window import PoolGradient
+from poolkit.threads import get_num_threads
 
 SLAB_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 RING_BYTES = 192 << 10  # and the second
@@ -56,6 +56,7 @@ RING_CYCLES, TERM_CYCLES, LOOP_CYCLES = 4.0, 0.6, 25.0
 BREAK_CYCLES = 120.0  # lost wherever a stream of addresses breaks off, and its hardware prefetch with it
 
 
+# Plans outlive `set_num_threads`, so tiles suit at least every core.
 _cores = functools.cache(usable_cores)
 
 
@@ -96,9 +97,11 @@ class Schedule:
         self._choose_state()
         self._choose_lanes()
         self.stages = self._choose_cascade()
-        rounds = not self.recipe.selects and any(kind.is_float for kind in self.kinds)
-        self.threads = NOMINAL_THREADS if rounds else _cores()  # an exact result is the same in any tiles
-        self.tiling = self._choose_tiling()
+        # Another family would round differently, so whether this one declines must not depend on the threads.
+        self.tiling = self._choose_tiling(threads=1)
+        self._check_worthwhile()
+        # Nothing that follows changes a bit: the passes group their terms by position, whatever the tiles.
+        self.tiling = self._choose_tiling(max(get_num_threads(), _cores()))
 
     def _choose_state(self) -> None:
         recipe, elements = self.recipe, self.nest.elements
@@ -170,15 +173,23 @@ class Schedule:
         kept = sum(ceil_divide(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
         return stages if kept * len(self.kinds) <= 1.5 * self.target.registers else ()
 
-    def _choose_tiling(self) -> Tiling:
+    def _choose_tiling(self, threads: int) -> Tiling:
         lengths = tuple(axis.outputs for axis in self.slides)
         row = len(lengths) - 1
         row_grain = (
             lengths[-1] if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
         )
-        return cheapest_tiling(
-            Tiling(lengths, tuple(self.largest), self.least), [*[1] * row, row_grain], self.elapsed
+        whole, elapsed = (
+            Tiling(lengths, tuple(self.largest), self.least),
+            functools.partial(self.elapsed, threads),
         )
+        return cheapest_tiling(whole, [*[1] * row, row_grain], elapsed)
+
+    def _check_worthwhile(self) -> None:
+        check_scratch(self._scratch(TileForm.of(self.nest, self.recipe, self.lanes, self.bundle)).bytes)
+        taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
+        if self.cycles(self.tiling) > 2 * taps * math.prod(self.tiling.lengths) * self.channels + 1e7:
+            raise Declined("windows span far more positions than they have elements")
 
     # Sizes under a tiling
 
@@ -238,9 +249,9 @@ class Schedule:
             held += 2 * self.nest.bytes_moved / tiles  # this bundle, and the next one on its way in
         return tiles * work * spill_factor(held, RING_BYTES, 0.15)
 
-    def elapsed(self, tiling: Tiling) -> float:
+    def elapsed(self, threads: int, tiling: Tiling) -> float:
         cycles = self.cycles(tiling)
-        return cycles * imbalance_factor(cycles, tiling.tasks, self.threads)
+        return cycles * imbalance_factor(cycles, tiling.tasks, threads)
 
     # The launch
 
@@ -248,10 +259,6 @@ class Schedule:
         nest, tiling = self.nest, self.tiling
         tile = TileForm.of(nest, self.recipe, self.lanes, self.bundle)
         scratch = self._scratch(tile)
-        check_scratch(scratch.bytes)
-        taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
-        if self.cycles(tiling) > 2 * taps * math.prod(tiling.lengths) * self.channels + 1e7:
-            raise Declined("windows span far more positions than they have elements")
         distances = prefetch_distances(nest, tile, tiling)
         result = "dx" if self.is_gradient else "out"
         if result in distances and self._streams(result):

@@ -18,8 +18,6 @@ FOLDED_BYTES = 128
 # Rows shorter than this are taken several at a time, from different planes.
 BUNDLED_BYTES = 512
 MOST_SCRATCH = 1 << 30  # scratch grows with the span of a window, and with nothing else
-# Tiles decide how float sums are grouped, so they are cut for this many threads, however many there are.
-NOMINAL_THREADS = 8
 
 
 def ceil_divide(a: int, b: int) -> int:

@@ -57,6 +57,8 @@ def schedule_backward(nest: Nest, target: Target) -> Launch:
     reads_by_element = any(not nest.problem.is_pooled(name) for name in nest.problem.inputs)
     may_overhang = not reads_by_element and axis.edge == "omit"
     cells = step_cells(length, per_register, registers, channels, may_overhang=may_overhang)
+    if axis.size % phases:
+        cells = max(cells, 2)  # a ragged row's last step must keep at least half of its elements
 
     corresponds = axis.outputs == length >= cells and not (axis.overlaps or axis.is_clipped or axis.before)
     always_inside = in_phases and corresponds
