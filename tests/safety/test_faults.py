@@ -99,7 +99,8 @@ def test_a_childs_results_do_not_show_in_its_parents():
     assert run(script) == "True"
 
 
-def test_data_loader_workers_finish_after_the_parent_used_openmp():
+@needs_proc
+def test_data_loader_workers_finish_on_one_thread_after_the_parent_used_openmp():
     pytest.importorskip("torch.utils.data")
     script = """
         import torch
@@ -110,7 +111,10 @@ def test_data_loader_workers_finish_after_the_parent_used_openmp():
                 return 4
 
             def __getitem__(self, number):
-                return pooled(torch.from_numpy(image(number)))
+                before = set(os.listdir("/proc/self/task"))
+                result = pooled(torch.from_numpy(image(number)))
+                assert not torch.utils.data.get_worker_info() or set(os.listdir("/proc/self/task")) <= before
+                return result
 
         assert is_pooled(Images()[0].numpy(), image(0))
         loader = torch.utils.data.DataLoader(Images(), None, num_workers=2, multiprocessing_context="fork")

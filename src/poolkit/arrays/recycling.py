@@ -40,7 +40,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = 
     strides = None if order is None else _dense_strides(tuple(shape), dtype.itemsize, tuple(order))
     if size < ALIGNED_FROM:
         return np.ndarray(shape, dtype, strides=strides if size else None)
-    if size >= RECYCLED_FROM and size <= _capacity():
+    if RECYCLED_FROM <= size <= _capacity():
         block = _take(_block_size(size))
         lease = block.new_lease()
         lease.__del__ = as_finaliser(block.give_back)

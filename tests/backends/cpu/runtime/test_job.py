@@ -209,6 +209,11 @@ def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_co
         borrowed = threads_used(call)
         assert len(borrowed) == 2 and os.listdir("/proc/self/task") == before
         assert threads_used() & borrowed == {threading.get_ident()}
+        torch.set_num_threads(1)
+        fresh = threading.Thread(target=lambda: print(len(threads_used(call)), end=" "))
+        fresh.start()  # OpenMP's own count is per thread, and knows nothing of PyTorch's here
+        fresh.join()
+        sys.stdout.flush()
         if not os.fork():
             calls, counts = (call, openmp_caller(torch._C.__file__, torch.get_num_threads)), []
             for count in (1, 3):
@@ -217,7 +222,7 @@ def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_co
             os._exit(counts != [1, 1, 3, 3])
         print(os.wait()[1])
     """
-    assert run_python(script) == "0"
+    assert run_python(script) == "1 0"
 
 
 @pytest.mark.parametrize("has_builtins", [True, False])
