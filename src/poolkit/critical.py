@@ -6,7 +6,7 @@ built. A child forked then inherits locks whose owner it does not have.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds a call on its enums
+import _signal  # `signal` spends microseconds a call on its enums
 import contextlib
 import ctypes
 import functools

@@ -14,7 +14,7 @@ import math
 import mmap
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,7 @@ class _Lease(np.ndarray[Any, Any]):
     """The owner of a result's memory. Every view, tensor and DLPack capsule of the result keeps it alive."""
 
     __slots__ = ("__del__",)
+    __del__: Callable[[], object]
 
 
 # Oldest first. A finaliser can run in the middle of any line, so a lock could deadlock; instead a block
