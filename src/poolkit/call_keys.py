@@ -77,4 +77,6 @@ def is_plain(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _is_array_type(kind: type) -> bool:
+    if hasattr(kind, "__dask_graph__"):  # its type does not say whether its chunks are masked
+        return False
     return kind is np.ndarray or (framework_of_type(kind) is not None and hasattr(kind, "ndim"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ def as_array(value: Any, argument: str) -> Any:
 def as_zero_filled(value: Any, argument: str) -> Any:
     """As `as_array`, for an argument in which zero means nothing, as a masked entry does."""
     array = as_maskable(value, argument)
+    if has_masked_chunks(array):
+        return lazy_masks().filled(array, 0)
     return array.filled(0) if is_masked(array) else array
 
 
@@ -59,6 +62,15 @@ def as_out(out: Any, argument: str = "out") -> Any:
 
 def is_masked(array: Any) -> bool:
     return isinstance(array, np.ndarray) and hasattr(array, "mask")  # without importing numpy.ma
+
+
+def has_masked_chunks(array: Any) -> bool:
+    return hasattr(type(array), "__dask_graph__") and is_masked(getattr(array, "_meta", None))
+
+
+def lazy_masks() -> Any:
+    """Dask's counterpart of `numpy.ma`. A Dask array has brought it in already."""
+    return sys.modules["dask.array"].ma
 
 
 def spec_of(array: Any, argument: str) -> ArraySpec:

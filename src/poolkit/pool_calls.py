@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from poolkit.calls import Call
-from poolkit.coercion import as_array, as_maskable, as_out, as_zero_filled, is_masked, spec_of
+from poolkit.coercion import (
+    as_array,
+    as_maskable,
+    as_out,
+    as_zero_filled,
+    has_masked_chunks,
+    is_masked,
+    lazy_masks,
+    spec_of,
+)
 from poolkit.spec.arguments import (
     adaptive_geometry,
     check_constant,
@@ -47,7 +56,7 @@ def describe_pool(
     **placement: Any,
 ) -> Call:
     x = as_maskable(x, "x")
-    is_masked_array = is_masked(x)
+    is_masked_array, is_lazily_masked = is_masked(x), has_masked_chunks(x)
     hidden = np.ma.getmask(x) if is_masked_array else None
     x = np.asarray(x) if is_masked_array else x
     shape, source = spec_of(x, "x")
@@ -60,6 +69,9 @@ def describe_pool(
             raise TypeError(f"where must be a bool or integer mask, not {where.dtype}. Pass where != 0.")
     if hidden is not None and (hidden.ndim or hidden.any()):
         where = np.asarray(~hidden if where is None else ~hidden & (np.asarray(where) != 0))
+    if is_lazily_masked:
+        x, shown = lazy_masks().getdata(x), ~lazy_masks().getmaskarray(x)
+        where = shown if where is None else shown & (where != 0)
     post = checked_post(post)
     post_arrays = [as_array(y, f"the operand of {step}") for step in post for y in step.operands]
     if return_indices not in (False, True, "window"):
@@ -92,14 +104,16 @@ def describe_pool(
     problem = _trimmed(problem)
     if problem.updates and out is None:
         raise ValueError("post.accumulate adds the old contents of out. Pass out=.")
-    if is_masked_array:
+    if is_masked_array or is_lazily_masked:
         problem = replace(problem, counts=problem.count_element)
 
     def present(outputs: Sequence[Any]) -> Any:
         pooled = outputs[0]
-        if is_masked_array:
+        if is_masked_array or is_lazily_masked:
             short = outputs[-1] < max(problem.min_count, 1)
-            if is_masked(pooled):
+            if is_lazily_masked:
+                pooled = lazy_masks().masked_array(pooled, short)
+            elif is_masked(pooled):
                 pooled.mask = short
             else:
                 pooled = np.ma.MaskedArray(pooled, short)

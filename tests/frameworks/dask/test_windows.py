@@ -169,8 +169,26 @@ def test_what_cannot_work_is_refused_with_a_way_out():
         pk.max_pool(x, 2, out=da.zeros(6))
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         pk.max_pool(x[x > 3], 2)
-    with pytest.raises(TypeError, match="getmaskarray"):
-        pk.max_pool(da.ma.masked_less(x, 3), 2)
+
+
+@pytest.mark.parametrize("pool", [pk.avg_pool, pk.max_pool, pk.sum_pool])
+def test_masked_chunks_are_pooled_as_masked_arrays_are(wide_windows, pool):
+    rng = np.random.default_rng(0)
+    x = np.ma.MaskedArray(rng.standard_normal((5, 12)), rng.random((5, 12)) < 0.5)
+    lazy, where = da.from_array(x, (2, 2)), rng.random(12) < 0.8
+    pool(da.from_array(x.data, (2, 2)), (3,))  # must not be mistaken for the masked call
+    hidden_by_meta = lazy.map_blocks(lambda block: block, meta=np.empty((0, 0)))
+    for array, options in [
+        (lazy, {}),
+        (da.ma.masked_array(hidden_by_meta), {"where": where, "min_count": 2}),
+    ]:
+        expected, backward = pk.vjp(pool, x, (3,), **options)
+        pooled, lazy_backward = pk.vjp(pool, array, (3,), **options)
+        assert expected.mask.any()
+        assert_same(da.ma.getmaskarray(pooled), expected.mask)
+        assert_same(
+            (da.ma.filled(pooled, 9), lazy_backward(pooled)), (expected.filled(9), backward(expected))
+        )
 
 
 class Metres(np.ndarray):
@@ -198,7 +216,8 @@ def test_chunks_that_are_more_than_numbers_are_refused_by_name(convert, named, i
         lambda: pk.gather(x, [0, 5]),
         lambda: pk.scatter(x, [5], np.ones((1, 2))),
     ]
-    for call in calls:
+    is_honoured = is_declared and "mask" in named
+    for call in calls[2 * is_honoured :]:
         with pk.use_backend("reference"), pytest.raises(TypeError, match=named):
             call().compute(scheduler="synchronous")
 

@@ -193,8 +193,8 @@ def check_chunk(chunk: Any, name: str = "a Dask array", *, is_meta: bool = False
         raise TypeError(f"{described}. Convert them to dense NumPy arrays, with map_blocks.")
     if hasattr(chunk, "mask") and (is_meta or np.any(chunk.mask)):
         raise TypeError(
-            f"{described}, and the mask would be lost. Pass dask.array.ma.filled(array, value), or "
-            "dask.array.ma.getdata(array) with where=~dask.array.ma.getmaskarray(array)."
+            f"{described}, and the mask would be lost. Pass dask.array.ma.filled(array, value). "
+            "To pool it, declare the mask, with dask.array.ma.masked_array(array)."
         )
 
 
