@@ -28,6 +28,7 @@ NORMS = [
     (np.float32, [1e-44, 1e-44, 0, 3e-45], 2, None),  # it is subnormal
     (ml_dtypes.bfloat16, [1] * 4, 100, None),  # the power magnifies its rounding
     (np.float32, [1.1, -1.0999, 1.0995, 1.098], 1000, None),
+    (np.float32, [1e30, 1, -1e-10, 1e-30], 1.01, None),  # the ratio underflows
     (np.float32, [0.1, 0.2, -0.3, 0.1], 2, np.int8),  # it is stored as 0
     (np.float32, [0.1, 0.2, -0.3, 0.1], np.inf, np.float16),
 ]

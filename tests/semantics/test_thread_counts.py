@@ -17,6 +17,8 @@ def solved_afresh(problem, inputs):
     ("op", "shape", "window", "options"),
     [
         (pk.avg_pool, (100, 100, 32), (11, 11), {"axes": (0, 1), "dilation": 69}),
+        (pk.avg_pool, (100, 100, 32), (11, 11), {"axes": (0, 1), "dilation": 69, "edge": "wrap"}),
+        (pk.avg_pool, (100, 100, 32), (11, 11), {"axes": (0, 1), "dilation": 62, "edge": "wrap"}),
         (pk.sum_pool, (600, 700), (31, 9), {"dilation": (3, 1)}),
         (pk.max_pool, (600, 700), (31, 31), {}),
     ],

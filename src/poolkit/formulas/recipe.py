@@ -42,6 +42,7 @@ class Recipe:
     codes: Element | None
     counts: Element | None
     slopes: Element | None
+    has_steep_shares: bool  # a norm's derivatives need float64, whatever the types
 
     @classmethod
     def of(cls, pool: Pool) -> Recipe:
@@ -69,6 +70,8 @@ class Recipe:
             codes=pool.codes,
             counts=pool.counts,
             slopes=pool.slopes,
+            # A share is a ratio to the power p - 1. A high one magnifies rounding, a low one underflow.
+            has_steep_shares=pool.slopes is not None and (1 != pool.p < 1.5 or 8 < pool.p < math.inf),
         )
 
     def numbers(self, pool: Pool) -> dict[str, float]:
@@ -112,11 +115,6 @@ class Recipe:
     def has_costly_taps(self) -> bool:
         """Whether each tap takes a general power, which is too much code to repeat."""
         return self.op == "lp" and self.exponent is None and self.power is None
-
-    @property
-    def has_steep_shares(self) -> bool:
-        """Whether derivatives raise a ratio to a general power, which would magnify a float32 rounding."""
-        return self.has_costly_taps and self.slopes is not None
 
     @property
     def reports_winner(self) -> bool:

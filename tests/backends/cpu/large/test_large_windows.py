@@ -17,6 +17,8 @@ from poolkit.backends.cpu.families import Declined
 from poolkit.backends.cpu.large import scatter, schedule
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.target import TARGETS, host_targets, use_target
+from poolkit.calls import describe_call
+from poolkit.plan import Plan
 from poolkit.spec.axis import Axis
 from poolkit.spec.elements import FLOAT32, element_of
 from poolkit.spec.geometry import Geometry
@@ -310,6 +312,15 @@ def test_small_or_separate_windows_are_left_to_the_direct_kernels():
 def test_a_window_far_longer_than_the_data_is_not_laid_out(window):
     assert explained((100,), (window,), pk.sum_pool)._kernel.schedule["scratch"] <= 4096
     assert explained((100,), (15,), pk.sum_pool, dilation=window // 15).kernel.startswith("direct")
+
+
+@pytest.mark.parametrize("op", [pk.max_pool, pk.avg_pool])
+def test_a_vast_window_over_as_much_data_is_not_left_to_the_direct_kernels(op):
+    x = np.empty(2**28, np.float32)  # never touched
+    pool = describe_call(op, x, 2**28, stride=1, padding="causal").problem.recording(["x"])
+    for problem in (pool, pool.gradient("x", pool.result).problem):
+        strides = [(spec.element.size,) for spec in problem.inputs.values()]
+        assert Plan(problem, "cpu", strides).kernel.name.startswith("large")
 
 
 def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):

@@ -19,6 +19,7 @@ from poolkit.backends.cpu.large.ledger import NOBODY, Entries, Ledger, LedgerFor
 from poolkit.backends.cpu.large.schedule import BREAK_CYCLES, coordinate_kind
 from poolkit.backends.cpu.large.tiles import Place, Runs, Spot, Table, Tile, divide, is_below
 from poolkit.backends.cpu.large.tiling import (
+    MOST_SCRATCH,
     Scratch,
     TileForm,
     Tiling,
@@ -73,7 +74,9 @@ def scatter_launch(nest: Nest, target: Target) -> Launch:
         return tiles * work * spill_factor(held, TOTALS_BYTES, 0.2)
 
     def elapsed(tiling: Tiling) -> float:
-        return cycles(tiling) * imbalance_factor(cycles(tiling), tiling.tasks, NOMINAL_THREADS)
+        # Totals must fit in scratch, even if every tile then has to visit every output.
+        excess = max(2 * math.prod(tiling.sizes) * channels.size * ledger.total.size / MOST_SCRATCH, 1)
+        return cycles(tiling) * imbalance_factor(cycles(tiling), tiling.tasks, NOMINAL_THREADS) * excess**2
 
     lengths = tuple(axis.size for axis in axes)
     sizes = tuple(

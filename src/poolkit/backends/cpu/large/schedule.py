@@ -21,6 +21,7 @@ from poolkit.backends.cpu.large.rungs import (
 )
 from poolkit.backends.cpu.large.sliding import SlidingForm, emit_sliding
 from poolkit.backends.cpu.large.tiling import (
+    MOST_SCRATCH,
     Scratch,
     TileForm,
     Tiling,
@@ -89,7 +90,7 @@ class Schedule:
         self.rings = [number for number, dim in enumerate(dims[:-1]) if dim.rank is not None]
         if any(self.spreads[number] > 1 and self.slides[number].dilation > 1 for number in self.rings):
             raise Declined("under both stride and dilation, the outputs over an element are not neighbours")
-        check_scratch(self.slides[-1].extent * self.channels)
+        check_scratch(self.slides[-1].extent * self.channels, nest.bytes_moved)
         self.has_slab = dims[-1].rank is not None
         self.bundle = bundle_of(nest)
         tiled = (*self.rings, self.bundle, len(dims) - 1)
@@ -99,9 +100,12 @@ class Schedule:
         self.stages = self._choose_cascade()
         # Another family would round differently, so whether this one declines must not depend on the threads.
         self.tiling = self._choose_tiling(threads=1)
+        scratch = self._scratch(TileForm.of(nest, self.recipe, self.lanes, self.bundle)).bytes
+        check_scratch(scratch, nest.bytes_moved)
         self._check_worthwhile()
-        # Nothing that follows changes a bit: the passes group their terms by position, whatever the tiles.
-        self.tiling = self._choose_tiling(max(get_num_threads(), _cores()))
+        # The passes group their terms by position, so tiles change no bits. Each thread has its own scratch.
+        if scratch <= MOST_SCRATCH:
+            self.tiling = self._choose_tiling(max(get_num_threads(), _cores()))
 
     def _choose_state(self) -> None:
         recipe, elements = self.recipe, self.nest.elements
@@ -186,7 +190,6 @@ class Schedule:
         return cheapest_tiling(whole, [*[1] * row, row_grain], elapsed)
 
     def _check_worthwhile(self) -> None:
-        check_scratch(self._scratch(TileForm.of(self.nest, self.recipe, self.lanes, self.bundle)).bytes)
         taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
         if self.cycles(self.tiling) > 2 * taps * math.prod(self.tiling.lengths) * self.channels + 1e7:
             raise Declined("windows span far more positions than they have elements")

@@ -18,6 +18,7 @@ FOLDED_BYTES = 128
 # Rows shorter than this are taken several at a time, from different planes.
 BUNDLED_BYTES = 512
 MOST_SCRATCH = 1 << 30  # scratch grows with the span of a window, and with nothing else
+SCRATCH_PER_BYTE = 16  # or this many times the operands, since the direct kernels would take for ever
 
 
 def ceil_divide(a: int, b: int) -> int:
@@ -157,8 +158,8 @@ def prefetch_distances(nest: Nest, form: TileForm, tiling: Tiling) -> dict[str, 
     return distances
 
 
-def check_scratch(size: int) -> None:
-    if size > MOST_SCRATCH:
+def check_scratch(size: int, bytes_moved: int = 0) -> None:
+    if size > max(MOST_SCRATCH, SCRATCH_PER_BYTE * bytes_moved):
         raise Declined("one window's span would not fit in scratch memory")
 
 
