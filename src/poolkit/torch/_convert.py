@@ -138,4 +138,4 @@ def _new_switched(kind: type[Module]) -> Module:
 def _replicate(layer: Module) -> Module:
     replica = type(layer)._replicate_for_data_parallel(layer)  # type: ignore[no-untyped-call]
     is_wrapped = "forward" in unbind(vars(replica))
-    return replica if is_wrapped else _switch(replica)  # type: ignore[no-any-return]
+    return replica if is_wrapped else _switch(replica)
