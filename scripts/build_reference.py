@@ -53,7 +53,7 @@ def _public_functions(module: Any) -> dict[str, Any]:
     def place(name: str) -> tuple[bool, bool, str, int]:
         function = inspect.unwrap(members[name])
         home = function.__module__
-        return home != "poolkit.pool", home != "poolkit.table", home, function.__code__.co_firstlineno
+        return home != "poolkit.api.pool", home != "poolkit.api.table", home, function.__code__.co_firstlineno
 
     return {name: members[name] for name in sorted(members, key=place) if not name.startswith("_")}
 

@@ -1,11 +1,9 @@
 """Fast, exact and repeatable pooling, gathers and scatters."""
 
 from poolkit import cache, post
-from poolkit.arrays.recycling import release_memory, set_recycling
-from poolkit.explanation import explain
-from poolkit.gradients import vjp
-from poolkit.plan import use_backend
-from poolkit.pool import (
+from poolkit.api.explanation import explain
+from poolkit.api.gradients import vjp
+from poolkit.api.pool import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
@@ -15,8 +13,10 @@ from poolkit.pool import (
     sum_pool,
     unpool,
 )
-from poolkit.table import gather, gather_pool, scatter, segment_pool
-from poolkit.threads import get_num_threads, set_num_threads
+from poolkit.api.table import gather, gather_pool, scatter, segment_pool
+from poolkit.arrays.recycling import release_memory, set_recycling
+from poolkit.dispatch.plan import use_backend
+from poolkit.system.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [

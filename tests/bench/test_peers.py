@@ -8,7 +8,7 @@ import pytest
 
 from poolkit.bench import runner
 from poolkit.bench.peers import PEERS, Options
-from poolkit.bench.sections import Row, Section
+from poolkit.bench.sections import BenchRow, Section
 from poolkit.bench.trial import Skipped, wall_clock
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
@@ -107,14 +107,16 @@ def test_first_calls_run_in_a_new_interpreter(work):
 
 
 def test_a_row_that_fails_is_reported_and_the_rest_still_run():
-    rows = Row("too_wide", Window.of("max", (1, 1, 2), (3,))), Row("bins", BINS)
+    rows = BenchRow("too_wide", Window.of("max", (1, 1, 2), (3,))), BenchRow("bins", BINS)
     results = runner.run([Section("science", rows, ("poolkit",))], OPTIONS, {})
     assert [line.timings["poolkit"].status for line in results.lines] == ["failed", "ok"]
 
 
 def test_a_process_that_dies_is_reported_for_each_row(monkeypatch):
     monkeypatch.setattr(runner, "_WORKER", "raise SystemExit('no memory')")
-    results = runner.run([Section("science", (Row("a", BINS), Row("b", BOX)), ("poolkit",))], OPTIONS, {})
+    results = runner.run(
+        [Section("science", (BenchRow("a", BINS), BenchRow("b", BOX)), ("poolkit",))], OPTIONS, {}
+    )
     assert [timing.note for _, _, timing in results.faults()] == [
         "its process ended with status 1. no memory"
     ] * 2

@@ -5,8 +5,8 @@ import subprocess
 
 import numpy as np
 import pytest
+from cases.windows import assert_close, assert_same_bits
 from compat import classic_loops as loops
-from window_cases import assert_close, assert_same_bits
 
 from poolkit.compat.mocha_export import export
 

@@ -2,8 +2,8 @@ import itertools
 
 import numpy as np
 import pytest
+from cases.windows import as_floats, assert_close, assert_same_bits, numpy_dtype
 from compat import classic_loops as loops
-from window_cases import as_floats, assert_close, assert_same_bits, dtype_of
 
 import poolkit as pk
 from poolkit.compat.onednn import pooling_backward, pooling_forward, reorder
@@ -72,8 +72,8 @@ def test_both_passes_match_plain_loops_in_every_format(host_backend, format, alg
 
 @pytest.mark.parametrize(("source", "result"), list(itertools.product(TYPES, TYPES)))
 def test_a_maximum_starts_from_the_destinations_lowest_value(host_backend, source, result):
-    (dims, geometry), result = PROBLEMS[0], dtype_of(result)
-    src = loops.awkward(np.random.default_rng(0), dims, dtype_of(source))
+    (dims, geometry), result = PROBLEMS[0], numpy_dtype(result)
+    src = loops.awkward(np.random.default_rng(0), dims, numpy_dtype(source))
     dst, workspace = pooling_forward(src, "max", *geometry, dst_dtype=result, training=True)
     expected, winners = loops.onednn_forward(src, "max", geometry, result)
     assert dst.dtype == result

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from cases.windows import assert_same_bits
 from compat.classic_loops import awkward, torch7_max
-from window_cases import assert_same_bits
 
 from poolkit.compat.torch7 import temporal_max_pooling, temporal_max_pooling_backward
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from poolkit.backends.cpu.emitter import VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.runtime import Job, compile_kernel
 from poolkit.backends.cpu.target import host_targets
 from poolkit.formulas.emitter import storage
-from poolkit.spec.elements import element_of
+from poolkit.spec.dtypes import dtype_of
 
 LANES = 8
 # The widest has fused multiply-add and half-precision instructions; on x86-64 the narrowest has neither.
@@ -17,12 +17,12 @@ def evaluate(target, formula, arrays, results):
     """`formula(k, *stored)` gives one value for each of the element types in `results`."""
     size = len(arrays[0])
     padded = [np.resize(array, -(-size // LANES) * LANES) for array in arrays]
-    outputs = [np.empty(len(padded[0]), element.dtype) for element in results]
+    outputs = [np.empty(len(padded[0]), dtype.numpy) for dtype in results]
     k = VectorEmitter(TARGETS[target])
     with k.loop(k.begin, k.end) as task:
         addresses = [k.operand(n) + task * (LANES * a.itemsize) for n, a in enumerate(padded + outputs)]
         stored = [
-            k.load(at, storage(element_of(a.dtype)), LANES) for at, a in zip(addresses, padded, strict=False)
+            k.load(at, storage(dtype_of(a.dtype)), LANES) for at, a in zip(addresses, padded, strict=False)
         ]
         for address, value in zip(addresses[len(padded) :], formula(k, *stored), strict=True):
             k.store(address, value)

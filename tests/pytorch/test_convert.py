@@ -19,7 +19,7 @@ import poolkit as pk
 
 torch = pytest.importorskip("torch")
 
-from torch_cases import poolkit_events  # noqa: E402
+from cases.pytorch import poolkit_events  # noqa: E402
 
 import poolkit.torch  # noqa: E402
 from poolkit.torch import convert, revert  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_cases import poolkit_events  # noqa: E402
+from cases.pytorch import poolkit_events  # noqa: E402
 
 from poolkit.torch import convert  # noqa: E402
 

@@ -9,8 +9,8 @@ import poolkit as pk
 
 torch = pytest.importorskip("torch")
 
+from cases.pytorch import poolkit_events  # noqa: E402
 from torch.utils import checkpoint  # noqa: E402
-from torch_cases import poolkit_events  # noqa: E402
 
 import poolkit.torch  # noqa: E402
 from poolkit.torch import convert  # noqa: E402

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 
 import poolkit as pk
-from poolkit import plan
-from poolkit.calls import describe_call
-from poolkit.spec.elements import element_of
+from poolkit.dispatch import plan
+from poolkit.dispatch.call import describe_call
+from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.post import PostOp
 
 REFUSALS = (ValueError, TypeError, IndexError)
@@ -49,7 +49,7 @@ class Tangent(Case):
     def run(self):
         x = self.arguments["x"]
         problem = describe_call(getattr(pk, self.function), **self.arguments).problem.recording(["x"])
-        step = problem.tangent("x", element_of(x.dtype))
+        step = problem.tangent("x", dtype_of(x.dtype))
         operands = dict(zip(problem.outputs, plan.execute(problem, [x]), strict=True), x=x, seed=x + 1)
         return plan.execute(step.problem, [operands[name] for name in step.sources])
 
@@ -101,17 +101,17 @@ def _assert_close(case, number, result, wanted):
     result, wanted = np.asarray(result), np.asarray(wanted)
     if result.tobytes() == wanted.tobytes():
         return
-    element = element_of(result.dtype)
-    if not element.is_float and (case.is_exact or number > 0):
+    dtype = dtype_of(result.dtype)
+    if not dtype.is_float and (case.is_exact or number > 0):
         wrong = result != wanted
     else:
         given = [a for a in case.arguments.values() if isinstance(a, np.ndarray)]
         tolerance = 1e-11 if all(a.dtype.name == "float64" for a in (given[0], result)) else 3e-5
-        if element.is_narrow_float:
-            tolerance = 1.01 * float(ml_dtypes.finfo(element.dtype).eps)
+        if dtype.is_narrow_float:
+            tolerance = 1.01 * float(ml_dtypes.finfo(dtype.numpy).eps)
         with np.errstate(all="ignore"):
             a, b = result.astype(float), wanted.astype(float)
-            floor = tolerance * max(abs(case.arguments.get("scale") or 1), 1) if element.is_float else 1
+            floor = tolerance * max(abs(case.arguments.get("scale") or 1), 1) if dtype.is_float else 1
             wrong = ~np.isclose(a, b, tolerance, floor, equal_nan=True)
     if wrong.any():
         at = tuple(np.argwhere(wrong)[0].tolist())

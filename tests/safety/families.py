@@ -7,7 +7,7 @@ import numpy as np
 from safety.cases import Case, Tangent
 
 import poolkit as pk
-from poolkit.spec.elements import ELEMENTS
+from poolkit.spec.dtypes import DTYPES
 
 
 class Family(NamedTuple):
@@ -18,8 +18,8 @@ class Family(NamedTuple):
 
 
 def data(*shape, dtype="float32"):
-    element = ELEMENTS[dtype]
-    return np.random.default_rng(shape).integers(0, 9, shape).astype(element.dtype)
+    data_type = DTYPES[dtype]
+    return np.random.default_rng(shape).integers(0, 9, shape).astype(data_type.numpy)
 
 
 def ids(count, rows):

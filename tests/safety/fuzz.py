@@ -23,12 +23,12 @@ from safety.cases import REFUSALS, check, outcome_of
 from safety.guards import Guards
 from safety.miniature import miniature_schedules
 from safety.processes import PATIENCE_S
-from safety.recipes import Recipe
+from safety.random_calls import CallGenerator
 
 import poolkit as pk
 from poolkit.backends.cpu.runtime import jit, job
 from poolkit.backends.cpu.target import host_targets, use_target
-from poolkit.calls import describe_call
+from poolkit.dispatch.call import describe_call
 
 SIDES = [("front", "back"), ("back", None), ("back", "front"), ("front", "back")]  # None: the real pool
 CPU_S_A_CASE = 20
@@ -86,7 +86,7 @@ def run_cases(first_seed, kinds, calls_of_a_kind):
                 for variant in range(calls_of_a_kind):
                     signal.alarm(PATIENCE_S)
                     signal.setitimer(signal.ITIMER_PROF, CPU_S_A_CASE)
-                    case = Recipe(seed, variant).case()
+                    case = CallGenerator(seed, variant).case()
                     print(f"case seed {seed} call {variant} on {target.name}: {case}", flush=True)
                     try:
                         run_case(case, guards, SIDES[(seed + variant) % len(SIDES)])

@@ -4,17 +4,17 @@ import contextlib
 from unittest import mock
 
 from poolkit.backends.base import forget_plans
-from poolkit.backends.cpu.large import schedule as large
 from poolkit.backends.cpu.table import schedule as table
 from poolkit.backends.cpu.table import stages
-from poolkit.backends.cpu.window import forward_schedule, layout
+from poolkit.backends.cpu.window.direct import forward_schedule, layout
+from poolkit.backends.cpu.window.separable import schedule as large
 
 _STREAMS = {"has_fast_streaming_stores": lambda: True}
 _SETTINGS = {
     layout: {"STREAMED_FROM": 0, "PREFETCHED_FROM": 0, "SEGMENT_BYTES": (256, 512), "GROUP_BYTES": 512}
     | _STREAMS,
     forward_schedule: {"PART_BYTES": 256},
-    large: {"STREAMED_BYTES": 0, "SLAB_BYTES": 4 << 10, "RING_BYTES": 16 << 10} | _STREAMS,
+    large: {"STREAMED_BYTES": 0, "ROW_BUFFER_BYTES": 4 << 10, "VAN_HERK_BYTES": 16 << 10} | _STREAMS,
     table: {"STREAM_BYTES": 0, "TASK_BYTES": (256, 1024), "DIRECT_STATE_BYTES": 0},
     stages: _STREAMS,
 }

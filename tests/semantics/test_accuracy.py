@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.calls import describe_call
-from poolkit.plan import execute
-from poolkit.spec.elements import element_of
+from poolkit.dispatch.call import describe_call
+from poolkit.dispatch.plan import execute
+from poolkit.spec.dtypes import dtype_of
 
 
 def gradient(op, x, *args, seed=1, **options):
@@ -50,7 +50,7 @@ def test_the_derivatives_of_a_norm_do_not_depend_on_how_it_is_stored(
                 pool = describe_call(pk.lp_pool, x, 4, p=p).problem.recording(["x"])
                 operands = dict(zip(pool.outputs, execute(pool, [x]), strict=True))
                 operands |= {"x": x, "seed": np.array([0, 0, 0, 1], dtype)}
-                step = pool.tangent("x", element_of(dtype))
+                step = pool.tangent("x", dtype_of(dtype))
                 (tangent,) = execute(step.problem, [operands[source] for source in step.sources])
                 np.testing.assert_allclose(tangent.astype(np.float64), shares[3], rtol=tolerance)
 
@@ -107,7 +107,7 @@ def test_wide_integers_are_rounded_once(backend, op, dtype):
 @pytest.mark.parametrize(("dtype", "value", "p"), [("float16", 40000, 2), ("bfloat16", 1, 100)])
 def test_frameworks_keep_the_true_norm_for_derivatives(dtype, value, p):
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
-    share = pytest.approx(4 ** (1 / p - 1), rel=last_place(element_of(dtype).dtype) / 2)
+    share = pytest.approx(4 ** (1 / p - 1), rel=last_place(dtype_of(dtype).numpy) / 2)
 
     def norm(x):
         return pk.lp_pool(x, 4, p=p)[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from window_cases import as_floats, dtype_of
+from cases.windows import as_floats, numpy_dtype
 
 import poolkit as pk
 
@@ -96,7 +96,7 @@ def check(fault, *, channels=None, last=False, repeats=1):
         row = np.tile(row, repeats)
         return row if channels is None else np.repeat(row[:, None], channels, 1)
 
-    x = np.array(spread(fault.x), dtype_of(fault.dtype), order="C" if last else "F")
+    x = np.array(spread(fault.x), numpy_dtype(fault.dtype), order="C" if last else "F")
     tolerance = 1e-15 if fault.dtype == "float64" else 2e-7
     y = fault.op(x, fault.window, axes=0, **fault.options)
     np.testing.assert_allclose(as_floats(y), spread(fault.expected), rtol=tolerance)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from window_cases import assert_close, assert_same_bits, on_reference
+from cases.windows import assert_close, assert_same_bits, on_reference
 
 from poolkit.compat.onednn import pooling_backward, pooling_forward
 

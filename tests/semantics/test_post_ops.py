@@ -3,8 +3,8 @@ import pickle
 
 import numpy as np
 import pytest
+from cases.windows import on_reference
 from formulas.elementwise import ulps
-from window_cases import on_reference
 
 import poolkit as pk
 from poolkit.spec.post import BINARY, PLAIN, SIGNATURES

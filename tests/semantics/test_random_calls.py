@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from window_cases import FEATURES, assert_same_bits, channels_last, random_case
+from cases.windows import FEATURES, assert_same_bits, channels_last, random_case
 
 import poolkit as pk
 from poolkit.backends.cpu.target import host_targets, use_target

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from window_cases import TYPES, as_floats, assert_same_bits, channels_last, dtype_of
+from cases.windows import TYPES, as_floats, assert_same_bits, channels_last, numpy_dtype
 
 import poolkit as pk
 
@@ -30,15 +30,15 @@ def test_ties_and_indices_are_row_major_whatever_the_order_of_axes(backend, orde
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_first_zero_wins_with_its_sign(backend, dtype):
-    x = np.tile(floats(-0.0, 0, 0, -0.0), 20).astype(dtype_of(dtype))
+    x = np.tile(floats(-0.0, 0, 0, -0.0), 20).astype(numpy_dtype(dtype))
     for op in (pk.max_pool, pk.min_pool):
         assert_same_bits(op(x, 2), x[::2])
 
 
 @pytest.mark.parametrize(("window", "dtype"), [(2, np.uint8), (255, np.uint8), (256, np.uint16)])
 def test_tap_numbers_count_padding_and_keep_the_largest_value_for_none(backend, window, dtype):
-    _, codes = pk.max_pool(floats(7), window, stride=1, padding=(window, 0), return_indices="window")
-    assert (codes.dtype, codes.tolist()) == (dtype, [np.iinfo(dtype).max, window - 1])
+    _, argmax = pk.max_pool(floats(7), window, stride=1, padding=(window, 0), return_indices="window")
+    assert (argmax.dtype, argmax.tolist()) == (dtype, [np.iinfo(dtype).max, window - 1])
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_a_short_window_gives_fill_before_post_ops_and_has_no_winner(backend):
     ],
 )
 def test_the_default_fill(backend, op, dtype, expected):
-    assert_equal(op(np.ones(1, dtype_of(dtype)), 1, padding=(1, 0)), [expected, 1])
-    assert_equal(op(np.ones((2, 0), dtype_of(dtype)), axes=1, keepdims=False), [expected] * 2)
+    assert_equal(op(np.ones(1, numpy_dtype(dtype)), 1, padding=(1, 0)), [expected, 1])
+    assert_equal(op(np.ones((2, 0), numpy_dtype(dtype)), axes=1, keepdims=False), [expected] * 2)
 
 
 def test_a_masked_array_comes_back_masked_where_a_window_is_empty(backend):
@@ -107,7 +107,7 @@ def test_a_masked_array_comes_back_masked_where_a_window_is_empty(backend):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_default_result_types(name):
-    x = np.ones(2, dtype_of(name))
+    x = np.ones(2, numpy_dtype(name))
     total, mean = x.dtype, x.dtype
     if "float" not in name:
         total, mean = np.uint64 if name[0] == "u" else np.int64, np.float32 if x.itemsize <= 2 else np.float64
@@ -125,7 +125,7 @@ def test_integers_are_summed_exactly_and_divided_once(backend):
 
 
 def test_narrow_gradients_are_rounded_once(backend):
-    y, backward = pk.vjp(pk.sum_pool, np.zeros(1, dtype_of("bfloat16")), 1024, stride=1, padding=1023)
+    y, backward = pk.vjp(pk.sum_pool, np.zeros(1, numpy_dtype("bfloat16")), 1024, stride=1, padding=1023)
     assert_equal(backward(np.ones_like(y)), [1024])
 
 
@@ -203,7 +203,7 @@ def test_bad_arguments_are_named_before_anything_is_written(options, error, mess
     ],
 )
 def test_a_call_makes_no_copy_of_its_arrays(layout, op, dtype, options):
-    x = layout(np.ones((2, 16, 256, 256), dtype_of(dtype)))
+    x = layout(np.ones((2, 16, 256, 256), numpy_dtype(dtype)))
     out = op(x, (3, 3), stride=2, padding=1, **options)
     op(x, (3, 3), stride=2, padding=1, out=out, **options)
     tracemalloc.start()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.calls import describe_call
-from poolkit.plan import Plan
-from poolkit.spec.elements import FLOAT32
+from poolkit.dispatch.call import describe_call
+from poolkit.dispatch.plan import Plan
+from poolkit.spec.dtypes import FLOAT32
 
 
 def solved_afresh(problem, inputs):

@@ -3,11 +3,11 @@ import math
 
 import numpy as np
 import pytest
-from window_cases import (
+from cases.windows import (
     TYPES,
     assert_same_bits,
     channels_last,
-    dtype_of,
+    numpy_dtype,
     on_reference,
     pick,
     random_values,
@@ -40,7 +40,7 @@ def test_maxima_go_back_where_they_came_from(backend, layout):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_sums_do_not_stall(backend, dtype):
-    full = pk.unpool(np.ones(4096, dtype_of(dtype)), np.ones(4096, int), 2, reduce="sum")
+    full = pk.unpool(np.ones(4096, numpy_dtype(dtype)), np.ones(4096, int), 2, reduce="sum")
     assert full.astype(float).tolist() == [0, 4096]
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from window_cases import Case
+from cases.windows import Case
 
 import poolkit as pk
 

@@ -4,12 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
-from table_cases import OPERATIONS, random_case
+from cases.tables import OPERATIONS, random_case
 
 import poolkit as pk
-from poolkit.calls import describe_call
-from poolkit.plan import execute
-from poolkit.spec.elements import FLOAT64
+from poolkit.dispatch.call import describe_call
+from poolkit.dispatch.plan import execute
+from poolkit.spec.dtypes import FLOAT64
 from poolkit.spec.problem import SEED
 
 
@@ -40,7 +40,7 @@ def with_rules(problem):
     """The operands to differentiate for. A weighted mean's derivatives are linear in just one."""
     if "means" in problem.inputs:
         return ["y" if "y" in problem.inputs else "weights"]
-    return ["x"] if any(share.is_total_weight for share in problem.shares) else problem.differentiable
+    return ["x"] if any(factor.is_total_weight for factor in problem.factors) else problem.differentiable
 
 
 def check_derivatives(rng, problem, arrays, orders):

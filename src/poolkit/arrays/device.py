@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.layout import dense_strides, memory_order
-from poolkit.critical import critical_section, import_module
+from poolkit.system.critical import critical_section, import_module
 
 DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
 
 
-class Place(ABC):
+class Device(ABC):
     """One device as one framework sees it. Arrays stay the framework's own objects throughout."""
 
     backend: str  # "cuda" or "opencl"
-    device: Hashable  # what compiled kernels belong to: an ordinal, or an OpenCL context and device
+    handle: Hashable  # what compiled kernels belong to: an ordinal, or an OpenCL context and device
 
     @abstractmethod
     def owns(self, array: object) -> bool:
@@ -105,10 +105,10 @@ def _is_a(kind: type, module: str, name: str) -> bool:
     return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))
 
 
-_finders: dict[type, Callable[[Any], Place | None]] = {}
+_finders: dict[type, Callable[[Any], Device | None]] = {}
 
 
-def place_of(array: object) -> Place | None:
+def device_of(array: object) -> Device | None:
     """Where a device array lives; None for anything in host memory."""
     find = _finders.get(type(array))
     if find is None:
@@ -117,23 +117,23 @@ def place_of(array: object) -> Place | None:
 
 
 @critical_section()
-def _finder(kind: type) -> Callable[[Any], Place | None]:
+def _finder(kind: type) -> Callable[[Any], Device | None]:
     if _is_a(kind, "torch", "Tensor"):
-        from poolkit.arrays.cuda.frameworks import torch_place
+        from poolkit.arrays.cuda.frameworks import torch_device
 
-        return lambda array: torch_place(array.get_device()) if array.is_cuda else None
+        return lambda array: torch_device(array.get_device()) if array.is_cuda else None
     if _is_a(kind, "cupy", "ndarray"):
-        from poolkit.arrays.cuda.frameworks import cupy_place
+        from poolkit.arrays.cuda.frameworks import cupy_device
 
-        return lambda array: cupy_place(array.data.device_id)
+        return lambda array: cupy_device(array.data.device_id)
     if _is_a(kind, "pyopencl.array", "Array"):
-        from poolkit.arrays.opencl import OpenClPlace
+        from poolkit.arrays.opencl import OpenClDevice
 
-        return OpenClPlace.of
+        return OpenClDevice.of
     if _is_a(kind, "poolkit.arrays.cuda.foreign", "CudaArray"):
-        from poolkit.arrays.cuda.foreign import driver_place
+        from poolkit.arrays.cuda.foreign import driver_device
 
-        return lambda array: driver_place(array.device)
+        return lambda array: driver_device(array.device)
     return lambda array: None
 
 

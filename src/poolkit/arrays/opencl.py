@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.arrays.device import Place, byte_span
-from poolkit.critical import critical_section
+from poolkit.arrays.device import Device, byte_span
+from poolkit.system.critical import critical_section
 
 
 @functools.cache
@@ -26,15 +26,15 @@ def api() -> Any:
     return pyopencl
 
 
-class OpenClPlace(Place):
+class OpenClDevice(Device):
     backend = "opencl"
 
     def __init__(self, queue: Any, allocator: Any = None) -> None:
         self.queue, self._allocator = queue, allocator
-        self.device = (queue.context, queue.device)
+        self.handle = (queue.context, queue.device)
 
     @classmethod
-    def of(cls, array: Any) -> OpenClPlace:
+    def of(cls, array: Any) -> OpenClDevice:
         if array.queue is None:
             raise ValueError("This pyopencl array has no queue to run on. Pass array.with_queue(queue).")
         return cls(array.queue, array.allocator)
@@ -99,13 +99,13 @@ def devices() -> list[Any]:
 
 
 @functools.cache
-def default_place() -> OpenClPlace:
+def default_device() -> OpenClDevice:
     """The device that PYOPENCL_CTX names, or else the first GPU, or else the first device."""
     cl, first = api(), devices()[0]
     context = (
         cl.create_some_context(interactive=False) if "PYOPENCL_CTX" in os.environ else cl.Context([first])
     )
-    return OpenClPlace(cl.CommandQueue(context))
+    return OpenClDevice(cl.CommandQueue(context))
 
 
 def describe_devices() -> list[str]:

@@ -21,8 +21,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from poolkit.arrays.layout import dense_strides
-from poolkit.finalisers import as_finaliser
-from poolkit.machine import usable_memory
+from poolkit.system.finalisers import as_finaliser
+from poolkit.system.machine import usable_memory
 
 ALIGNED_FROM = 64 << 10  # below this, aligning costs more than the split cache lines that it avoids
 RECYCLED_FROM = 256 << 10  # from about here malloc returns freed results' memory to the system

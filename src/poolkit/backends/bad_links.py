@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.spec.links import Ids, Links
+from poolkit.spec.index_map import Ids, IndexMap
 
 
-def check_links(links: Links, arrays: Mapping[str, NDArray[Any]], first: int = 0) -> None:
-    """Raise for the first bad offset or id, if any. `arrays` holds `links.inputs`, in host memory.
+def check_links(index_map: IndexMap, arrays: Mapping[str, NDArray[Any]], first: int = 0) -> None:
+    """Raise for the first bad offset or id, if any. `arrays` holds `index_map.inputs`, in host memory.
 
     The ids may be a block that begins at `first` along their first axis.
     """
-    if "offsets" in links.inputs:
-        for position in np.ndindex(links.batch):
-            _check_offsets(arrays["offsets"][position], links.count)
-    for end in (links.source, links.target):
+    if "offsets" in index_map.inputs:
+        for position in np.ndindex(index_map.batch):
+            _check_offsets(arrays["offsets"][position], index_map.count)
+    for end in (index_map.source, index_map.target):
         if isinstance(end, Ids) and end.invalid != "skip":
             _check_ids(arrays[end.name], end, first)
 

@@ -23,6 +23,10 @@ class Kernel:
     declined: Mapping[str, str] = field(default_factory=dict)  # kernels tried first, each with its reason
 
 
+class Declined(Exception):
+    """A kernel family does not suit a problem. The message is the reason that `explain` shows."""
+
+
 class Backend(Protocol):
     """The package `poolkit.backends.<name>` is one of these."""
 

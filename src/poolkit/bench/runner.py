@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from poolkit.bench.peers import PEERS, Options
 from poolkit.bench.results import Line, Results, Timing, is_rival
-from poolkit.bench.sections import DEFAULT_SECTIONS, Row, Section, sections
+from poolkit.bench.sections import DEFAULT_SECTIONS, BenchRow, Section, sections
 from poolkit.bench.worker import Request
 from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.program import Model
@@ -41,7 +41,7 @@ class Selection:
     backend: str = "cpu"
     scale: float = 1.0
 
-    def _keeps(self, row: Row) -> bool:
+    def _keeps(self, row: BenchRow) -> bool:
         return (
             (not self.rows or any(fnmatch.fnmatchcase(row.name, f"*{part}*") for part in self.rows))
             and (not self.layouts or row.layout in ("", *self.layouts))

@@ -37,7 +37,7 @@ _DEVICE_PEERS = {
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
     name: str
     work: Workload
 
@@ -58,7 +58,7 @@ class Section:
     """`peers` starts with the form of poolkit that the section is about."""
 
     name: str
-    rows: tuple[Row, ...]
+    rows: tuple[BenchRow, ...]
     peers: tuple[str, ...]
 
 
@@ -68,29 +68,29 @@ def _listed() -> dict[str, dict[str, dict[str, Any]]]:
     return tomllib.loads(text)
 
 
-def _listed_rows(section: str, kind: type[Any]) -> tuple[Row, ...]:
+def _listed_rows(section: str, kind: type[Any]) -> tuple[BenchRow, ...]:
     return tuple(
-        Row(name, kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}))
+        BenchRow(name, kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}))
         for name, fields in _listed()[section].items()
     )
 
 
-def _window_rows(section: str, *, train: bool = False, **changes: Any) -> tuple[Row, ...]:
+def _window_rows(section: str, *, train: bool = False, **changes: Any) -> tuple[BenchRow, ...]:
     """Each listed row in each of its layouts. With `train`, only the rows that are also trained."""
     return tuple(
-        Row(name, Window.of(**{**fields, **changes, "train": train, "layout": layout}))
+        BenchRow(name, Window.of(**{**fields, **changes, "train": train, "layout": layout}))
         for name, fields in _listed()[section].items()
         if fields.get("train") or not train
         for layout in (("first", "last") if fields["shape"][1] > 1 else ("first",))
     )
 
 
-def _window_size_rows() -> Iterator[Row]:
+def _window_size_rows() -> Iterator[BenchRow]:
     for op in ("max", "avg"):
         for train in (False, True):
             for side in WINDOW_SIDES:
                 work = Window.of(op, (1, 1, 1024, 1024), (side, side), 1, side // 2, train=train)
-                yield Row(f"{op}_{side}x{side}", work)
+                yield BenchRow(f"{op}_{side}x{side}", work)
 
 
 def _random_window(generator: np.random.Generator) -> Window:
@@ -116,29 +116,29 @@ def _random_window(generator: np.random.Generator) -> Window:
     )
 
 
-def _sweep_rows() -> Iterator[Row]:
+def _sweep_rows() -> Iterator[BenchRow]:
     generator = np.random.default_rng(2718)
     for _ in range(SWEEP_ROWS):
         work = _random_window(generator)
         shape = "x".join(map(str, work.shape))
-        yield Row(
+        yield BenchRow(
             f"{work.op}_{shape}_k{work.window[0]}s{work.stride[0]}p{work.padding[0]}_{work.dtype}", work
         )
 
 
-def _startup_rows(network: tuple[Row, ...]) -> Iterator[Row]:
-    yield Row("first_result", FirstResult(Window.of("max", (1, 8, 32, 32), (2, 2))))
+def _startup_rows(network: tuple[BenchRow, ...]) -> Iterator[BenchRow]:
+    yield BenchRow("first_result", FirstResult(Window.of("max", (1, 8, 32, 32), (2, 2))))
     sizes = np.random.default_rng(0).choice(700 * 700, IMAGE_SIZES, replace=False)
     shapes = [(1, 3, 300 + size // 700, 300 + size % 700) for size in sizes.tolist()]
-    yield Row("image_sizes", ColdCalls(tuple(Window.of("max", shape, (3, 3), 2, 1) for shape in shapes)))
+    yield BenchRow("image_sizes", ColdCalls(tuple(Window.of("max", shape, (3, 3), 2, 1) for shape in shapes)))
     for row in _named(network, *_COMPILED_ROWS):
         # So little data that the first call's time is the compiler's.
         assert isinstance(row.work, Window)
         call = replace(row.work, shape=(2, 64, *row.work.shape[2:]))
-        yield Row(f"compile_{row.name}_{row.layout}", ColdCalls((call,)))
+        yield BenchRow(f"compile_{row.name}_{row.layout}", ColdCalls((call,)))
 
 
-def _named(rows: tuple[Row, ...], *names: str) -> tuple[Row, ...]:
+def _named(rows: tuple[BenchRow, ...], *names: str) -> tuple[BenchRow, ...]:
     return tuple(row for row in rows if row.name in names)
 
 
@@ -162,7 +162,7 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
     usual = _named(
         inference + science, "resnet_stem_b32", "densenet_shrink", "temporal_overlap", "peak_find_31"
     )
-    tenfold = tuple(Row(f"{row.name}_x10", row.work.scaled(10)) for row in usual)
+    tenfold = tuple(BenchRow(f"{row.name}_x10", row.work.scaled(10)) for row in usual)
     large_results = _named(inference + training + table, *_LARGE_RESULTS)
     narrower = tuple(f"poolkit-{target.name}" for target in host_targets()[1:])
     found += [

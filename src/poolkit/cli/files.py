@@ -27,7 +27,7 @@ _SIGNATURES = {b"\x93NUMPY": "npy", b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", 
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     """`array` is in memory for an image, memory-mapped for .npy, and a Zarr array for Zarr."""
 
     array: Any
@@ -75,19 +75,19 @@ def _open_zarr(path: Path) -> Any:
     return array
 
 
-def _read(path: Path) -> Source:
+def _read(path: Path) -> InputFile:
     name = _input_format(path)
     if name == "npy":
-        return Source(np.lib.format.open_memmap(path, mode="r"), name)  # refuses pickled objects
+        return InputFile(np.lib.format.open_memmap(path, mode="r"), name)  # refuses pickled objects
     if name == "zarr":
-        return Source(_open_zarr(path), name)
+        return InputFile(_open_zarr(path), name)
     from poolkit.cli import images
 
     picture = images.read_tiff(path) if name == "tiff" else images.read_png_or_jpeg(path)
-    return Source(picture.pixels, name, picture.has_channels, picture.profile)
+    return InputFile(picture.pixels, name, picture.has_channels, picture.profile)
 
 
-def read(path: Path) -> Source:
+def read(path: Path) -> InputFile:
     try:
         return _read(path)
     except Exception as error:  # decoders raise all sorts of things at damaged files

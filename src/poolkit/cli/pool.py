@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 import poolkit as pk
-from poolkit import machine
 from poolkit.cli import files, values
-from poolkit.cli.files import IMAGE_FORMATS, Source
-from poolkit.plan import BACKENDS
+from poolkit.cli.files import IMAGE_FORMATS, InputFile
+from poolkit.dispatch.plan import BACKENDS
+from poolkit.system import machine
 
 _GEOMETRY = ("stride", "dilation", "padding", "edge", "ceil_mode")
 _OWN_OPTIONS = {"divisor": "avg", "p": "lp"}
@@ -73,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _pooled_axes(source: Source, is_image: bool, arguments: argparse.Namespace) -> tuple[int, ...]:
+def _pooled_axes(source: InputFile, is_image: bool, arguments: argparse.Namespace) -> tuple[int, ...]:
     shape, lengths = source.array.shape, arguments.window or arguments.size or ()
     if arguments.axes:
         return tuple(arguments.axes)
@@ -125,7 +125,7 @@ def _spans(arguments: argparse.Namespace, axes: tuple[int, ...], shape: tuple[in
     return {axis % len(shape): int(span) for axis, span in zip(axes, spans, strict=True)}
 
 
-def _write(path: Path, name: str, result: Any, source: Source) -> None:
+def _write(path: Path, name: str, result: Any, source: InputFile) -> None:
     if name == "npy":
         np.save(path, np.ascontiguousarray(result), allow_pickle=False)
     elif name == "zarr":
@@ -138,7 +138,7 @@ def _write(path: Path, name: str, result: Any, source: Source) -> None:
         getattr(images, f"write_{name}")(path, images.Picture(result, source.has_channels, source.profile))
 
 
-def _should_stream(source: Source, written_as: str, arguments: argparse.Namespace) -> bool:
+def _should_stream(source: InputFile, written_as: str, arguments: argparse.Namespace) -> bool:
     asked = arguments.memory is not None or arguments.scheduler is not None
     if source.format in IMAGE_FORMATS or written_as in IMAGE_FORMATS:
         if asked:

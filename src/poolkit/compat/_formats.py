@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.coercion import spec_of
+from poolkit.api.coercion import spec_of
+from poolkit.api.table import gather
 from poolkit.frameworks import framework_of
 from poolkit.spec.arguments import is_sequence, lengths
 from poolkit.spec.axis import Axis
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
 from poolkit.spec.window import Pool
-from poolkit.table import gather
 
 _SPACE = "(?:x|c|cd|cde)"
 _NAMED_SPACE = "(?:w|hw|dhw)"
@@ -118,11 +118,9 @@ def checked_dims(dims: Sequence[int]) -> Shape:
 
 def dense(x: Any) -> Any:
     """A row-major copy in any framework: the maximum of windows of one element."""
-    shape, element = spec_of(x, "x")
+    shape, dtype = spec_of(x, "x")
     geometry = Geometry(shape, (len(shape) - 1,), (Axis.sliding(shape[-1], 1, 1),))
-    return framework_of([x]).run(
-        Pool(geometry, "max", element, element), [x], None, tuple(range(len(shape)))
-    )[0]
+    return framework_of([x]).run(Pool(geometry, "max", dtype, dtype), [x], None, tuple(range(len(shape))))[0]
 
 
 def _permuted(x: Any, order: Sequence[int]) -> Any:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from poolkit.calls import Call, public
 from poolkit.compat._windows import check_shape, floats, gradient_call, winners
+from poolkit.dispatch.call import Call, public
 from poolkit.spec.arguments import Integers, is_sequence, lengths
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import UINT64
+from poolkit.spec.dtypes import UINT64
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
 from poolkit.spec.unpool import Unpool
@@ -35,9 +35,11 @@ def max_pooling(x: Any, kernel: Integers, stride: Integers, pad: Integers) -> Ca
     >>> out.tolist(), mask.tolist()
     ([[[[6.0, 4.0]]]], [[[[3, 5]]]])
     """
-    x, shape, element = floats(x, "x", (4,), _LAYOUT)
-    geometry, lowest = _geometry(shape, kernel, stride, pad), element.lowest
-    pool = Pool(geometry, "max", element, element, fill=lowest, indices=UINT64, beyond=lowest, missing="zero")
+    x, shape, dtype = floats(x, "x", (4,), _LAYOUT)
+    geometry, lowest = _geometry(shape, kernel, stride, pad), dtype.lowest
+    pool = Pool(
+        geometry, "max", dtype, dtype, fill=lowest, indices=UINT64, threshold=lowest, no_winner="zero"
+    )
     return Call(pool, (x,), present=lambda outputs: (outputs[0], outputs[1]), operands={"x": "x"})
 
 
@@ -49,11 +51,11 @@ def max_pooling_backward(grad: Any, mask: Any, shape: Sequence[int]) -> Call:
     >>> max_pooling_backward(np.float32([[[[1, 2]]]]), [[[[3, 5]]]], (1, 1, 2, 3)).tolist()
     [[[[0.0, 0.0, 0.0], [1.0, 0.0, 2.0]]]]
     """
-    grad, pooled, element = floats(grad, "grad", (4,), _LAYOUT)
+    grad, pooled, dtype = floats(grad, "grad", (4,), _LAYOUT)
     mask, index = winners(mask, "mask", pooled)
     full = _input_shape(shape)
     check_shape(grad, "grad", (*full[:2], *pooled[2:]))
-    return Call(Unpool(pooled, (2, 3), full[2:], "sum", element, index), (grad, mask))
+    return Call(Unpool(pooled, (2, 3), full[2:], "sum", dtype, index), (grad, mask))
 
 
 @public
@@ -64,8 +66,8 @@ def mean_pooling(x: Any, kernel: Integers, stride: Integers, pad: Integers) -> C
     >>> mean_pooling(np.ones((1, 1, 2, 3)), (2, 2), (2, 2), (0, 0)).tolist()
     [[[[1.0, 0.5]]]]
     """
-    x, shape, element = floats(x, "x", (4,), _LAYOUT)
-    pool = Pool(_geometry(shape, kernel, stride, pad), "avg", element, element, divisor="window")
+    x, shape, dtype = floats(x, "x", (4,), _LAYOUT)
+    pool = Pool(_geometry(shape, kernel, stride, pad), "avg", dtype, dtype, divisor="window")
     return Call(pool, (x,), operands={"x": "x"})
 
 
@@ -79,10 +81,10 @@ def mean_pooling_backward(
     >>> mean_pooling_backward(np.float32([[[[2, 4]]]]), (1, 1, 1, 3), (2, 1), (2, 1), (0, 0)).tolist()
     [[[[1.0, 1.0, 2.0]]]]
     """
-    grad, _, element = floats(grad, "grad", (4,), _LAYOUT)
+    grad, _, dtype = floats(grad, "grad", (4,), _LAYOUT)
     geometry = _geometry(_input_shape(shape), kernel, stride, pad)
     check_shape(grad, "grad", geometry.result_shape)
-    return gradient_call(Pool(geometry, "avg", element, element, divisor="window"), grad)
+    return gradient_call(Pool(geometry, "avg", dtype, dtype, divisor="window"), grad)
 
 
 def _input_shape(shape: Sequence[int]) -> Shape:

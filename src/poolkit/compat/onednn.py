@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from poolkit import post
-from poolkit.calls import Call, public
-from poolkit.coercion import as_array, spec_of
+from poolkit.api.coercion import as_array, spec_of
+from poolkit.api.pool import max_pool, sum_pool
+from poolkit.api.pool_checks import broadcasting, checked_post, result_dtype
 from poolkit.compat._formats import Format, checked_dims, dense
 from poolkit.compat._windows import check_shape, floats, gradient_call, winners
-from poolkit.pool import max_pool, sum_pool
-from poolkit.pool_calls import broadcasting, checked_post, result_element
+from poolkit.dispatch.call import Call, public
 from poolkit.spec.arguments import LONGEST_REACH, Integers, checked_geometry, is_sequence, lengths
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import FLOAT16, INT32, Element, element_of
+from poolkit.spec.dtypes import FLOAT16, INT32, DType, dtype_of
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.post import PostOp
 from poolkit.spec.problem import Shape
@@ -84,9 +84,7 @@ def pooling_forward(
     shape, source = spec_of(src, "src")
     logical = layout.dims(shape, dims, "src")
     geometry = _geometry(layout, logical, kernel, strides, padding_l, padding_r, dilation)
-    result = result_element(
-        "max", source, _dtype(dst_dtype), dst, geometry.result_shape, ("dst_dtype", "dst")
-    )
+    result = result_dtype("max", source, _dtype(dst_dtype), dst, geometry.result_shape, ("dst_dtype", "dst"))
     pooled = (*logical[:2], *(axis.outputs for axis in geometry.windows))
     steps = [_in_format(step, layout, pooled) for step in checked_post(post_ops)]
     pool = _pool(algorithm, geometry, source, result)
@@ -95,11 +93,11 @@ def pooling_forward(
             # The start value must be one that the source's type can stand in for.
             src, pool = max_pool(src, 1, axes=-1, dtype=FLOAT16), replace(pool, source=FLOAT16)
         pool, clamps = _from_lowest(pool)
-        pool, steps = replace(pool, codes=INT32 if training else None), [*clamps, *steps]
+        pool, steps = replace(pool, argmax=INT32 if training else None), [*clamps, *steps]
     inputs = [src]
     if (is_real := layout.real_slots(logical)) is not None:
         steps.append(post.select(np.float32(0), is_real))
-        if pool.codes:  # an empty window has tap number 0
+        if pool.argmax:  # an empty window has tap number 0
             inputs, pool = [src, is_real], replace(pool, where=spec_of(is_real, "mask"))
     operands = [as_array(y, "post_ops") for step in steps for y in step.operands]
     specs = tuple(spec_of(y, "post_ops") for y in operands)
@@ -108,7 +106,7 @@ def pooling_forward(
         raise ValueError("post.accumulate adds the old contents of dst. Pass dst=.")
 
     def present(outputs: Sequence[Any]) -> tuple[Any, Any]:
-        return outputs[0], outputs[1] if pool.codes else None
+        return outputs[0], outputs[1] if pool.argmax else None
 
     return Call(pool, (*inputs, *operands), dst, present, {"src": "x"})
 
@@ -139,7 +137,7 @@ def pooling_backward(
     pooled = geometry.result_shape
     diff_dst, _, seed = floats(diff_dst, "diff_dst", (len(pooled),), str(pooled))
     check_shape(diff_dst, "diff_dst", pooled)
-    source = seed if diff_src_dtype is None else element_of(_dtype(diff_src_dtype), "diff_src_dtype")
+    source = seed if diff_src_dtype is None else dtype_of(_dtype(diff_src_dtype), "diff_src_dtype")
     if not source.is_float:
         raise TypeError(f"diff_src_dtype={source} cannot hold a gradient. Use a float type.")
     pool = _pool(algorithm, geometry, source, seed)
@@ -150,7 +148,7 @@ def pooling_backward(
     if workspace is None:
         raise ValueError('workspace is None. For "max", pass that of pooling_forward(..., training=True).')
     workspace, code = winners(workspace, "workspace", pooled)
-    return gradient_call(replace(pool, codes=code), diff_dst, workspace, "workspace")
+    return gradient_call(replace(pool, argmax=code), diff_dst, workspace, "workspace")
 
 
 def reorder(x: Any, src_format: str, dst_format: str, dims: Sequence[int] | None = None) -> Any:
@@ -169,7 +167,7 @@ def _dtype(dtype: Any) -> Any:
     return _TYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
 
 
-def _pool(algorithm: str, geometry: Geometry, source: Element, result: Element) -> Pool:
+def _pool(algorithm: str, geometry: Geometry, source: DType, result: DType) -> Pool:
     if algorithm == "max":
         return Pool(geometry, "max", source, result)
     if algorithm not in _DIVISORS:
@@ -184,9 +182,11 @@ def _from_lowest(pool: Pool) -> tuple[Pool, list[PostOp]]:
     lower value to offer, a clip raises it again.
     """
     source, start = pool.source, pool.result.lowest
-    beyond = start if start >= source.lowest else source.extreme(high=False)
-    is_held = not source.is_float or float(np.array(beyond).astype(source.dtype)) == start
-    pool = replace(pool, fill=start, beyond=beyond if source.is_float else int(beyond), missing="first")
+    threshold = start if start >= source.lowest else source.extreme(high=False)
+    is_held = not source.is_float or float(np.array(threshold).astype(source.numpy)) == start
+    pool = replace(
+        pool, fill=start, threshold=threshold if source.is_float else int(threshold), no_winner="first"
+    )
     return pool, [] if is_held else [post.clip(start, math.inf)]
 
 

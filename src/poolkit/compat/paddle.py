@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from poolkit.coercion import as_array
-from poolkit.table import gather, scatter
+from poolkit.api.coercion import as_array
+from poolkit.api.table import gather, scatter
 
 __all__ = ["add_to_rows", "select_from", "select_rows"]
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from poolkit.coercion import as_array, spec_of
-from poolkit.pool import unpool
+from poolkit.api.coercion import as_array, spec_of
+from poolkit.api.pool import unpool
+from poolkit.api.table import gather_pool
 from poolkit.spec.arguments import lengths
-from poolkit.table import gather_pool
 
 __all__ = ["connect", "maxpool", "maxpool_grad"]
 
@@ -29,7 +29,7 @@ def maxpool(x: Any, out2in: Any) -> tuple[Any, Any]:
     ([[5.0, 2.0]], [[1, 2]])
     """
     x = _matrix(x, "x", "maxpool")
-    lowest = spec_of(x, "x").element.lowest
+    lowest = spec_of(x, "x").dtype.lowest
     out, max_idx = gather_pool(x, out2in, reduce="max", axis=1, skipna=True, fill=lowest, return_indices=True)
     # Operators that every framework has. Minus infinity, and `lowest` itself, must not count as winners.
     return out.clip(lowest, None), (max_idx + 1) * (out > lowest) - 1

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.formulas.emitter import Emitter, Kind, Value
+from poolkit.formulas.emitter import Emitter, ScalarType, Value
 from poolkit.formulas.windows import source_position
 from poolkit.spec.axis import Axis, Edge
 
-AXIS_NUMBERS = ("size", "outputs", "window", "stride", "dilation", "before", "after")
+AXIS_ARGUMENTS = ("size", "outputs", "window", "stride", "dilation", "before", "after")
 
 
 @dataclass(frozen=True)
-class AxisForm:
-    """What is known of an axis when its kernel is generated. None stands for a run-time number."""
+class AxisSignature:
+    """What is known of an axis when its kernel is generated. None stands for a runtime argument."""
 
     window: int | None
     stride: int | None
@@ -27,7 +27,7 @@ class AxisForm:
     whole: bool
 
     @classmethod
-    def of(cls, axis: Axis, largest_known: int) -> AxisForm:
+    def of(cls, axis: Axis, largest_known: int) -> AxisSignature:
         """Steps up to `largest_known` become constants; sizes never do."""
         window, stride, dilation = (
             number if number <= largest_known else None
@@ -47,48 +47,50 @@ class AxisForm:
 
 
 class AxisValues:
-    """`number(name)` supplies each of AXIS_NUMBERS that the form leaves open, in the signed `kind`."""
+    """`number(name)` supplies each of AXIS_ARGUMENTS that the signature leaves open, in the signed `ty`."""
 
-    def __init__(self, k: Emitter, form: AxisForm, kind: Kind, number: Callable[[str], Value]) -> None:
+    def __init__(
+        self, k: Emitter, signature: AxisSignature, ty: ScalarType, number: Callable[[str], Value]
+    ) -> None:
         def value(name: str, known: int | None = None) -> Value:
-            return number(name) if known is None else k.constant(known, kind)
+            return number(name) if known is None else k.constant(known, ty)
 
         self.k = k
-        self.form = form
-        self.zero = k.constant(0, kind)
-        self.window = value("window", form.window)
-        self.stride = value("stride", form.stride)
-        self.dilation = value("dilation", form.dilation)
-        self.size = self.window if form.whole else value("size")
-        self.outputs = value("outputs", 1 if form.whole else None)
-        self.before = value("before", None if form.shifted else 0)
+        self.signature = signature
+        self.zero = k.constant(0, ty)
+        self.window = value("window", signature.window)
+        self.stride = value("stride", signature.stride)
+        self.dilation = value("dilation", signature.dilation)
+        self.size = self.window if signature.whole else value("size")
+        self.outputs = value("outputs", 1 if signature.whole else None)
+        self.before = value("before", None if signature.shifted else 0)
         self.after = value("after")
 
     def start(self, output: Value) -> Value:
-        if self.form.adaptive:
+        if self.signature.adaptive:
             return output * self.size // self.outputs
-        return self.zero if self.form.whole else output * self.stride - self.before
+        return self.zero if self.signature.whole else output * self.stride - self.before
 
     def length(self, output: Value) -> Value:
         """The taps in an output's window, present or not."""
-        if self.form.adaptive:
+        if self.signature.adaptive:
             return ((output + 1) * self.size - 1) // self.outputs + 1 - self.start(output)
         return self.window
 
     def bounds(self, counted: str = "valid") -> tuple[Value, Value]:
         """The positions [low, high) of taps that are "valid" (present) or "padded"."""
-        if counted == "valid" and self.form.edge == "omit":
+        if counted == "valid" and self.signature.edge == "omit":
             return self.zero, self.size
         return -self.before, self.size + self.after
 
     def taps(self, output: Value, counted: str = "valid") -> tuple[Value, Value]:
         """The range [first, last) of an output's taps that are "valid", "padded" or in the "window"."""
-        if counted == "window" or not self.form.clipped:
+        if counted == "window" or not self.signature.clipped:
             return self.zero, self.length(output)
         return taps_between(self.k, self.start(output), *self.bounds(counted), self.window, self.dilation)
 
     def count(self, output: Value, counted: str = "valid") -> Value:
-        if counted != "window" and self.form.clipped and self.form.dilation == 1:
+        if counted != "window" and self.signature.clipped and self.signature.dilation == 1:
             k, start, (low, high) = self.k, self.start(output), self.bounds(counted)
             return k.maximum(k.minimum(start + self.window, high) - k.maximum(start, low), 0)
         first, last = self.taps(output, counted)
@@ -96,16 +98,16 @@ class AxisValues:
 
     def source(self, position: Value) -> Value:
         """The element that a present tap at this position reads."""
-        if self.form.edge == "omit":
+        if self.signature.edge == "omit":
             return position
-        return source_position(self.k, self.form.edge, position, self.size)
+        return source_position(self.k, self.signature.edge, position, self.size)
 
     def covering(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The range of outputs whose span reaches into positions [first, last], both at least -before."""
         k = self.k
-        if self.form.whole:
+        if self.signature.whole:
             return self.zero, self.outputs
-        if self.form.adaptive:
+        if self.signature.adaptive:
             end = k.minimum(last + 1, self.size)  # a vector may overhang the row
             return first * self.outputs // self.size, (end * self.outputs - 1) // self.size + 1
         reach = first + self.before - (self.window - 1) * self.dilation
@@ -115,7 +117,7 @@ class AxisValues:
     def copies(self, first: Value, end: Value) -> tuple[Value, Callable[[Value], tuple[Value, Value]]]:
         """The padding that repeats elements [first, end), as runs of positions: one for each pass that the
         padding makes over the data. Gives their number, and a function from a run to its [low, high)."""
-        k, size, edge = self.k, self.size, self.form.edge
+        k, size, edge = self.k, self.size, self.signature.edge
         before, after, end = k.maximum(self.before, 0), k.maximum(self.after, 0), k.minimum(end, size)
         # A mirror turns on the end element, and does not repeat it.
         length = k.maximum(size - 1, 1) if edge == "mirror" else size
@@ -144,7 +146,7 @@ class AxisValues:
         return passes_before + passes_after, run
 
     def strides_in(self, distance: Value) -> Value:
-        if self.form.stride is None:
+        if self.signature.stride is None:
             return self.quotient(distance, self.stride)
         return _divide(distance, self.stride)
 
@@ -164,4 +166,4 @@ def taps_between(
 
 def _divide(a: Value, b: Value) -> Value:
     """Of values that are not negative, for which unsigned division is cheaper."""
-    return (a.to(a.kind.unsigned) // b.to(a.kind.unsigned)).to(a.kind)
+    return (a.to(a.type.unsigned) // b.to(a.type.unsigned)).to(a.type)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from poolkit.formulas.convert import exponent_bias, float_element
+from poolkit.formulas.convert import exponent_bias, float_dtype
 from poolkit.formulas.emitter import F32, F64, I32, Emitter, Operand, Value
 
 # ln 2 in two parts. The first is short enough for its product with any exponent to be exact.
@@ -51,13 +51,13 @@ def clamp(k: Emitter, x: Value, low: Operand, high: Operand) -> Value:
 
 
 def exp(k: Emitter, x: Value) -> Value:
-    twos, rest = _reduce(k, clamp(k, x, -_EXP_LIMIT[x.kind], _EXP_LIMIT[x.kind]))
+    twos, rest = _reduce(k, clamp(k, x, -_EXP_LIMIT[x.type], _EXP_LIMIT[x.type]))
     return _scale(k, _expm1_near_zero(k, rest) + 1, twos)
 
 
 def expm1(k: Emitter, x: Value) -> Value:
     """exp(x) - 1, accurate near 0."""
-    twos, rest = _reduce(k, clamp(k, x, -40, _EXP_LIMIT[x.kind]))
+    twos, rest = _reduce(k, clamp(k, x, -40, _EXP_LIMIT[x.type]))
     # 2**n * (e**rest - 1 + 1 - 2**-n), in which 2**-n stops mattering long before it underflows.
     shortfall = 1 - _power_of_two(-k.minimum(twos, 64))
     return _scale(k, _expm1_near_zero(k, rest) + shortfall, twos)
@@ -65,10 +65,10 @@ def expm1(k: Emitter, x: Value) -> Value:
 
 def log(k: Emitter, x: Value) -> Value:
     twos, log_fraction = _log_parts(k, x)
-    high, low = _LN2[x.kind]
+    high, low = _LN2[x.type]
     result = _fma(k, twos, high, _fma(k, twos, low, log_fraction))
     result = k.select(x < math.inf, result, x)
-    return k.select(x > 0, result, k.select(x.eq(0), k.constant(-math.inf, x.kind), math.nan))
+    return k.select(x > 0, result, k.select(x.eq(0), k.constant(-math.inf, x.type), math.nan))
 
 
 def log1p(k: Emitter, x: Value) -> Value:
@@ -89,9 +89,9 @@ def logistic(k: Emitter, x: Value) -> Value:
 
 def normal_cdf(k: Emitter, x: Value) -> Value:
     """(1 + erf(x / sqrt(2))) / 2, which keeps its relative accuracy far into the lower tail."""
-    size = clamp(k, abs(x), 0, _TAIL_LIMIT[x.kind])
+    size = clamp(k, abs(x), 0, _TAIL_LIMIT[x.type])
     shifted = size + _TAIL_CENTRE
-    ratio = _polynomial(k, (size - _TAIL_CENTRE) / shifted, _TAIL[x.kind]) / shifted
+    ratio = _polynomial(k, (size - _TAIL_CENTRE) / shifted, _TAIL[x.type]) / shifted
     # exp would magnify the rounding of x**2, so the square is taken as an exact part and a small one.
     head = _upper_half(size)
     twos, rest = _reduce(k, head * head * -0.5, (size - head) * (size + head) * -0.5)
@@ -111,13 +111,13 @@ def power(k: Emitter, x: Value, exponent: Value) -> Value:
     whole = k.call("rint", twos * head)
     fraction = _fma(k, twos, exponent - head, twos * head - whole)
     more, rest = _reduce(k, clamp(k, log_fraction * exponent, -4096, 4096), fraction * math.log(2))
-    limit = _EXP_LIMIT[x.kind] / math.log(2)
+    limit = _EXP_LIMIT[x.type] / math.log(2)
     total = whole + more
     result = _scale(k, _expm1_near_zero(k, rest) + 1, clamp(k, total, -limit, limit))
 
     saturated = size.eq(0) | size.eq(math.inf) | (abs((twos + log_fraction / math.log(2)) * exponent) > limit)
     grows = (size > 1) ^ (exponent < 0)
-    result = k.select(saturated, k.select(grows, k.constant(math.inf, x.kind), 0), result)
+    result = k.select(saturated, k.select(grows, k.constant(math.inf, x.type), 0), result)
     is_whole = k.call("rint", exponent).eq(exponent)
     is_odd = is_whole & (k.call("rint", exponent * 0.5) * 2).ne(exponent)
     result = k.select(is_odd, _with_sign_of(result, x), result)
@@ -128,47 +128,47 @@ def power(k: Emitter, x: Value, exponent: Value) -> Value:
 
 
 def _fma(k: Emitter, a: Value, b: Operand, c: Operand) -> Value:
-    return k.call("fma", *(v if isinstance(v, Value) else k.constant(v, a.kind) for v in (a, b, c)))
+    return k.call("fma", *(v if isinstance(v, Value) else k.constant(v, a.type) for v in (a, b, c)))
 
 
 def _polynomial(k: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule, with the constant term given first."""
-    total = k.constant(coefficients[-1], x.kind)
+    total = k.constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = _fma(k, total, x, coefficient)
     return total
 
 
 def _with_sign_of(size: Value, x: Value) -> Value:
-    bits = x.kind.unsigned
-    return (size.view(bits) | (x.view(bits) & (1 << (bits.bits - 1)))).view(x.kind)
+    bits = x.type.unsigned
+    return (size.view(bits) | (x.view(bits) & (1 << (bits.bits - 1)))).view(x.type)
 
 
 def _upper_half(x: Value) -> Value:
     """x cut to half its precision, so that the product of two such numbers is exact."""
-    dropped = float_element(x.kind).mantissa // 2 + 1
-    return (x.view(x.kind.signed) & -(1 << dropped)).view(x.kind)
+    dropped = float_dtype(x.type).mantissa // 2 + 1
+    return (x.view(x.type.signed) & -(1 << dropped)).view(x.type)
 
 
 def _reduce(k: Emitter, x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     """A whole n and a rest within ln(2) / 2 of 0, such that x + correction = n * ln(2) + rest."""
-    high, low = _LN2[x.kind]
+    high, low = _LN2[x.type]
     twos = k.call("rint", (x if correction is None else x + correction) * (1 / math.log(2)))
     rest = _fma(k, twos, -high, x)
     return twos, _fma(k, twos, -low, rest if correction is None else rest + correction)
 
 
 def _expm1_near_zero(k: Emitter, x: Value) -> Value:
-    coefficients = [1 / math.factorial(n) for n in range(2, _EXP_TERMS[x.kind] + 1)]
+    coefficients = [1 / math.factorial(n) for n in range(2, _EXP_TERMS[x.type] + 1)]
     return _fma(k, x * x, _polynomial(k, x, coefficients), x)
 
 
 def _power_of_two(n: Value) -> Value:
     """2 ** n, for n rounded to a whole number in the normal range."""
-    element = float_element(n.kind)
+    dtype = float_dtype(n.type)
     # The addition leaves the biased exponent in the lowest bits, with no conversion to an integer.
-    biased = n + (2.0**element.mantissa + exponent_bias(element))
-    return (biased.view(n.kind.unsigned) << element.mantissa).view(n.kind)
+    biased = n + (2.0**dtype.mantissa + exponent_bias(dtype))
+    return (biased.view(n.type.unsigned) << dtype.mantissa).view(n.type)
 
 
 def _scale(k: Emitter, x: Value, twos: Value) -> Value:
@@ -179,15 +179,15 @@ def _scale(k: Emitter, x: Value, twos: Value) -> Value:
 
 def _log_parts(k: Emitter, x: Value) -> tuple[Value, Value]:
     """A whole n and log(m), where a finite positive x is m * 2**n with m in [sqrt(1/2), sqrt(2))."""
-    element, bits = float_element(x.kind), x.kind.signed
-    is_subnormal = x < 2.0 ** (1 - exponent_bias(element))
-    x = k.select(is_subnormal, x * 2.0**element.bits, x)
-    lowest = k.constant(math.sqrt(0.5), x.kind).view(bits)
+    dtype, bits = float_dtype(x.type), x.type.signed
+    is_subnormal = x < 2.0 ** (1 - exponent_bias(dtype))
+    x = k.select(is_subnormal, x * 2.0**dtype.bits, x)
+    lowest = k.constant(math.sqrt(0.5), x.type).view(bits)
     offset = x.view(bits) - lowest
-    twos = (offset >> element.mantissa).to(I32).to(x.kind)
-    f = ((offset & ((1 << element.mantissa) - 1)) + lowest).view(x.kind) - 1
+    twos = (offset >> dtype.mantissa).to(I32).to(x.type)
+    f = ((offset & ((1 << dtype.mantissa) - 1)) + lowest).view(x.type) - 1
     # log(1 + f) = 2 * atanh(s) = f - s * (f - 2 * s**2 / 3 - 2 * s**4 / 5 - ...), whose first term is exact.
     s = f / (f + 2)
     square = s * s
-    series = _polynomial(k, square, [2 / (2 * n + 3) for n in range(_ATANH_TERMS[x.kind])])
-    return k.select(is_subnormal, twos - element.bits, twos), _fma(k, s, _fma(k, square, series, -f), f)
+    series = _polynomial(k, square, [2 / (2 * n + 3) for n in range(_ATANH_TERMS[x.type])])
+    return k.select(is_subnormal, twos - dtype.bits, twos), _fma(k, s, _fma(k, square, series, -f), f)

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 
 
 @dataclass(frozen=True, repr=False)
-class Kind:
+class ScalarType:
     """A type in registers: float, signed, unsigned, or the truth value that a comparison gives."""
 
     letter: Literal["f", "i", "u", "b"]
@@ -32,40 +32,40 @@ class Kind:
         return self.bits // 8
 
     @property
-    def signed(self) -> Kind:
-        return Kind("i", self.bits)
+    def signed(self) -> ScalarType:
+        return ScalarType("i", self.bits)
 
     @property
-    def unsigned(self) -> Kind:
-        return Kind("u", self.bits)
+    def unsigned(self) -> ScalarType:
+        return ScalarType("u", self.bits)
 
 
-F32, F64 = Kind("f", 32), Kind("f", 64)
-I8, I16, I32, I64 = (Kind("i", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (Kind("u", bits) for bits in (8, 16, 32, 64))
-TRUTH = Kind("b", 1)
+F32, F64 = ScalarType("f", 32), ScalarType("f", 64)
+I8, I16, I32, I64 = (ScalarType("i", bits) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (ScalarType("u", bits) for bits in (8, 16, 32, 64))
+TRUTH = ScalarType("b", 1)
 
 
-def storage(element: Element) -> Kind:
+def storage(dtype: DType) -> ScalarType:
     """How an element is loaded and stored. Narrow floats are their raw bits, and bool is a byte."""
-    if element.is_float and not element.is_narrow_float:
-        return Kind("f", element.bits)
-    return Kind("i" if element.family == "signed" else "u", element.bits)
+    if dtype.is_float and not dtype.is_narrow_float:
+        return ScalarType("f", dtype.bits)
+    return ScalarType("i" if dtype.family == "signed" else "u", dtype.bits)
 
 
 class Value:
-    """The result of emitted code. Operators emit more; both sides have one kind, or one is a Python number.
+    """The result of emitted code. Operators emit more; both sides have one type, or one is a Python number.
 
     Integers wrap at their own width. `//` and `%` round toward zero, as in C. `>>` keeps the sign of a
-    signed kind; shift counts must be below the width. A comparison with NaN is false, except `ne`.
+    signed type; shift counts must be below the width. A comparison with NaN is false, except `ne`.
     `==` is left to Python: use `eq` and `ne`.
     """
 
-    __slots__ = ("k", "kind", "lanes", "text")
+    __slots__ = ("k", "lanes", "text", "type")
 
-    def __init__(self, k: Emitter, kind: Kind, text: str, lanes: int = 1) -> None:
+    def __init__(self, k: Emitter, ty: ScalarType, text: str, lanes: int = 1) -> None:
         self.k = k
-        self.kind = kind
+        self.type = ty
         self.text = text
         self.lanes = lanes  # a value with one lane combines with any other, as if repeated
 
@@ -74,9 +74,9 @@ class Value:
 
     def _like(self, other: Operand) -> Value:
         if not isinstance(other, Value):
-            return self.k.constant(other, self.kind)
-        if other.kind != self.kind:
-            raise TypeError(f"cannot combine {self.kind} with {other.kind}")
+            return self.k.constant(other, self.type)
+        if other.type != self.type:
+            raise TypeError(f"cannot combine {self.type} with {other.type}")
         return other
 
     def __add__(self, other: Operand) -> Value:
@@ -119,10 +119,10 @@ class Value:
     __floordiv__, __rfloordiv__ = __truediv__, __rtruediv__
 
     def __neg__(self) -> Value:
-        return self.k.call("neg", self) if self.kind.is_float else 0 - self
+        return self.k.call("neg", self) if self.type.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ ((1 << self.kind.bits) - 1)
+        return self ^ ((1 << self.type.bits) - 1)
 
     def __abs__(self) -> Value:
         return self.k.call("abs", self)
@@ -148,13 +148,13 @@ class Value:
     def is_nan(self) -> Value:
         return self.ne(self)
 
-    def to(self, kind: Kind) -> Value:
+    def to(self, ty: ScalarType) -> Value:
         """Convert as C does. A float must lie in an integer's range, and is cut toward zero."""
-        return self if kind == self.kind else self.k.cast(self, kind)
+        return self if ty == self.type else self.k.cast(self, ty)
 
-    def view(self, kind: Kind) -> Value:
-        """The same bits as another kind of the same width."""
-        return self if kind == self.kind else self.k.bitcast(self, kind)
+    def view(self, ty: ScalarType) -> Value:
+        """The same bits as another type of the same width."""
+        return self if ty == self.type else self.k.bitcast(self, ty)
 
 
 Operand = Value | float
@@ -164,8 +164,8 @@ class Emitter(ABC):
     """Straight-line arithmetic. Floats follow IEEE 754: nothing is reordered or fused unless asked."""
 
     @abstractmethod
-    def constant(self, number: float, kind: Kind) -> Value:
-        """An integer is taken modulo the kind's range; a float is rounded to the kind."""
+    def constant(self, number: float, ty: ScalarType) -> Value:
+        """An integer is taken modulo the type's range; a float is rounded to the type."""
 
     @abstractmethod
     def binary(self, operator: str, a: Value, b: Value) -> Value:
@@ -180,11 +180,11 @@ class Emitter(ABC):
         """`select`, on values."""
 
     @abstractmethod
-    def cast(self, value: Value, kind: Kind) -> Value:
+    def cast(self, value: Value, ty: ScalarType) -> Value:
         """See `Value.to`. A truth value becomes 0 or 1; nothing becomes a truth value."""
 
     @abstractmethod
-    def bitcast(self, value: Value, kind: Kind) -> Value:
+    def bitcast(self, value: Value, ty: ScalarType) -> Value:
         """See `Value.view`."""
 
     @abstractmethod
@@ -208,8 +208,8 @@ class Emitter(ABC):
 
     def minimum(self, a: Value, b: Operand) -> Value:
         """For floats `a if a < b else b`, so a NaN on either side gives `b`."""
-        return self.select(a < b, a, b) if a.kind.is_float else self.call("min", a, a._like(b))
+        return self.select(a < b, a, b) if a.type.is_float else self.call("min", a, a._like(b))
 
     def maximum(self, a: Value, b: Operand) -> Value:
         """For floats `a if a > b else b`, so a NaN on either side gives `b`."""
-        return self.select(a > b, a, b) if a.kind.is_float else self.call("max", a, a._like(b))
+        return self.select(a > b, a, b) if a.type.is_float else self.call("max", a, a._like(b))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, Value
 from poolkit.formulas.reductions import State
-from poolkit.spec.elements import FLOAT64, Element
+from poolkit.spec.dtypes import FLOAT64, DType
 
 
 def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:
@@ -14,7 +14,7 @@ def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:
     return negative, k.select(negative, -low, low), k.select(negative, ~high + low.eq(0).to(I64), high)
 
 
-def long_to_float(k: Emitter, total: State, divisor: Value | None, result: Element) -> Value:
+def long_to_float(k: Emitter, total: State, divisor: Value | None, result: DType) -> Value:
     """total / divisor (a positive I64) as an F64 that `narrow` turns into the nearest `result`.
 
     For a narrower result it is rounded to odd (Boldo and Melquiond), which a second rounding cannot spoil.
@@ -36,7 +36,7 @@ def long_to_float(k: Emitter, total: State, divisor: Value | None, result: Eleme
     return k.select(negative, -magnitude, magnitude)
 
 
-def long_to_integer(k: Emitter, total: State, divisor: Value | None, result: Element) -> Value:
+def long_to_integer(k: Emitter, total: State, divisor: Value | None, result: DType) -> Value:
     """total / divisor (a positive I64), rounded half to even and saturated, as `result` is stored."""
     negative, magnitude, high = _sign_and_magnitude(k, total)
     overflows = high.ne(0)

@@ -14,7 +14,7 @@ def apply_post(
 ) -> Value:
     """One step on the running value `x`, a float32 or float64.
 
-    Constants and operands have the kind of `x`, except that select's `keep` may have any.
+    Constants and operands have the type of `x`, except that select's `keep` may have any.
     The one operand of accumulate is what the result held before.
     """
     return _FORMULAS[name](k, x, *constants, *operands)
@@ -27,7 +27,7 @@ def _gated(k: Emitter, x: Value, gate: Value) -> Value:
 
 def _relu(k: Emitter, x: Value, slope: Value) -> Value:
     # Not `_gated`, which for a gate that all lanes share compiles to a branch.
-    lowest = k.select(slope.eq(0), k.constant(0, x.kind), -math.inf)
+    lowest = k.select(slope.eq(0), k.constant(0, x.type), -math.inf)
     return k.select(x < 0, k.maximum(x, lowest) * slope, x)
 
 
@@ -54,11 +54,11 @@ def _hardsigmoid(k: Emitter, x: Value, a: Value, b: Value) -> Value:
 
 
 def _select(k: Emitter, x: Value, y: Value, keep: Value) -> Value:
-    return k.select(keep if keep.kind == TRUTH else keep.ne(0), x, y)
+    return k.select(keep if keep.type == TRUTH else keep.ne(0), x, y)
 
 
 def _indicator(relation: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    return lambda k, x, y: k.select(relation(x, y), k.constant(1, x.kind), 0)
+    return lambda k, x, y: k.select(relation(x, y), k.constant(1, x.type), 0)
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {

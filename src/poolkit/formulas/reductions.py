@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 from poolkit.formulas import elementary
 from poolkit.formulas.convert import widen
-from poolkit.formulas.emitter import F64, I64, U64, Emitter, Kind, Value, storage
-from poolkit.spec.elements import Element
+from poolkit.formulas.emitter import F64, I64, U64, Emitter, ScalarType, Value, storage
+from poolkit.spec.dtypes import DType
 
 State = tuple[Value, ...]
 
@@ -48,23 +48,23 @@ def select_state(k: Emitter, condition: Value, a: State, b: State) -> State:
     return tuple(k.choose(condition, x, y) for x, y in zip(a, b, strict=True))
 
 
-def stored_extreme(k: Emitter, element: Element, *, high: bool) -> Value:
+def stored_extreme(k: Emitter, dtype: DType, *, high: bool) -> Value:
     """The far end of a type, as it is stored."""
-    if not element.is_narrow_float:
-        return k.constant(element.extreme(high=high), storage(element))
-    return k.constant(extreme_magnitude(element) | (not high) << (element.bits - 1), storage(element))
+    if not dtype.is_narrow_float:
+        return k.constant(dtype.extreme(high=high), storage(dtype))
+    return k.constant(extreme_magnitude(dtype) | (not high) << (dtype.bits - 1), storage(dtype))
 
 
-def extreme_magnitude(element: Element) -> int:
+def extreme_magnitude(dtype: DType) -> int:
     """The bits of a float's infinity or, if it has none, its largest value. All above them are NaN."""
-    ones = (1 << (element.bits - 1)) - 1
-    return ones >> element.mantissa << element.mantissa if element.has_infinity else ones - 1
+    ones = (1 << (dtype.bits - 1)) - 1
+    return ones >> dtype.mantissa << dtype.mantissa if dtype.has_infinity else ones - 1
 
 
-def is_nan(stored: Value, element: Element) -> Value:
-    if not element.is_narrow_float:
+def is_nan(stored: Value, dtype: DType) -> Value:
+    if not dtype.is_narrow_float:
         return stored.is_nan()
-    return (stored & ((1 << (element.bits - 1)) - 1)).view(stored.kind.signed) > extreme_magnitude(element)
+    return (stored & ((1 << (dtype.bits - 1)) - 1)).view(stored.type.signed) > extreme_magnitude(dtype)
 
 
 @dataclass(frozen=True)
@@ -72,34 +72,34 @@ class Extremum(Reduction):
     """The maximum or minimum, bit for bit: the first of equals (zeros of either sign too), the last NaN.
 
     The state is the winner as it is stored; for a narrow float then an integer key that orders it, so that
-    it stays in narrow lanes; and last, if `position` gives it a signed kind, the winner's position, or -1.
+    it stays in narrow lanes; and last, if `position` gives it a signed type, the winner's position, or -1.
     """
 
-    element: Element
+    dtype: DType
     largest: bool
-    position: Kind | None = None
+    position: ScalarType | None = None
     # False is cheaper, but where no element beats the start value it leaves a position that is too low.
     # The caller then takes the maximum of the position and that of the window's first element.
     gaps: bool = True
 
     @property
     def commutes(self) -> bool:
-        return self.position is None and not self.element.is_float
+        return self.position is None and not self.dtype.is_float
 
     def start(self, k: Emitter) -> State:
-        state: State = (stored_extreme(k, self.element, high=not self.largest),)
-        if self.element.is_narrow_float:
-            state += (k.constant(-1 << (self.element.bits - 1), state[0].kind.signed),)
+        state: State = (stored_extreme(k, self.dtype, high=not self.largest),)
+        if self.dtype.is_narrow_float:
+            state += (k.constant(-1 << (self.dtype.bits - 1), state[0].type.signed),)
         return (*state, k.constant(-1, self.position)) if self.position else state
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
         state: State = (stored,)
-        if self.element.is_narrow_float:
-            bits = stored.view(stored.kind.signed)
-            top = (1 << (self.element.bits - 1)) - 1
+        if self.dtype.is_narrow_float:
+            bits = stored.view(stored.type.signed)
+            top = (1 << (self.dtype.bits - 1)) - 1
             magnitude = bits & top
             key = k.select(bits < 0 if self.largest else bits >= 0, -magnitude, magnitude)
-            state += (k.select(is_nan(stored, self.element), top, key),)
+            state += (k.select(is_nan(stored, self.dtype), top, key),)
         if self.position is None:
             return state
         assert position is not None
@@ -114,17 +114,17 @@ class Extremum(Reduction):
         return a > b if self.largest else a < b
 
     def _displaces(self, k: Emitter, earlier: State, later: State) -> Value:
-        if self.element.is_narrow_float:
-            return later[1] > k.minimum(earlier[1], (1 << (self.element.bits - 1)) - 2)
+        if self.dtype.is_narrow_float:
+            return later[1] > k.minimum(earlier[1], (1 << (self.dtype.bits - 1)) - 2)
         beats = self._beats(later[0], earlier[0])
-        return beats | later[0].is_nan() if self.element.is_float else beats
+        return beats | later[0].is_nan() if self.dtype.is_float else beats
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         if len(earlier) == 1:
             best = (k.maximum if self.largest else k.minimum)(later[0], earlier[0])
-            return (k.select(later[0].is_nan(), later[0], best) if self.element.is_float else best,)
+            return (k.select(later[0].is_nan(), later[0], best) if self.dtype.is_float else best,)
         takes = self._displaces(k, earlier, later)
-        if self.position and self.gaps and not self.element.is_narrow_float:
+        if self.position and self.gaps and not self.dtype.is_narrow_float:
             takes |= earlier[-1] < 0
         return select_state(k, takes, later, earlier)
 
@@ -139,17 +139,17 @@ class Extremum(Reduction):
 
 @dataclass(frozen=True)
 class Total(Reduction):
-    """The sum of the elements, or of a power of their magnitudes, in `kind`."""
+    """The sum of the elements, or of a power of their magnitudes, in `ty`."""
 
-    element: Element
-    kind: Kind
+    dtype: DType
+    type: ScalarType
     power: int | None = None
 
     def start(self, k: Emitter) -> State:
-        return (k.constant(0, self.kind),)
+        return (k.constant(0, self.type),)
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        x = widen(k, stored, self.element, self.kind)
+        x = widen(k, stored, self.dtype, self.type)
         if self.power is None:
             return (x,)
         return (functools.reduce(operator.mul, [abs(x)] * self.power),)
@@ -162,15 +162,15 @@ class Total(Reduction):
 class LongTotal(Reduction):
     """An exact integer sum in 128 bits: the low word, then the high word."""
 
-    element: Element
+    dtype: DType
 
     def start(self, k: Emitter) -> State:
         return k.constant(0, U64), k.constant(0, I64)
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        if self.element.family == "signed":
+        if self.dtype.family == "signed":
             return stored.to(I64).view(U64), stored.to(I64) >> 63
-        return widen(k, stored, self.element, U64), k.constant(0, I64)
+        return widen(k, stored, self.dtype, U64), k.constant(0, I64)
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         low = earlier[0] + later[0]
@@ -181,14 +181,14 @@ class LongTotal(Reduction):
 class Norm(Reduction):
     """The largest magnitude, and the sum of powers relative to it, which cannot overflow."""
 
-    element: Element
+    dtype: DType
     exponent: float | Value = field(compare=False)  # 2 and infinity are known early; any other is an F64
 
     def start(self, k: Emitter) -> State:
         return k.constant(0, F64), k.constant(0, F64)
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        return abs(widen(k, stored, self.element, F64)), k.constant(1, F64)
+        return abs(widen(k, stored, self.dtype, F64)), k.constant(1, F64)
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         grows = (later[0] > earlier[0]) | later[0].is_nan()
@@ -223,17 +223,17 @@ class Counted(Reduction):
     """Another reduction, with the number of elements as one more part at the front."""
 
     inner: Reduction
-    kind: Kind
+    type: ScalarType
 
     @property
     def commutes(self) -> bool:
         return self.inner.commutes
 
     def start(self, k: Emitter) -> State:
-        return (k.constant(0, self.kind), *self.inner.start(k))
+        return (k.constant(0, self.type), *self.inner.start(k))
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        return (k.constant(1, self.kind), *self.inner.lift(k, stored, position))
+        return (k.constant(1, self.type), *self.inner.lift(k, stored, position))
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         return (earlier[0] + later[0], *self.inner.merge(k, earlier[1:], later[1:]))

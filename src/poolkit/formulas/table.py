@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolkit.formulas.convert import convert, narrow, widen
-from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, Kind, Value, storage
+from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, ScalarType, Value, storage
 from poolkit.formulas.integers import long_to_float, long_to_integer
 from poolkit.formulas.reductions import Extremum, LongTotal, State, Total, is_nan
 from poolkit.formulas.windows import both
-from poolkit.spec.elements import INT32, INT64, Element
-from poolkit.spec.links import Ids
-from poolkit.spec.table import Dot, Fold, Reduce, Share
+from poolkit.spec.dtypes import INT32, INT64, DType
+from poolkit.spec.index_map import Ids
+from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor, Reduce
 
-Numbers = Mapping[str, Value]  # one for each entry of `number_kinds`
+Arguments = Mapping[str, Value]  # one for each entry of `argument_types`
 Reader = Callable[[str], Value]  # loads the named operand at the current link and columns, as it is stored
 
 
 def named_row(k: Emitter, end: Ids, stored: Value, rows: Value) -> tuple[Value, Value]:
     """The I64 row that an id stands for, and whether it lies inside the table."""
     row = stored.to(I64)
-    if end.invalid == "wrap" and stored.kind.is_signed:
+    if end.invalid == "wrap" and stored.type.is_signed:
         row = k.select(row < 0, row + rows, row)
     return row, row.view(U64) < rows.view(U64)
 
@@ -38,57 +38,59 @@ class Link(NamedTuple):
 class Terms:
     """What folds and inner products have in common: factors and shares, free of sizes and constants."""
 
-    source: Element
-    result: Element
-    arithmetic: Element
-    weights: Element | None
+    source: DType
+    result: DType
+    arithmetic: DType
+    weights: DType | None
     has_scale: bool
-    shares: tuple[Share, ...]
+    factors: tuple[MaskOrDivisor, ...]
 
     @property
-    def kind(self) -> Kind:
+    def type(self) -> ScalarType:
         return storage(self.arithmetic)
 
     @property
-    def number_kinds(self) -> dict[str, Kind]:
-        return {"scale": self.kind} if self.has_scale else {}
+    def argument_types(self) -> dict[str, ScalarType]:
+        return {"scale": self.type} if self.has_scale else {}
 
-    def numbers(self, problem: Fold | Dot) -> dict[str, float]:
-        """The run-time numbers, by the names in `number_kinds`."""
-        return {name: getattr(problem, name) for name in self.number_kinds}
+    def arguments(self, problem: GatherScatter | Dot) -> dict[str, float]:
+        """The runtime arguments, by the names in `argument_types`."""
+        return {name: getattr(problem, name) for name in self.argument_types}
 
-    def factor(self, k: Emitter, numbers: Numbers, read: Reader) -> Value | None:
-        """What multiplies a whole link, or None for 1. `read` gives its weight and any per-row share."""
-        factor = numbers["scale"] if self.has_scale else None
+    def factor(self, k: Emitter, arguments: Arguments, read: Reader) -> Value | None:
+        """What multiplies a whole link, or None for 1. `read` gives its weight and any per-row mask or
+        divisor.
+        """
+        factor = arguments["scale"] if self.has_scale else None
         if self.weights is not None:
-            weight = widen(k, read("weights"), self.weights, self.kind)
+            weight = widen(k, read("weights"), self.weights, self.type)
             factor = weight if factor is None else factor * weight
-        for share in self.shares:
-            if share.per_row:
-                count = read(share.name).to(self.kind)
+        for each in self.factors:
+            if each.per_row:
+                count = read(each.name).to(self.type)
                 factor = (1 if factor is None else factor) / count
-                if share.is_total_weight:
+                if each.is_total_weight:
                     factor = k.select(count.eq(0), 0, factor)
         return factor
 
     def _x(self, k: Emitter, stored: Value, read: Reader) -> Value:
-        x = widen(k, stored, self.source, self.kind)
-        for share in self.shares:
-            if share.name == "means":
-                x = x - widen(k, read("means"), share.element, self.kind)
+        x = widen(k, stored, self.source, self.type)
+        for each in self.factors:
+            if each.name == "means":
+                x = x - widen(k, read("means"), each.dtype, self.type)
         return x
 
     def _shared(self, k: Emitter, term: Value, read: Reader, number: Value) -> Value:
         present = None
-        for share in self.shares:
-            if share.name == "numbers":
-                present = both(present, ~is_nan(read("numbers"), share.element))
-            elif share.name in ("winners", "kept"):
-                winner = read(share.name)
-                present = both(present, winner.eq(number.to(winner.kind) if share.name == "winners" else -1))
-            elif share.name == "counts" and not share.per_row:
-                term = term / read("counts").to(self.kind)
-            if share.is_total_weight:
+        for each in self.factors:
+            if each.name == "not_nan":
+                present = both(present, ~is_nan(read("not_nan"), each.dtype))
+            elif each.name in ("winners", "kept"):
+                winner = read(each.name)
+                present = both(present, winner.eq(number.to(winner.type) if each.name == "winners" else -1))
+            elif each.name == "counts" and not each.per_row:
+                term = term / read("counts").to(self.type)
+            if each.is_total_weight:
                 present = both(present, ~read("counts").eq(0))
         return term if present is None else k.select(present, term, 0)
 
@@ -97,54 +99,64 @@ class Terms:
 class Product(Terms):
     """The arithmetic of a Dot. A link gives its `factor` times the sum of `term` over the columns."""
 
-    target: Element
+    target: DType
 
     @classmethod
     def of(cls, dot: Dot) -> Product:
-        return cls(dot.source, dot.result, dot.arithmetic, None, dot.scale != 1, dot.shares, dot.target)
+        return cls(dot.source, dot.result, dot.arithmetic, None, dot.scale != 1, dot.factors, dot.target)
 
     def term(self, k: Emitter, read: Reader, number: Value) -> Value:
-        product = self._x(k, read("x"), read) * widen(k, read("y"), self.target, self.kind)
+        product = self._x(k, read("x"), read) * widen(k, read("y"), self.target, self.type)
         return self._shared(k, product, read, number)
 
 
 @dataclass(frozen=True)
-class Folding(Terms):
-    """The arithmetic of a Fold, as a monoid: links may be grouped in any way that keeps their order.
+class TableSignature(Terms):
+    """The arithmetic of a GatherScatter, as a monoid: links may be grouped in any way that keeps their order.
 
     A state is the running value, then any of these: the winner's link number, its source row, and the
     count of terms that were not NaN or the sum of their weights. The kernel counts a row's links itself.
     """
 
     op: Reduce
-    compared: Element
+    compared: DType
     accumulates: bool
     skipna: bool
     counts_weights: bool
     is_long: bool  # an integer sum that needs 128 bits
-    number: Kind  # holds any link's number, and any count of links
-    winners: Kind | None
-    indices: Kind | None
-    counts: Kind | None
+    number: ScalarType  # holds any link's number, and any count of links
+    winners: ScalarType | None
+    indices: ScalarType | None
+    counts: ScalarType | None
 
     @classmethod
-    def of(cls, fold: Fold) -> Folding:
-        number = storage(fold.number_element)
-        source_rows = max(fold.links.count, *fold.links.row_shape("source"), 0)
-        is_long = not fold.arithmetic.is_float and (
-            fold.is_scaled
-            or INT64.size in (fold.source.size, fold.number_element.size, fold.result.size * fold.accumulates)
-            or (fold.op == "mean" and not fold.result.is_float)
+    def of(cls, problem: GatherScatter) -> TableSignature:
+        number = storage(problem.number_dtype)
+        source_rows = max(problem.index_map.count, *problem.index_map.row_shape("source"), 0)
+        is_long = not problem.arithmetic.is_float and (
+            problem.is_scaled
+            or INT64.size
+            in (problem.source.size, problem.number_dtype.size, problem.result.size * problem.accumulates)
+            or (problem.op == "mean" and not problem.result.is_float)
         )
-        counts_weights = fold.divisor == "weights"
+        counts_weights = problem.divisor == "weights"
         return cls(
-            *(fold.source, fold.result, fold.arithmetic, fold.weights, fold.scale != 1, fold.shares),
-            *(fold.op, fold.compared, fold.accumulates, fold.skipna, counts_weights),
+            *(
+                problem.source,
+                problem.result,
+                problem.arithmetic,
+                problem.weights,
+                problem.scale != 1,
+                problem.factors,
+            ),
+            *(problem.op, problem.compared, problem.accumulates, problem.skipna, counts_weights),
             is_long=is_long,
             number=number,
-            winners=number if fold.winners else None,
-            indices=(I32 if source_rows <= INT32.highest else I64) if fold.indices else None,
-            counts=storage(fold.count_element) if fold.counts or fold.skipna or counts_weights else None,
+            winners=number if problem.winners else None,
+            indices=(I32 if source_rows <= INT32.highest else I64) if problem.indices else None,
+            counts=storage(problem.count_dtype)
+            if problem.counts or problem.skipna or counts_weights
+            else None,
         )
 
     @property
@@ -157,17 +169,17 @@ class Folding(Terms):
         return not self.selects and self.arithmetic.is_float
 
     @property
-    def number_kinds(self) -> dict[str, Kind]:
+    def argument_types(self) -> dict[str, ScalarType]:
         fill = {} if self.accumulates else {"fill": F64 if self.result.is_float else storage(self.result)}
-        return super().number_kinds | fill
+        return super().argument_types | fill
 
     @property
     def _carries_count(self) -> bool:
         return self.skipna or self.counts_weights
 
     @property
-    def _positions(self) -> list[Kind]:
-        return [kind for kind in (self.winners, self.indices) if kind]
+    def _positions(self) -> list[ScalarType]:
+        return [ty for ty in (self.winners, self.indices) if ty]
 
     @property
     def _extremum(self) -> Extremum:
@@ -176,8 +188,8 @@ class Folding(Terms):
             self.compared, self.op == "max", next(iter(self._positions), None), not self.accumulates
         )
 
-    def _total(self, element: Element) -> Total | LongTotal:
-        return LongTotal(element) if self.is_long else Total(element, self.kind)
+    def _total(self, dtype: DType) -> Total | LongTotal:
+        return LongTotal(dtype) if self.is_long else Total(dtype, self.type)
 
     def _selection(self, k: Emitter, stored: Value, positions: list[Value]) -> State:
         if self.op == "set":
@@ -185,7 +197,7 @@ class Folding(Terms):
         return (*self._extremum.lift(k, stored, *positions[:1]), *positions[1:])
 
     def _no_positions(self, k: Emitter) -> list[Value]:
-        return [k.constant(-1, kind) for kind in self._positions]
+        return [k.constant(-1, ty) for ty in self._positions]
 
     def start(self, k: Emitter) -> State:
         """The state of no links."""
@@ -194,7 +206,7 @@ class Folding(Terms):
         elif self.selects:
             state = (*self._extremum.start(k), *self._no_positions(k)[1:])
         elif self.accumulates and self.rounds:
-            state = (k.constant(-0.0, self.kind),)  # adding +0.0 would change a row of -0.0
+            state = (k.constant(-0.0, self.type),)  # adding +0.0 would change a row of -0.0
         else:
             state = self._total(self.source).start(k)
         return (*state, k.constant(0, self.counts)) if self._carries_count and self.counts else state
@@ -211,12 +223,12 @@ class Folding(Terms):
         if self.selects:
             stored = x
             if link.factor is not None:
-                stored = narrow(k, widen(k, x, self.source, self.kind) * link.factor, self.compared)
+                stored = narrow(k, widen(k, x, self.source, self.type) * link.factor, self.compared)
             elif self.source != self.compared:
                 stored = convert(k, x, self.source, self.compared)
             named = ((link.number, self.winners), (link.source, self.indices))
-            state = self._selection(k, stored, [position.to(kind) for position, kind in named if kind])
-        elif link.factor is None and not self.shares:
+            state = self._selection(k, stored, [position.to(ty) for position, ty in named if ty])
+        elif link.factor is None and not self.factors:
             state = self._total(self.source).lift(k, x)
         else:
             term = self._x(k, x, read)
@@ -249,13 +261,13 @@ class Folding(Terms):
         """`merge` for a float sum, and a fresh state that holds what it rounded away (Kahan)."""
         merged, fresh = self.merge(k, earlier, later), list(self.start(k))
         for part, total in enumerate(merged):
-            if total.kind.is_float:
+            if total.type.is_float:
                 lost = (earlier[part] - total) + later[part]
                 fresh[part] = k.select((abs(lost) > 0) & (abs(lost) < math.inf), lost, fresh[part])
         return merged, tuple(fresh)
 
-    def finish(self, k: Emitter, numbers: Numbers, state: State, links: Value) -> dict[str, Value]:
-        """The values to store, by output name, for a row of `links` (an I64) links.
+    def finish(self, k: Emitter, arguments: Arguments, state: State, links: Value) -> dict[str, Value]:
+        """The values to store, by output name, for a row of `index_map` (an I64) links.
 
         Some of the names may not be outputs. A row that accumulates and has no links is best left alone.
         """
@@ -264,7 +276,7 @@ class Folding(Terms):
             count, state = state[-1], state[:-1]
         out = self._stored(k, state, count)
         if not self.accumulates:
-            fill = narrow(k, numbers["fill"], self.result) if self.result.is_float else numbers["fill"]
+            fill = narrow(k, arguments["fill"], self.result) if self.result.is_float else arguments["fill"]
             # Weights that cancel leave a mean without a value, but not a sum.
             out = k.select((links if self.counts_weights and self.op == "sum" else count).eq(0), fill, out)
         outputs = {"out": out}
@@ -289,6 +301,6 @@ class Folding(Terms):
             return narrow(k, long_to_float(k, state, whole, self.result), self.result)
         total = state[0]
         if divisor is not None:
-            total = total if total.kind.is_float else total.to(F64)
-            total = total / divisor.to(total.kind)
+            total = total if total.type.is_float else total.to(F64)
+            total = total / divisor.to(total.type)
         return narrow(k, total, self.result)

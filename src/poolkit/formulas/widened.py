@@ -15,10 +15,10 @@ class WidenedExtremum(Extremum):
 
     def start(self, k: Emitter) -> State:
         position = k.constant(-1, self.position) if self.position else None
-        return self.lift(k, stored_extreme(k, self.element, high=not self.largest), position)
+        return self.lift(k, stored_extreme(k, self.dtype, high=not self.largest), position)
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        state = stored, widen(k, stored, self.element, F32)
+        state = stored, widen(k, stored, self.dtype, F32)
         return (*state, position) if self.position and position is not None else state
 
     def _displaces(self, k: Emitter, earlier: State, later: State) -> Value:

@@ -9,9 +9,9 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from poolkit.critical import import_module
 from poolkit.frameworks import host
 from poolkit.spec.problem import Order, Problem
+from poolkit.system.critical import import_module
 
 
 class Framework(Protocol):

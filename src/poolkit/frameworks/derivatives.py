@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from poolkit.backends.base import plan_cache, remember
-from poolkit.spec.elements import element_of
+from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.problem import Problem, Step
 
 Answer = TypeVar("Answer")
@@ -36,4 +36,4 @@ def recording(problem: Problem, *names: str) -> Problem:
 def derivative(problem: Problem, kind: Literal["gradient", "tangent"], name: str, seed: Any) -> Step | None:
     """For one operand and a seed of some type: None if it is zero, and TypeError if there is no rule."""
     problem.recording([name])
-    return getattr(problem, kind)(name, element_of(seed)) if name in problem.differentiable else None
+    return getattr(problem, kind)(name, dtype_of(seed)) if name in problem.differentiable else None

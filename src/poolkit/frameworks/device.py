@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from poolkit import device_plan
-from poolkit.arrays.device import place_of
+from poolkit.arrays.device import device_of
 from poolkit.arrays.layout import memory_order
-from poolkit.device_plan import execute as run
+from poolkit.dispatch import device_plan
+from poolkit.dispatch.device_plan import execute as run
 from poolkit.frameworks import host
 from poolkit.spec.problem import Order
 
@@ -15,14 +15,14 @@ __all__ = ["copy", "order_of", "run"]
 
 
 def order_of(array: Any) -> Order:
-    place = place_of(array)
-    if place is None:
+    device = device_of(array)
+    if device is None:
         return host.order_of(array)
-    return memory_order(tuple(array.shape), place.strides(array))
+    return memory_order(tuple(array.shape), device.strides(array))
 
 
 def copy(array: Any) -> Any:
-    place = place_of(array)
-    if place is None:
+    device = device_of(array)
+    if device is None:
         return host.copy(array)
-    return device_plan.copy(place, array)
+    return device_plan.copy(device, array)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from poolkit.arrays import recycling
 from poolkit.arrays.layout import dense_strides, memory_order
-from poolkit.plan import execute as run
-from poolkit.plan import plan_for
+from poolkit.dispatch.plan import execute as run
+from poolkit.dispatch.plan import plan_for
 from poolkit.spec.problem import Order, Problem, Shape
 
 __all__ = ["copy", "order_of", "run", "shortcut"]

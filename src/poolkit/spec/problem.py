@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]  # in bytes
@@ -18,10 +18,10 @@ SEED = "seed"  # in a Step: the incoming gradient or tangent
 
 class ArraySpec(NamedTuple):
     shape: Shape
-    element: Element
+    dtype: DType
 
     def batched(self, count: int) -> ArraySpec:
-        return ArraySpec((count, *self.shape), self.element)
+        return ArraySpec((count, *self.shape), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class Problem(ABC):
         """
         return self
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         """The gradient for one operand of a recording problem, from a seed shaped like the result."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient for {name}")
 
-    def tangent(self, name: str, seed: Element) -> Step:
+    def tangent(self, name: str, seed: DType) -> Step:
         """What one operand's tangent (the seed) adds to the tangent of a recording problem's result."""
         raise NotImplementedError(f"{type(self).__name__} has no tangent for {name}")

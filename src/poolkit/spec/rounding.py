@@ -8,30 +8,32 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from poolkit.spec.elements import INT64
-from poolkit.spec.links import End, Links, Own
-from poolkit.spec.table import Dot, Fold
+from poolkit.spec.dtypes import INT64
+from poolkit.spec.index_map import End, Identity, IndexMap
+from poolkit.spec.table import Dot, GatherScatter
 
 _KEPT_BITS = 4  # eight sizes between powers of two, so at most an eighth of a plan's tasks are idle
 EXACT_FROM = 1 << 30  # rounding must not call for a wider type of link number
 
 
-def rounded(problem: Fold | Dot) -> Fold | Dot:
+def rounded(problem: GatherScatter | Dot) -> GatherScatter | Dot:
     """A problem with the same kernels, and room for this one."""
-    return replace(problem, links=_rounded_links(problem.links), scale=typical_scale(problem.scale))
+    return replace(
+        problem, index_map=_rounded_index_map(problem.index_map), scale=typical_scale(problem.scale)
+    )
 
 
-def _rounded_links(links: Links) -> Links:
+def _rounded_index_map(index_map: IndexMap) -> IndexMap:
     """Only the first axis of the links may grow, since the others take part in addresses."""
-    if max(links.count, links.rows("source"), links.rows("target")) >= EXACT_FROM:
-        return links
-    shape = (*map(round_up, links.shape[:1]), *links.shape[1:])
-    source, target = _rounded_end(links.source), _rounded_end(links.target)
-    return Links(shape, source, target, links.outer, links.inner, links.batch)
+    if max(index_map.count, index_map.rows("source"), index_map.rows("target")) >= EXACT_FROM:
+        return index_map
+    shape = (*map(round_up, index_map.shape[:1]), *index_map.shape[1:])
+    source, target = _rounded_end(index_map.source), _rounded_end(index_map.target)
+    return IndexMap(shape, source, target, index_map.outer, index_map.inner, index_map.batch)
 
 
 def _rounded_end(end: End) -> End:
-    return end if isinstance(end, Own) else replace(end, rows=round_up(end.rows))
+    return end if isinstance(end, Identity) else replace(end, rows=round_up(end.rows))
 
 
 def round_up(count: int) -> int:

@@ -6,20 +6,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from poolkit.spec.elements import FLOAT64, INT32, INT64, UINT64, Element, mean_element, work_element
-from poolkit.spec.links import Links, Own, Side
+from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
+from poolkit.spec.index_map import Identity, IndexMap, Side
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
 
 Reduce = Literal["sum", "mean", "max", "min", "set"]
 
 
 @dataclass(frozen=True)
-class Share:
+class MaskOrDivisor:
     """An input of a derivative, read at one end of each link, that says how much of the link counts.
 
     winners: the link counts only where the value is its own number.
     kept:    only where the value is -1 (the winners of an update, where the old contents stayed).
-    numbers: only where the value is not NaN.
+    not_nan: only where the value is not NaN.
     counts:  the link's term is divided by the value. A float is a sum of weights, and where it is 0 the
              link does not count.
     means:   the value is subtracted from `x` before anything else.
@@ -27,46 +27,46 @@ class Share:
     Where a link does not count, not even a NaN passes along it.
     """
 
-    name: Literal["winners", "kept", "numbers", "counts", "means"]
+    name: Literal["winners", "kept", "not_nan", "counts", "means"]
     side: Side
-    element: Element
+    dtype: DType
     per_row: bool = False
 
     @property
     def is_total_weight(self) -> bool:
-        return self.name == "counts" and self.element.is_float
+        return self.name == "counts" and self.dtype.is_float
 
-    def reversed(self) -> Share:
+    def reversed(self) -> MaskOrDivisor:
         return replace(self, side="source" if self.side == "target" else "target")
 
 
 class TableProblem(Problem):
     """Work along links. Back ends check ids and offsets, since Python may be unable to read them."""
 
-    links: Links
-    shares: tuple[Share, ...]
+    index_map: IndexMap
+    factors: tuple[MaskOrDivisor, ...]
     scale: float
 
     @property
     def sides(self) -> dict[str, Side]:
         """The side of each operand that has rows. The others are ids, offsets, or one value a link."""
-        return {share.name: share.side for share in self.shares}
+        return {factor.name: factor.side for factor in self.factors}
 
     @property
     def _routing(self) -> dict[str, ArraySpec]:
         """The inputs that every problem here ends with."""
-        return self.links.inputs | {
-            share.name: self.links.array(share.side, share.element, per_row=share.per_row)
-            for share in self.shares
+        return self.index_map.inputs | {
+            factor.name: self.index_map.array(factor.side, factor.dtype, per_row=factor.per_row)
+            for factor in self.factors
         }
 
     @property
     def _means(self) -> tuple[str, ...]:
-        return tuple(share.name for share in self.shares if share.name == "means")
+        return tuple(factor.name for factor in self.factors if factor.name == "means")
 
     @property
-    def _total_weights(self) -> list[Element]:
-        return [share.element for share in self.shares if share.is_total_weight]
+    def _total_weights(self) -> list[DType]:
+        return [factor.dtype for factor in self.factors if factor.is_total_weight]
 
     def _refuse_second_derivatives(self, names: Collection[str]) -> None:
         """A weighted mean's derivatives take its sums of weights for constants, which holds only once.
@@ -82,27 +82,27 @@ class TableProblem(Problem):
 
 
 @dataclass(frozen=True)
-class Fold(TableProblem):
+class GatherScatter(TableProblem):
     """Each row of `out` reduces, in link order, the terms `scale * weights[i] * x[source row]` of its links.
 
-    Under "max" and "min" the first extreme wins, or the last NaN; under "set" the last link wins. An
-    element that no link reaches is `fill`, and its index and winner are -1. If the fold `accumulates`,
-    the old contents of `out` come before every link instead, with -1 as their number.
+    Under "max" and "min" the first extreme wins, or the last NaN; under "set" the last link wins. An element
+    that no link reaches is `fill`, and its index and winner are -1. If the gather-scatter `accumulates`, the
+    old contents of `out` come before every link instead, with -1 as their number.
 
     With the divisor "weights" a link counts as its weight rather than as 1, both in a mean and in the
     output "counts". A mean whose weights add up to 0 is then `fill`.
     """
 
-    links: Links = field()
+    index_map: IndexMap = field()
     op: Reduce
-    source: Element
-    result: Element
-    weights: Element | None = None
+    source: DType
+    result: DType
+    weights: DType | None = None
     scale: float = 1
     accumulates: bool = False  # never with "mean", `skipna` or `indices`
     skipna: bool = False
     fill: float = field(default=0, compare=False)
-    shares: tuple[Share, ...] = ()  # only with "sum", and only when it does not accumulate
+    factors: tuple[MaskOrDivisor, ...] = ()  # only with "sum", and only when it does not accumulate
     indices: bool = False  # also give the winner's source row, as int64
     winners: bool = False  # also give the winner's link number
     counts: bool = False  # also give the number of terms: per element under `skipna`, else per row
@@ -124,8 +124,8 @@ class Fold(TableProblem):
     @property
     def is_copy(self) -> bool:
         """Whether this is a plain gather, which moves bits and needs no arithmetic."""
-        plain = not (self.is_scaled or self.accumulates or self.skipna or self.shares or self.fill)
-        alone = isinstance(self.links.target, Own) and len(self.outputs) == 1
+        plain = not (self.is_scaled or self.accumulates or self.skipna or self.factors or self.fill)
+        alone = isinstance(self.index_map.target, Identity) and len(self.outputs) == 1
         return plain and alone and self.source == self.result
 
     @property
@@ -133,34 +133,34 @@ class Fold(TableProblem):
         return self.into or self.accumulates
 
     @property
-    def arithmetic(self) -> Element:
+    def arithmetic(self) -> DType:
         """The type that terms are scaled and summed in. Integers stay exact wherever all factors are."""
         factors = [self.source] if self.weights is None else [self.source, self.weights]
         if self.divisor == "weights":  # only their ratios matter, so weights must not leave the range
-            floats = [element for element in factors if element.is_float]
-            return work_element(self.source, self.result, *floats) if floats else FLOAT64
+            floats = [dtype for dtype in factors if dtype.is_float]
+            return work_dtype(self.source, self.result, *floats) if floats else FLOAT64
         if self.accumulates:
             factors.append(self.result)
-        divides = any(share.name == "counts" for share in self.shares)
+        divides = any(factor.name == "counts" for factor in self.factors)
         whole = self.scale % 1 == 0 and abs(self.scale) <= INT64.highest
-        if divides or not whole or any(element.is_float for element in factors):
-            return work_element(self.source, self.result, *self._total_weights)
-        unsigned = self.scale >= 0 and all(element.family != "signed" for element in factors)
+        if divides or not whole or any(dtype.is_float for dtype in factors):
+            return work_dtype(self.source, self.result, *self._total_weights)
+        unsigned = self.scale >= 0 and all(dtype.family != "signed" for dtype in factors)
         return UINT64 if unsigned else INT64
 
     @property
-    def compared(self) -> Element:
-        """The type that a selecting fold rounds its terms to and compares them in."""
+    def compared(self) -> DType:
+        """The type that a selecting gather-scatter rounds its terms to and compares them in."""
         return self.result if self.accumulates or self.is_scaled else self.source
 
     @property
-    def number_element(self) -> Element:
+    def number_dtype(self) -> DType:
         """The type of link numbers."""
-        return INT32 if self.links.count <= INT32.highest else INT64
+        return INT32 if self.index_map.count <= INT32.highest else INT64
 
     @property
-    def count_element(self) -> Element:
-        return self.arithmetic if self.divisor == "weights" else self.number_element
+    def count_dtype(self) -> DType:
+        return self.arithmetic if self.divisor == "weights" else self.number_dtype
 
     @property
     def sides(self) -> dict[str, Side]:
@@ -169,20 +169,20 @@ class Fold(TableProblem):
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:
-        inputs = {"x": self.links.array("source", self.source)}
+        inputs = {"x": self.index_map.array("source", self.source)}
         if self.weights is not None:
-            inputs["weights"] = self.links.per_link(self.weights)
+            inputs["weights"] = self.index_map.per_link(self.weights)
         return inputs | self._routing
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
-        outputs = {"out": self.links.array("target", self.result)}
+        outputs = {"out": self.index_map.array("target", self.result)}
         if self.indices:
-            outputs["indices"] = self.links.array("target", INT64)
+            outputs["indices"] = self.index_map.array("target", INT64)
         if self.winners:
-            outputs["winners"] = self.links.array("target", self.number_element)
+            outputs["winners"] = self.index_map.array("target", self.number_dtype)
         if self.counts:
-            outputs["counts"] = self.links.array("target", self.count_element, per_row=not self.skipna)
+            outputs["counts"] = self.index_map.array("target", self.count_dtype, per_row=not self.skipna)
         return outputs
 
     @property
@@ -190,10 +190,10 @@ class Fold(TableProblem):
         return self.accumulates
 
     def result_order(self, order: Order) -> Order:
-        return self.links.target_order(order)
+        return self.index_map.target_order(order)
 
     def batched(self, count: int) -> Self:
-        return replace(self, links=self.links.batched(count))
+        return replace(self, index_map=self.index_map.batched(count))
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -203,54 +203,60 @@ class Fold(TableProblem):
     @property
     def _has_rivals(self) -> bool:
         """Whether a link can lose to another, or to the old contents."""
-        return self.selects and (self.accumulates or not isinstance(self.links.target, Own))
+        return self.selects and (self.accumulates or not isinstance(self.index_map.target, Identity))
 
     def recording(self, names: Collection[str]) -> Self:
         self._refuse_second_derivatives(names)
         return replace(self, winners=self._has_rivals, counts=self.op == "mean")
 
-    def _saved(self, name: str) -> dict[str, Share]:
-        """The shares of this fold's derivatives for one operand, by the operand that each is read from."""
+    def _saved(self, name: str) -> dict[str, MaskOrDivisor]:
+        """The masks and divisors of this gather-scatter's derivatives for one operand, by the operand that
+        each is read from.
+        """
         if self._has_rivals:
-            return {"winners": Share("winners", "target", self.number_element)}
-        saved: dict[str, Share] = {share.name: share for share in self.shares}
+            return {"winners": MaskOrDivisor("winners", "target", self.number_dtype)}
+        saved: dict[str, MaskOrDivisor] = {factor.name: factor for factor in self.factors}
         if self.skipna:
-            saved["x"] = Share("numbers", "source", self.source)
+            saved["x"] = MaskOrDivisor("not_nan", "source", self.source)
         if self.op == "mean":
-            saved["counts"] = Share("counts", "target", self.count_element, per_row=not self.skipna)
+            saved["counts"] = MaskOrDivisor("counts", "target", self.count_dtype, per_row=not self.skipna)
         if name == "weights" and self.divisor == "weights":  # a weight pulls the mean towards its row
             if not self.result.is_float:
                 raise TypeError(f"a mean in {self.result} has no gradient for its weights. Use a float out.")
-            saved["out"] = Share("means", "target", self.result)
+            saved["out"] = MaskOrDivisor("means", "target", self.result)
         return saved
 
-    def _linear(self, name: str, source: Element, result: Element, weights: Element | None) -> Fold:
-        """The sum that this fold amounts to for one operand, once its winners and counts are known."""
-        shares = (*self._saved(name).values(),)
-        return Fold(self.links, "sum", source, result, weights, self.scale, shares=shares)
+    def _linear(self, name: str, source: DType, result: DType, weights: DType | None) -> GatherScatter:
+        """The sum that this gather-scatter amounts to for one operand, once its winners and counts are
+        known.
+        """
+        factors = (*self._saved(name).values(),)
+        return GatherScatter(self.index_map, "sum", source, result, weights, self.scale, factors=factors)
 
     def _sources(self, name: str, *first: str) -> tuple[str, ...]:
-        return (*first, *self.links.inputs, *self._saved(name))
+        return (*first, *self.index_map.inputs, *self._saved(name))
 
-    def _through_old_contents(self, seed: Element) -> Step:
-        same_rows = replace(self.links, shape=self.links.row_shape("target"), source=Own(), target=Own())
-        kept = (Share("kept", "target", self.number_element),) * self.selects
-        problem = Fold(same_rows, "sum", seed, _real(self.result, seed), shares=kept)
+    def _through_old_contents(self, seed: DType) -> Step:
+        same_rows = replace(
+            self.index_map, shape=self.index_map.row_shape("target"), source=Identity(), target=Identity()
+        )
+        kept = (MaskOrDivisor("kept", "target", self.number_dtype),) * self.selects
+        problem = GatherScatter(same_rows, "sum", seed, _real(self.result, seed), factors=kept)
         return Step(problem, (SEED, *["winners"] * self.selects))
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         if name == "out":
             return self._through_old_contents(seed)
         if name == "weights":
             assert self.weights is not None
-            shares = (*self._saved(name).values(),)
-            problem = Dot(self.links, self.source, seed, _real(self.weights, seed), self.scale, shares)
+            factors = (*self._saved(name).values(),)
+            problem = Dot(self.index_map, self.source, seed, _real(self.weights, seed), self.scale, factors)
             return Step(problem, self._sources(name, "x", SEED))
         backward = self._linear(name, seed, _real(self.source, seed), self.weights).reversed()
         weights = ["weights"] * (self.weights is not None)
-        return Step(backward, (SEED, *weights, *backward.links.inputs, *self._saved(name)))
+        return Step(backward, (SEED, *weights, *backward.index_map.inputs, *self._saved(name)))
 
-    def tangent(self, name: str, seed: Element) -> Step:
+    def tangent(self, name: str, seed: DType) -> Step:
         if name == "out":
             return self._through_old_contents(seed)
         result = _real(self.result, seed)
@@ -261,27 +267,27 @@ class Fold(TableProblem):
 
     def reversed(self) -> Self:
         """A sum along the same links in the other direction."""
-        shares = tuple(share.reversed() for share in self.shares)
-        return replace(self, links=self.links.reversed(), shares=shares)
+        factors = tuple(factor.reversed() for factor in self.factors)
+        return replace(self, index_map=self.index_map.reversed(), factors=factors)
 
 
 @dataclass(frozen=True)
 class Dot(TableProblem):
     """out[i] is `scale` times the inner product of x's row and y's row at the two ends of link i.
 
-    This is the gradient of a fold's weights. A link that does not exist gives 0.
+    This is the gradient of a gather-scatter's weights. A link that does not exist gives 0.
     """
 
-    links: Links = field()
-    source: Element
-    target: Element
-    result: Element
+    index_map: IndexMap = field()
+    source: DType
+    target: DType
+    result: DType
     scale: float = 1
-    shares: tuple[Share, ...] = ()
+    factors: tuple[MaskOrDivisor, ...] = ()
 
     @property
-    def arithmetic(self) -> Element:
-        return work_element(self.source, self.target, self.result, *self._total_weights)
+    def arithmetic(self) -> DType:
+        return work_dtype(self.source, self.target, self.result, *self._total_weights)
 
     @property
     def sides(self) -> dict[str, Side]:
@@ -290,18 +296,21 @@ class Dot(TableProblem):
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:
-        rows = {"x": self.links.array("source", self.source), "y": self.links.array("target", self.target)}
+        rows = {
+            "x": self.index_map.array("source", self.source),
+            "y": self.index_map.array("target", self.target),
+        }
         return rows | self._routing
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
-        return {"out": self.links.per_link(self.result)}
+        return {"out": self.index_map.per_link(self.result)}
 
     def result_order(self, order: Order) -> None:
         return None
 
     def batched(self, count: int) -> Self:
-        return replace(self, links=self.links.batched(count))
+        return replace(self, index_map=self.index_map.batched(count))
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -311,21 +320,23 @@ class Dot(TableProblem):
         self._refuse_second_derivatives(names)
         return self
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         other, source, own = (
             ("x", self.source, self.target) if name == "y" else ("y", self.target, self.source)
         )
-        problem = Fold(self.links, "sum", source, _real(own, seed), seed, self.scale, shares=self.shares)
+        problem = GatherScatter(
+            self.index_map, "sum", source, _real(own, seed), seed, self.scale, factors=self.factors
+        )
         if name == "x":
             problem = problem.reversed()
         return Step(problem, (other, SEED, *problem._routing))
 
-    def tangent(self, name: str, seed: Element) -> Step:
+    def tangent(self, name: str, seed: DType) -> Step:
         if name == "x":
             return Step(replace(self, source=seed), (SEED, "y", *self._routing))
         return Step(replace(self, target=seed), ("x", SEED, *self._routing))
 
 
-def _real(element: Element, seed: Element) -> Element:
-    """The type of a derivative that lines up with an array of `element`."""
-    return element if element.is_float else mean_element(seed)
+def _real(dtype: DType, seed: DType) -> DType:
+    """The type of a derivative that lines up with an array of `dtype`."""
+    return dtype if dtype.is_float else mean_dtype(seed)

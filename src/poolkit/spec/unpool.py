@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 from poolkit.spec.problem import SEED, ArraySpec, Problem, Shape, Step
 
 
@@ -20,8 +20,8 @@ class Placement(Problem):
     axes: tuple[int, ...]  # ascending
     size: Shape  # of the full array along `axes`
     reduce: Literal["set", "sum"]
-    element: Element
-    index: Element
+    dtype: DType
+    index: DType
 
     @property
     def full_shape(self) -> Shape:
@@ -35,13 +35,13 @@ class Placement(Problem):
     def differentiable(self) -> tuple[str, ...]:
         return (next(iter(self.inputs)),)
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         reverse = UnpoolGradient if isinstance(self, Unpool) else Unpool
         problem = reverse(self.shape, self.axes, self.size, self.reduce, seed, self.index)
         return Step(problem, (SEED, "indices"))
 
-    def tangent(self, name: str, seed: Element) -> Step:
-        return Step(replace(self, element=seed), (SEED, "indices"))
+    def tangent(self, name: str, seed: DType) -> Step:
+        return Step(replace(self, dtype=seed), (SEED, "indices"))
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class Unpool(Placement):
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:
-        return {"values": ArraySpec(self.shape, self.element), "indices": ArraySpec(self.shape, self.index)}
+        return {"values": ArraySpec(self.shape, self.dtype), "indices": ArraySpec(self.shape, self.index)}
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
-        return {"full": ArraySpec(self.full_shape, self.element)}
+        return {"full": ArraySpec(self.full_shape, self.dtype)}
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class UnpoolGradient(Placement):
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:
-        full = ArraySpec(self.full_shape, self.element)
+        full = ArraySpec(self.full_shape, self.dtype)
         return {"full": full, "indices": ArraySpec(self.shape, self.index)}
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
-        return {"values": ArraySpec(self.shape, self.element)}
+        return {"values": ArraySpec(self.shape, self.dtype)}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Self
 
-from poolkit.spec.elements import INT32, INT64, Element, code_element, mean_element, work_element
+from poolkit.spec.dtypes import INT32, INT64, DType, argmax_dtype, mean_dtype, work_dtype
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step, Strides
 
@@ -40,15 +40,15 @@ class WindowProblem(Problem):
 
 @dataclass(frozen=True)
 class Pool(WindowProblem):
-    """Reduce each window of x to out, and report on it in indices, codes and counts.
+    """Reduce each window of x to out, and report on it in indices, argmax and counts.
 
     A window is *short* if it holds fewer than `min_count` elements: it gives `fill` and has no winner.
     """
 
     geometry: Geometry = field()
     op: Op
-    source: Element
-    result: Element
+    source: DType
+    result: DType
     divisor: Divisor = "valid"
     p: float = 2.0
     where: ArraySpec | None = None
@@ -57,15 +57,15 @@ class Pool(WindowProblem):
     fill: float | None = field(default=None, compare=False)  # None: the default; see `fill_value`
     post: tuple[PostStep, ...] = ()
     post_arrays: tuple[ArraySpec, ...] = ()  # of all steps in order, as the inputs post0, post1, ...
-    indices: Element | None = None  # the winner's flat position in the pooled axes; none is all ones
-    codes: Element | None = None  # the winner's tap number; none is all ones
-    counts: Element | None = None  # the elements in each window
-    # The classic kernels' maximum, in which only elements above `beyond` can win (so NaN never does).
-    beyond: float | None = None
+    indices: DType | None = None  # the winner's flat position in the pooled axes; none is all ones
+    argmax: DType | None = None  # the winner's tap number; none is all ones
+    counts: DType | None = None  # the elements in each window
+    # The classic kernels' maximum, in which only elements above `threshold` can win (so NaN never does).
+    threshold: float | None = None
     # Without a winner: "none" as above; "zero" gives 0; "first" gives the first element, or else 0.
-    missing: Literal["none", "zero", "first"] = "none"
+    no_winner: Literal["none", "zero", "first"] = "none"
     # For a norm's derivatives: the type of the outputs scales and slopes. See PoolDerivative.
-    slopes: Element | None = None
+    slopes: DType | None = None
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -78,7 +78,11 @@ class Pool(WindowProblem):
     @property
     def is_masked(self) -> bool:
         """Whether the data, and not geometry alone, decide which taps are present."""
-        return self.where is not None or self.skipna or (self.beyond is not None and self.missing != "first")
+        return (
+            self.where is not None
+            or self.skipna
+            or (self.threshold is not None and self.no_winner != "first")
+        )
 
     @property
     def has_short_windows(self) -> bool:
@@ -94,7 +98,7 @@ class Pool(WindowProblem):
         return self.result.extreme(high=self.op == "min") if self.selects else 0
 
     @property
-    def count_element(self) -> Element:
+    def count_dtype(self) -> DType:
         return INT32 if self.geometry.taps <= INT32.highest else INT64
 
     @property
@@ -107,9 +111,9 @@ class Pool(WindowProblem):
     @property
     def outputs(self) -> dict[str, ArraySpec]:
         shape = self.geometry.result_shape
-        elements = {"out": self.result, "indices": self.indices, "codes": self.codes}
-        elements |= {"scales": self.slopes, "slopes": self.slopes, "counts": self.counts}
-        return {name: ArraySpec(shape, element) for name, element in elements.items() if element}
+        dtypes = {"out": self.result, "indices": self.indices, "argmax": self.argmax}
+        dtypes |= {"scales": self.slopes, "slopes": self.slopes, "counts": self.counts}
+        return {name: ArraySpec(shape, dtype) for name, dtype in dtypes.items() if dtype}
 
     @property
     def updates(self) -> bool:
@@ -134,7 +138,7 @@ class Pool(WindowProblem):
     def saved(self) -> tuple[str, ...]:
         """The operands that derivatives read."""
         if self.selects:
-            return ("codes",)
+            return ("argmax",)
         counts_matter = self.min_count > 1 or (self.op, self.divisor) == ("avg", "valid")
         needed = {
             "x": self.skipna or self.op == "lp",
@@ -152,22 +156,22 @@ class Pool(WindowProblem):
                 "post-ops are not differentiable. Pool without post= and apply them to the result instead."
             )
         if self.selects:
-            return replace(self, codes=self.codes or code_element(self.geometry.taps))
-        pool = replace(self, counts=self.counts or self.count_element) if "counts" in self.saved else self
+            return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps))
+        pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
         # A share is a power of the norm, which magnifies the result's rounding and is lost to its overflow.
         if self.op == "lp" and not (self.p in (1, math.inf) and self.result == self.source):
-            return replace(pool, slopes=work_element(self.source, self.result))
+            return replace(pool, slopes=work_dtype(self.source, self.result))
         return pool
 
-    def gradient(self, name: str, seed: Element) -> Step:
-        result = self.source if self.source.is_float else mean_element(seed)
+    def gradient(self, name: str, seed: DType) -> Step:
+        result = self.source if self.source.is_float else mean_dtype(seed)
         return Step(PoolGradient(self, seed, result), (SEED, *self.saved))
 
-    def tangent(self, name: str, seed: Element) -> Step:
-        return _tangent_step(self, seed, self.result if self.result.is_float else mean_element(seed))
+    def tangent(self, name: str, seed: DType) -> Step:
+        return _tangent_step(self, seed, self.result if self.result.is_float else mean_dtype(seed))
 
 
-def _tangent_step(pool: Pool, seed: Element, result: Element) -> Step:
+def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:
     if pool.op in ("sum", "avg") and not pool.skipna:
         # Linear already, so the fast forward kernels serve.
         linear = replace(pool, source=seed, result=result, fill=0, counts=None)
@@ -188,8 +192,8 @@ class PoolDerivative(WindowProblem):
     """
 
     pool: Pool  # a recording problem
-    seed: Element
-    result: Element
+    seed: DType
+    result: DType
 
     @property
     def geometry(self) -> Geometry:  # type: ignore[override]
@@ -216,9 +220,9 @@ class PoolDerivative(WindowProblem):
         return self
 
     @abstractmethod
-    def gradient(self, name: str, seed: Element) -> Step: ...
+    def gradient(self, name: str, seed: DType) -> Step: ...
 
-    def tangent(self, name: str, seed: Element) -> Step:
+    def tangent(self, name: str, seed: DType) -> Step:
         self.recording([name])
         return Step(replace(self, seed=seed), (SEED, *self.pool.saved))
 
@@ -238,7 +242,7 @@ class PoolGradient(PoolDerivative):
     def result_order(self, order: Order) -> Order | None:
         return self.geometry.source_order(order)
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         self.recording([name])
         return _tangent_step(self.pool, seed, self.seed)
 
@@ -258,6 +262,6 @@ class PoolTangent(PoolDerivative):
     def result_order(self, order: Order) -> Order:
         return self.geometry.result_order(order)
 
-    def gradient(self, name: str, seed: Element) -> Step:
+    def gradient(self, name: str, seed: DType) -> Step:
         self.recording([name])
         return Step(PoolGradient(self.pool, seed, self.seed), (SEED, *self.pool.saved))

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
-from poolkit.critical import critical_section
+from poolkit.system.critical import critical_section
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,7 +90,7 @@ def _only_sets_the_default_device(modes: int) -> bool:
 
 
 def _can_launch_on_cuda() -> bool:
-    """A CUDA graph is a tracer as well: it cannot record a launch that waits for a verdict on its ids."""
+    """A CUDA graph is a tracer as well: it cannot record a launch that waits for a check of its ids."""
     return _has_cuda_back_end() and not torch.cuda.is_current_stream_capturing()
 
 

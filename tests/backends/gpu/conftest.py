@@ -20,9 +20,9 @@ def gpu(request):
 @pytest.fixture
 def queue():
     require("opencl")
-    from poolkit.arrays.opencl import default_place
+    from poolkit.arrays.opencl import default_device
 
-    return default_place().queue
+    return default_device().queue
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ import numpy as np
 from safety.cases import Tangent
 
 import poolkit as pk
-from poolkit import plan
 from poolkit.backends.base import forget_plans
 from poolkit.backends.gpu.table import sort
-from poolkit.spec.elements import element_of
+from poolkit.dispatch import plan
+from poolkit.spec.dtypes import dtype_of
 
 
 def numbers(*shape, dtype=np.float32, special=False):
@@ -168,7 +168,7 @@ FAMILIES = {
 def small_device(backend, threads, shared_bytes=4096):
     """Programs are made as for a device with these limits, on which few keys fill many blocks."""
     module = plan.backend_named(backend)
-    runtime = module.runtime_for(module.default_place().device)
+    runtime = module.runtime_for(module.default_device().handle)
     limits = replace(runtime.limits, threads=threads, shared_bytes=shared_bytes)
     forget_plans()
     with mock.patch.object(runtime, "limits", limits), mock.patch.object(sort, "BLOCKS_WORTH_A_SCAN", 4):
@@ -180,7 +180,7 @@ def assert_same(found, expected):
     found, expected = (result if isinstance(result, tuple) else (result,) for result in (found, expected))
     for result, wanted in zip(found, expected, strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        if element_of(result.dtype).is_float:
+        if dtype_of(result.dtype).is_float:
             tolerance = 8 * float(ml_dtypes.finfo(np.float64 if result.itemsize == 8 else np.float32).eps)
             np.testing.assert_allclose(result.astype(float), wanted.astype(float), tolerance, 8 * tolerance)
         else:

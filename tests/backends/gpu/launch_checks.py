@@ -15,9 +15,9 @@ from backends.gpu.families import numbers, skewed_ids
 import poolkit as pk
 from poolkit.arrays import device
 from poolkit.arrays.cuda import driver, frameworks
-from poolkit.arrays.cuda.foreign import CudaArray, adopt, driver_place
+from poolkit.arrays.cuda.foreign import CudaArray, adopt, driver_device
 from poolkit.backends.gpu import describe_devices
-from poolkit.backends.gpu.builder import Builder
+from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.formulas.emitter import I64
 
 X = numbers(5, 8)
@@ -39,11 +39,11 @@ def new_stream():
 
 
 def upload(array, stream=driver.LEGACY_STREAM, ordinal=0):
-    return replace(driver_place(ordinal).upload(array), stream=stream)
+    return replace(driver_device(ordinal).upload(array), stream=stream)
 
 
 def download(array):
-    return driver_place(array.device).download(array)
+    return driver_device(array.device).download(array)
 
 
 def test_devices_are_listed():
@@ -98,7 +98,7 @@ def test_a_graph_replays_with_new_data_and_refuses_what_it_cannot_check():
         pk.gather_pool(x, ids, offsets, invalid="skip", out=out)
         graph = driver.call("cuStreamEndCapture", stream)
         assert not download(out).any()
-        driver_place(0).write(x, (2 * X).view(np.uint8))
+        driver_device(0).write(x, (2 * X).view(np.uint8))
         driver.call("cuGraphLaunch", int(graph), stream)
     assert np.array_equal(download(out), 2 * np.stack([X[4], X[IDS[1:]].sum(axis=0)]))  # 99 is clamped
 
@@ -226,7 +226,7 @@ def test_cupy_arrays_use_its_allocator_and_current_stream(stand_in, monkeypatch)
     stream = new_stream()
 
     def alloc(size):
-        memory = driver_place(0).empty((size,), (1,), np.dtype("u1"))
+        memory = driver_device(0).empty((size,), (1,), np.dtype("u1"))
         return SimpleNamespace(ptr=memory.pointer, device_id=0, memory=memory)
 
     class ndarray:
@@ -241,19 +241,19 @@ def test_cupy_arrays_use_its_allocator_and_current_stream(stand_in, monkeypatch)
         get_current_stream=lambda ordinal: SimpleNamespace(ptr=stream),
     )
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, cuda=cuda))
-    place = frameworks.cupy_place(0)
-    result, backward = pk.vjp(pk.sum_pool, place.upload(X), 2, axes=1)
+    device = frameworks.cupy_device(0)
+    result, backward = pk.vjp(pk.sum_pool, device.upload(X), 2, axes=1)
     assert (type(result), word(stand_in, "last_stream").value) == (ndarray, stream)
-    assert np.array_equal(place.download(backward(result)), np.repeat(X[:, ::2] + X[:, 1::2], 2, axis=1))
+    assert np.array_equal(device.download(backward(result)), np.repeat(X[:, ::2] + X[:, 1::2], 2, axis=1))
 
 
 def test_pytorch_trains_through_the_cuda_path(stand_in, monkeypatch):
     """The stand-in's device memory is the host's, so CPU tensors can play CUDA ones."""
     torch = pytest.importorskip("torch.nn") and sys.modules["torch"]
-    stream, place = new_stream(), frameworks.TorchPlace(0)
-    monkeypatch.setattr(place, "_device", torch.device("cpu"))
-    monkeypatch.setattr(place, "_current_stream", lambda ordinal: stream)
-    monkeypatch.setitem(device._finders, torch.Tensor, lambda tensor: place)
+    stream, gpu = new_stream(), frameworks.TorchDevice(0)
+    monkeypatch.setattr(gpu, "_device", torch.device("cpu"))
+    monkeypatch.setattr(gpu, "_current_stream", lambda ordinal: stream)
+    monkeypatch.setitem(device._finders, torch.Tensor, lambda tensor: gpu)
     monkeypatch.setattr(word(stand_in, "is_eager"), "value", 1)
     ours, theirs = (torch.tensor(numbers(2, 4, 5, 6)).to(memory_format=torch.channels_last) for _ in range(2))
     launches = word(stand_in, "launches").value

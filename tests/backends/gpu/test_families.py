@@ -12,11 +12,11 @@ from backends.gpu.families import (
     with_gradient,
 )
 from safety.cases import check as check_case
-from safety.recipes import Recipe
+from safety.random_calls import CallGenerator
 
 import poolkit as pk
 from poolkit.backends.base import forget_plans
-from poolkit.backends.gpu import builder
+from poolkit.backends.gpu.codegen import builder
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -33,7 +33,7 @@ class NoGuards:
 @pytest.mark.parametrize("seed", range(200))
 def test_random_calls_match_the_reference_and_repeat_their_bits(gpu, seed):
     with pk.use_backend(gpu):
-        check_case(Recipe(seed, 0).case(), NoGuards(), sides=(None, None))
+        check_case(CallGenerator(seed, 0).case(), NoGuards(), sides=(None, None))
 
 
 @pytest.mark.slow

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="oclgrind i
 
 PLANTED_FAULTS = """
 import pyopencl as cl
-from poolkit.arrays.opencl import default_place
-queue = default_place().queue
+from poolkit.arrays.opencl import default_device
+queue = default_device().queue
 source = "__kernel void bad(__global int* a) { a[0] = get_global_id(0); a[9] = 0; }"
 cl.Program(queue.context, source).build().bad(queue, (2,), None, cl.Buffer(queue.context, 0, 8)).wait()
 """

@@ -7,11 +7,11 @@ import pytest
 from backends.gpu.families import numbers
 
 import poolkit as pk
-from poolkit.arrays.opencl import OpenClPlace
+from poolkit.arrays.opencl import OpenClDevice
 from poolkit.backends.base import forget_plans
-from poolkit.backends.gpu import opencl
 from poolkit.backends.gpu.program import Limits
-from poolkit.backends.gpu.runtime import GroupTooLarge
+from poolkit.backends.gpu.runtime import opencl
+from poolkit.backends.gpu.runtime.base import GroupTooLarge
 
 cl = pytest.importorskip("pyopencl")
 to_device = pytest.importorskip("pyopencl.array").to_device
@@ -47,8 +47,8 @@ def test_views_are_read_and_written_in_place_even_where_they_overlap(queue):
 
 
 def test_a_gather_into_its_own_table_copies_only_the_result(queue, monkeypatch):
-    table, shapes, empty = to_device(queue, X), [], OpenClPlace.empty
-    monkeypatch.setattr(OpenClPlace, "empty", lambda *given: shapes.append(given[1]) or empty(*given))
+    table, shapes, empty = to_device(queue, X), [], OpenClDevice.empty
+    monkeypatch.setattr(OpenClDevice, "empty", lambda *given: shapes.append(given[1]) or empty(*given))
     pk.gather(table, to_device(queue, np.array([5, 4])), out=table[4:]).finish()
     assert np.array_equal(table.get(), X[[0, 1, 2, 3, 5, 4]])
     assert X.shape not in shapes
@@ -83,7 +83,7 @@ def test_float64_is_refused_where_the_device_lacks_it(queue, runtime, monkeypatc
 
 def test_an_allocation_past_the_devices_limit_is_refused(queue):
     with pytest.raises(MemoryError, match="in one buffer"):
-        OpenClPlace(queue).empty((queue.device.max_mem_alloc_size + 1,), (1,), np.dtype(np.uint8))
+        OpenClDevice(queue).empty((queue.device.max_mem_alloc_size + 1,), (1,), np.dtype(np.uint8))
 
 
 def test_limits_come_from_the_device():

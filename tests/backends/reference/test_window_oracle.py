@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 import pytest
-from window_cases import EDGES, pick, random_case
+from cases.windows import EDGES, pick, random_case
 
 import poolkit as pk
 from poolkit.backends.reference import taps
-from poolkit.calls import describe_call
-from poolkit.plan import execute
-from poolkit.spec.elements import FLOAT64
+from poolkit.dispatch.call import describe_call
+from poolkit.dispatch.plan import execute
+from poolkit.spec.dtypes import FLOAT64
 from poolkit.spec.problem import SEED
 
 NUMPY_PADS = {"wrap": "wrap", "reflect": "symmetric", "mirror": "reflect", "nearest": "edge"}

@@ -8,7 +8,7 @@ import poolkit as pk
 
 torch = pytest.importorskip("torch")
 
-from torch_cases import CASES, IDS, case  # noqa: E402
+from cases.pytorch import CASES, IDS, case  # noqa: E402
 
 F = torch.nn.functional
 assert_close = torch.testing.assert_close

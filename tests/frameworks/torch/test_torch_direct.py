@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.spec.elements import ELEMENTS
+from poolkit.spec.dtypes import DTYPES
 
 torch = pytest.importorskip("torch")
 
-from torch_cases import CASES, case  # noqa: E402
+from cases.pytorch import CASES, case  # noqa: E402
 
 F = torch.nn.functional
 assert_close = torch.testing.assert_close
@@ -23,7 +23,7 @@ def test_results_match_the_reference_on_every_call(name):
         assert_close(function(*tensors), expected)
 
 
-@pytest.mark.parametrize("name", ELEMENTS)
+@pytest.mark.parametrize("name", DTYPES)
 def test_every_type_comes_back_as_it_went_in(name):
     x = torch.tensor([0, 1, 0, 0]).to(getattr(torch, name))
     with pk.use_backend("reference"):

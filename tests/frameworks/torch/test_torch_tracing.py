@@ -10,9 +10,9 @@ import poolkit as pk
 
 torch = pytest.importorskip("torch")
 
+from cases.pytorch import CASES, IDS, case  # noqa: E402
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch_cases import CASES, IDS, case  # noqa: E402
 
 import poolkit.torch  # noqa: E402
 

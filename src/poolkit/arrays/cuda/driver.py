@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from poolkit.critical import critical_section
+from poolkit.system.critical import critical_section
 
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY; also its spelling in DLPack and the CUDA array interface
 OUT_OF_MEMORY, CAPTURE_UNSUPPORTED = 2, 900

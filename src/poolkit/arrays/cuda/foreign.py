@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.cuda import dlpack, driver
+from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.cuda.driver import LEGACY_STREAM
-from poolkit.arrays.cuda.place import CudaPlace
 from poolkit.arrays.device import DLPACK_CUDA, byte_span
 from poolkit.arrays.layout import dense_strides
-from poolkit.finalisers import Finaliser
+from poolkit.system.finalisers import Finaliser
 
 
 @dataclass(eq=False)
@@ -90,11 +90,11 @@ def _free(device: int, pointer: int, stream: int | None) -> None:
             driver.call("cuMemFreeAsync", pointer, stream)
 
 
-class ForeignPlace(CudaPlace):
+class ForeignDevice(CudaDevice):
     """Memory from the driver itself. Host arrays under `use_backend("cuda")` are copied here too."""
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, CudaArray) and array.device == self.device
+        return isinstance(array, CudaArray) and array.device == self.handle
 
     def address(self, array: CudaArray) -> int:
         return array.pointer
@@ -107,7 +107,7 @@ class ForeignPlace(CudaPlace):
         stream = arrays[0].stream
         for array in arrays[1:]:
             if array.stream != stream:
-                with driver.on_device(self.device):
+                with driver.on_device(self.handle):
                     driver.wait_for(stream, array.stream)
         return stream
 
@@ -119,12 +119,12 @@ class ForeignPlace(CudaPlace):
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> CudaArray:
         size = byte_span(shape, strides, dtype.itemsize)[1]
-        memory = _Allocation(self.device, size) if size else None
-        return CudaArray(memory.pointer if memory else 0, shape, strides, dtype, self.device, memory)
+        memory = _Allocation(self.handle, size) if size else None
+        return CudaArray(memory.pointer if memory else 0, shape, strides, dtype, self.handle, memory)
 
     def scratch(self, size: int, stream: int) -> tuple[object, int]:
-        pooled = driver.attribute(self.device, "MEMORY_POOLS_SUPPORTED")
-        memory = _Allocation(self.device, size, stream if pooled else None)
+        pooled = driver.attribute(self.handle, "MEMORY_POOLS_SUPPORTED")
+        memory = _Allocation(self.handle, size, stream if pooled else None)
         return memory, memory.pointer
 
     def release(self, array: CudaArray, like: CudaArray) -> Any:
@@ -178,4 +178,4 @@ def _device_of(array: Any, pointer: int) -> int:
     return int(driver.call("cuPointerGetAttribute", ordinal, pointer))
 
 
-driver_place = functools.cache(ForeignPlace)
+driver_device = functools.cache(ForeignDevice)

@@ -11,11 +11,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from poolkit.arrays.cuda.place import CudaPlace
+from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.device import byte_span
 
 
-class TorchPlace(CudaPlace):
+class TorchDevice(CudaDevice):
     def __init__(self, device: int) -> None:
         super().__init__(device)
         self._torch = torch = sys.modules["torch"]
@@ -39,7 +39,7 @@ class TorchPlace(CudaPlace):
         return np.dtype(getattr(ml_dtypes, name, name))
 
     def stream(self, arrays: Sequence[Any]) -> int:
-        return self._current_stream(self.device)  # type: ignore[no-any-return]
+        return self._current_stream(self.handle)  # type: ignore[no-any-return]
 
     def _layout(self, strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Any]:
         return tuple(step // dtype.itemsize for step in strides), getattr(self._torch, dtype.name)
@@ -58,25 +58,25 @@ def _scaled(steps: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
     return tuple(step * item_bytes for step in steps)
 
 
-class CupyPlace(CudaPlace):
+class CupyDevice(CudaDevice):
     def __init__(self, device: int) -> None:
         super().__init__(device)
         self._cupy = sys.modules["cupy"]
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, self._cupy.ndarray) and array.data.device_id == self.device
+        return isinstance(array, self._cupy.ndarray) and array.data.device_id == self.handle
 
     def address(self, array: Any) -> int:
         return array.data.ptr  # type: ignore[no-any-return]
 
     def stream(self, arrays: Sequence[Any]) -> int:
-        return self._cupy.cuda.get_current_stream(self.device).ptr  # type: ignore[no-any-return]
+        return self._cupy.cuda.get_current_stream(self.handle).ptr  # type: ignore[no-any-return]
 
     def _allocate(self, size: int) -> Any:
         cuda = self._cupy.cuda
-        if cuda.runtime.getDevice() == self.device:
+        if cuda.runtime.getDevice() == self.handle:
             return cuda.alloc(size)
-        with cuda.Device(self.device):
+        with cuda.Device(self.handle):
             return cuda.alloc(size)
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -93,5 +93,5 @@ def _size(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> 
     return byte_span(shape, strides, item_bytes)[1]
 
 
-torch_place = functools.cache(TorchPlace)
-cupy_place = functools.cache(CupyPlace)
+torch_device = functools.cache(TorchDevice)
+cupy_device = functools.cache(CupyDevice)

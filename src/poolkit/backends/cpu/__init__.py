@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from poolkit.backends.base import Kernel
-from poolkit.critical import critical_section
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import WindowProblem
+from poolkit.system.critical import critical_section
 
 if TYPE_CHECKING:
     from poolkit.backends.base import Backend
@@ -33,16 +33,16 @@ def _choose(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
 
 
 def _prepare_window(problem: WindowProblem, strides: Mapping[str, Strides]) -> Kernel:
-    from poolkit.backends.cpu import large, window
-    from poolkit.backends.cpu.families import Declined
-    from poolkit.backends.cpu.nest import Nest
+    from poolkit.backends.base import Declined
     from poolkit.backends.cpu.program import Program
     from poolkit.backends.cpu.target import current_target
+    from poolkit.backends.cpu.window import direct, separable
+    from poolkit.backends.cpu.window.nest import Nest
 
     if 0 in next(iter(problem.outputs.values())).shape:
         return Kernel("nothing", "the result is empty", source=str, load=Program)
     nest, target = Nest.of(problem, strides), current_target()
     try:
-        return large.prepare(nest, target)
+        return separable.prepare(nest, target)
     except Declined as reason:
-        return replace(window.prepare(nest, target), declined={"large windows": str(reason)})
+        return replace(direct.prepare(nest, target), declined={"large windows": str(reason)})

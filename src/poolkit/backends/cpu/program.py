@@ -27,18 +27,20 @@ class Temporary:
 
 
 @dataclass(frozen=True)
-class Word:
-    """An integer that a job receives in place of an address: the one at this position of `Program.words`."""
+class ArgumentSlot:
+    """An integer that a job receives in place of an address: the one at this position of
+    `Program.arguments`.
+    """
 
     position: int
 
 
 @dataclass(frozen=True)
-class Step:
+class JobStep:
     """One launch. A plain integer operand is a position among the problem's inputs and outputs."""
 
     job: Job
-    operands: Sequence[int | Temporary | Word | None]
+    operands: Sequence[int | Temporary | ArgumentSlot | None]
 
 
 # Turns a non-zero status into an exception, given the status and the problem's arrays.
@@ -52,12 +54,14 @@ def _report_status(status: int, *arrays: Any) -> NoReturn:
 class Program:
     """Steps that run in order and stop at the first non-zero status. Call it with the problem's arrays."""
 
-    def __init__(self, *steps: Step, words: Sequence[int] = (), report: Report = _report_status) -> None:
-        self.steps, self.words, self.report = steps, words, report
+    def __init__(
+        self, *steps: JobStep, arguments: Sequence[int] = (), report: Report = _report_status
+    ) -> None:
+        self.steps, self.arguments, self.report = steps, arguments, report
         operands = (operand for step in steps for operand in step.operands)
         self.temporaries = tuple(dict.fromkeys(each for each in operands if isinstance(each, Temporary)))
         # Negative positions, so that a run needs only one list: the arrays, then everything else.
-        others = (None, *map(Word, range(len(words))), *self.temporaries)
+        others = (None, *map(ArgumentSlot, range(len(arguments))), *self.temporaries)
         places = {each: place - len(others) for place, each in enumerate(others)}
         self._launches = []
         waiting = dict.fromkeys(self.temporaries, True)  # each is made for the first step that names it
@@ -68,10 +72,10 @@ class Program:
             )
             self._launches.append((step.job.launch, pick, [(places[each], each.bytes) for each in named]))
 
-    def given(self, words: Sequence[int], report: Report = _report_status) -> Program:
-        """The same steps, with other values for the words."""
+    def given(self, arguments: Sequence[int], report: Report = _report_status) -> Program:
+        """The same steps, with other values for the runtime arguments."""
         program = object.__new__(Program)
-        vars(program).update(vars(self), words=words, report=report)
+        vars(program).update(vars(self), arguments=arguments, report=report)
         return program
 
     def __call__(self, *arrays: Any) -> None:
@@ -80,7 +84,7 @@ class Program:
 
     def attempt(self, *arrays: Any) -> int:
         """Run, and return the status. Addresses will do for the arrays."""
-        values = [*arrays, None, *self.words, *self.temporaries]
+        values = [*arrays, None, *self.arguments, *self.temporaries]
         for launch, pick, new_temporaries in self._launches:
             for place, size in new_temporaries:
                 values[place] = recycling.empty((size,), _BYTE)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from poolkit.backends.base import forget_plans
-from poolkit.critical import critical_section
+from poolkit.system.critical import critical_section
 
 CACHE_LINE = 64  # bytes
 

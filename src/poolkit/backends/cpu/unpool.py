@@ -15,15 +15,15 @@ from typing import Any, NamedTuple, NoReturn
 
 from poolkit.backends.bad_indices import check_indices
 from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.families import Launch
-from poolkit.backends.cpu.program import Program, Step
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.program import JobStep, Program
 from poolkit.backends.cpu.target import current_target
+from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
 from poolkit.formulas.integers import long_to_integer
 from poolkit.formulas.reductions import LongTotal, Total
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 from poolkit.spec.problem import Strides
 from poolkit.spec.unpool import Placement, Unpool
 
@@ -34,24 +34,24 @@ OPERANDS = ("values", "indices", "full")
 Addresses = dict[str, Pointer]
 
 
-class Loop(NamedTuple):
+class StridedLoop(NamedTuple):
     size: int
     strides: dict[str, int]  # in bytes, by operand
 
 
 @dataclass(frozen=True)
-class Signature:
+class UnpoolSignature:
     places: bool  # False for the gradient
     reduce: str
-    element: Element
-    index: Element
+    dtype: DType
+    index: DType
     has_lanes: bool
     depths: tuple[tuple[str, int], ...]  # the loops in each nest
 
 
 def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
-    def loops(axes: Sequence[int], shape: Sequence[int], *names: str) -> list[Loop]:
-        return _merged([Loop(shape[n], {name: strides[name][n] for name in names}) for n in axes])
+    def loops(axes: Sequence[int], shape: Sequence[int], *names: str) -> list[StridedLoop]:
+        return _merged([StridedLoop(shape[n], {name: strides[name][n] for name in names}) for n in axes])
 
     shape, full_shape, cells = problem.shape, problem.full_shape, math.prod(problem.size)
     by_memory = sorted(range(len(shape)), key=lambda number: -abs(strides["full"][number]))
@@ -63,15 +63,15 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
         "clear": loops([n for n in by_memory if n in problem.axes], full_shape, "full"),
     }
     has_lanes = bool(by_memory) and by_memory[-1] not in problem.axes
-    lanes = nests["plane"].pop() if has_lanes else Loop(1, dict.fromkeys(OPERANDS, 0))
+    lanes = nests["plane"].pop() if has_lanes else StridedLoop(1, dict.fromkeys(OPERANDS, 0))
     planes = math.prod(loop.size for loop in nests["plane"])
     places = isinstance(problem, Unpool)
     depths = tuple((name, len(nest)) for name, nest in nests.items())
-    signature = Signature(places, problem.reduce, problem.element, problem.index, has_lanes, depths)
+    signature = UnpoolSignature(places, problem.reduce, problem.dtype, problem.index, has_lanes, depths)
 
     cell_bytes = _scratch_per_cell(signature)
     share = 0 if cell_bytes > 1 else lanes.size * planes // ENOUGH_TASKS  # sums keep their scratch small
-    run = max(1, min(lanes.size, max(share, LINE_BYTES // problem.element.size)))
+    run = max(1, min(lanes.size, max(share, LINE_BYTES // problem.dtype.size)))
     runs = -(-lanes.size // run)
     parameters = {"cells": cells, "run": run, "runs": runs}
     for name, nest in {**nests, "lane": [lanes]}.items():
@@ -79,8 +79,8 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
             parameters[f"{name}{depth}"] = loop.size
             parameters |= {f"{name}{depth}.{operand}": stride for operand, stride in loop.strides.items()}
     specs = (*problem.inputs.values(), *problem.outputs.values())
-    moved = sum(math.prod(spec.shape) * spec.element.size for spec in specs)
-    launch = Launch(
+    moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in specs)
+    launch = KernelLaunch(
         _emit, signature, parameters, current_target(), planes * runs, moved, cell_bytes * cells * run
     )
 
@@ -92,36 +92,36 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
         "unpool" if places else "unpool_gradient",
         "each task owns whole planes",
         launch.source,
-        lambda: Program(Step(launch.job(), range(3)), report=report),
+        lambda: Program(JobStep(launch.job(), range(3)), report=report),
         {"planes a task": run, "tasks": launch.tasks},
     )
 
 
-def _merged(loops: Sequence[Loop]) -> list[Loop]:
+def _merged(loops: Sequence[StridedLoop]) -> list[StridedLoop]:
     """The same walk in as few loops as the strides allow, and at least one."""
-    merged: list[Loop] = []
+    merged: list[StridedLoop] = []
     for inner in (loop for loop in loops if loop.size != 1):
         if merged and all(
             merged[-1].strides[name] == step * inner.size for name, step in inner.strides.items()
         ):
-            merged[-1] = Loop(merged[-1].size * inner.size, inner.strides)
+            merged[-1] = StridedLoop(merged[-1].size * inner.size, inner.strides)
         else:
             merged.append(inner)
-    return merged or [Loop(1, dict.fromkeys(OPERANDS, 0))]
+    return merged or [StridedLoop(1, dict.fromkeys(OPERANDS, 0))]
 
 
-def _total(element: Element) -> Total | LongTotal:
-    return Total(element, F64) if element.is_float else LongTotal(element)
+def _total(dtype: DType) -> Total | LongTotal:
+    return Total(dtype, F64) if dtype.is_float else LongTotal(dtype)
 
 
-def _scratch_per_cell(signature: Signature) -> int:
+def _scratch_per_cell(signature: UnpoolSignature) -> int:
     """A sum keeps a wide total for each cell, and the gradient of "set" a flag."""
     if signature.reduce == "set":
         return 0 if signature.places else 1
-    return (8 if signature.element.is_float else 16) if signature.places else 0
+    return (8 if signature.dtype.is_float else 16) if signature.places else 0
 
 
-def _emit(k: VectorEmitter, signature: Signature) -> None:
+def _emit(k: VectorEmitter, signature: UnpoolSignature) -> None:
     with k.loop(k.begin, k.end, entered=True) as number:
         task = _Task(k, signature, number)
         if cell_bytes := _scratch_per_cell(signature):
@@ -134,37 +134,35 @@ def _emit(k: VectorEmitter, signature: Signature) -> None:
             _emit_sum(k, task, signature)
 
 
-def _emit_set(k: VectorEmitter, task: _Task, signature: Signature) -> None:
+def _emit_set(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None:
     task.clear_full()
     with task.values() as (at, index, lane), k.when(index >= 0):
-        k.store(task.cell(index, lane), k.load(at, storage(signature.element)))
+        k.store(task.cell(index, lane), k.load(at, storage(signature.dtype)))
 
 
-def _emit_sum(k: VectorEmitter, task: _Task, signature: Signature) -> None:
-    element, total = signature.element, _total(signature.element)
+def _emit_sum(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None:
+    dtype, total = signature.dtype, _total(signature.dtype)
 
     def load_total(address: Pointer) -> tuple[Value, ...]:
-        return tuple(k.load(address + 8 * n, part.kind) for n, part in enumerate(total.start(k)))
+        return tuple(k.load(address + 8 * n, part.type) for n, part in enumerate(total.start(k)))
 
     with task.values() as (at, index, lane), k.when(index >= 0):
-        address, term = task.scratch(index, lane), total.lift(k, k.load(at, storage(element)))
+        address, term = task.scratch(index, lane), total.lift(k, k.load(at, storage(dtype)))
         for n, part in enumerate(total.merge(k, load_total(address), term)):
             k.store(address + 8 * n, part)
     with k.loop(0, task.cells) as index, k.loop(0, task.lanes, entered=True) as lane:
         state = load_total(task.scratch(index, lane))
-        result = (
-            narrow(k, state[0], element) if element.is_float else long_to_integer(k, state, None, element)
-        )
+        result = narrow(k, state[0], dtype) if dtype.is_float else long_to_integer(k, state, None, dtype)
         k.store(task.cell(index, lane), result)
 
 
-def _emit_gradient(k: VectorEmitter, task: _Task, signature: Signature) -> None:
-    kind = storage(signature.element).unsigned
+def _emit_gradient(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None:
+    ty = storage(signature.dtype).unsigned
     # Backwards, the first value to reach a cell is the one that was written last.
     with task.values(backwards=signature.reduce == "set") as (at, index, lane):
-        gradient = k.variable(k.constant(0, kind))
+        gradient = k.variable(k.constant(0, ty))
         with k.when(index >= 0):
-            gradient.set(k.load(task.cell(index, lane), kind))
+            gradient.set(k.load(task.cell(index, lane), ty))
             if signature.reduce == "set":
                 flag = task.scratch(index, lane)
                 gradient.set(k.select(k.load(flag, U8).eq(0), gradient.get(), 0))
@@ -185,7 +183,7 @@ def _clear(k: VectorEmitter, address: Pointer, size: Value) -> None:
 class _Task:
     """One task's planes, and the walks over them."""
 
-    def __init__(self, k: VectorEmitter, signature: Signature, number: Value) -> None:
+    def __init__(self, k: VectorEmitter, signature: UnpoolSignature, number: Value) -> None:
         self._k, self._signature, self._depths = k, signature, dict(signature.depths)
         self.cells, self.lanes = k.parameter("cells"), k.index(1)
         names = OPERANDS if signature.places else OPERANDS[::-1]
@@ -220,14 +218,14 @@ class _Task:
     @contextlib.contextmanager
     def values(self, *, backwards: bool = False) -> Iterator[tuple[Pointer, Value, Value]]:
         """Each value's address, checked index and lane."""
-        k, element = self._k, self._signature.index
+        k, dtype = self._k, self._signature.index
         with (
             self._walk("value", self._depths["value"], ("values", "indices"), backwards) as first,
             k.loop(0, self.lanes, entered=True) as lane,
         ):
             at = self._moved(first, "lane0", lane)
-            index = k.load(at["indices"], storage(element)).to(I64)
-            lowest = -1 if element.family == "signed" else 0
+            index = k.load(at["indices"], storage(dtype)).to(I64)
+            lowest = -1 if dtype.family == "signed" else 0
             k.fail_if((index - lowest).view(U64) >= (self.cells - lowest).view(U64), 1)
             yield at["values"], index, lane
 
@@ -238,14 +236,14 @@ class _Task:
         return self._k.scratch + (index * self.lanes + lane) * _scratch_per_cell(self._signature)
 
     def clear_full(self) -> None:
-        k, element, depth = self._k, self._signature.element, self._depths["clear"]
+        k, dtype, depth = self._k, self._signature.dtype, self._depths["clear"]
         has_lanes = self._signature.has_lanes
         innermost = "lane0" if has_lanes else f"clear{depth - 1}"
         count, stride = self.lanes if has_lanes else k.parameter(innermost), k.parameter(f"{innermost}.full")
         with self._walk("clear", depth if has_lanes else depth - 1, ("full",)) as at:
-            for is_dense in k.branches(stride.eq(element.size)):
+            for is_dense in k.branches(stride.eq(dtype.size)):
                 if is_dense:
-                    _clear(k, at["full"], count * element.size)
+                    _clear(k, at["full"], count * dtype.size)
                     continue
                 with k.loop(0, count) as step:
-                    k.store(at["full"] + step * stride, k.constant(0, storage(element)))
+                    k.store(at["full"] + step * stride, k.constant(0, storage(dtype)))

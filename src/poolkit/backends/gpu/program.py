@@ -19,17 +19,17 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One kernel. It takes the buffers and then the numbers, so that one text serves every size."""
+class GridLaunch:
+    """One kernel. It takes the buffers and then the runtime arguments, so that one text serves every size."""
 
     name: str
     text: str  # in no dialect yet
     blocks: int
     threads: int
     buffers: tuple[str, ...]  # operands of the problem, temporaries, or FLAG
-    numbers: tuple[bytes, ...]  # each as the kernel declares it, little-endian
+    arguments: tuple[bytes, ...]  # each as the kernel declares it, little-endian
 
-    def renamed(self, names: Mapping[str, str]) -> Launch:
+    def renamed(self, names: Mapping[str, str]) -> GridLaunch:
         """The same kernel on other buffers."""
         return replace(self, buffers=tuple(names.get(name, name) for name in self.buffers))
 
@@ -38,19 +38,19 @@ class Launch:
 class Check:
     """A kernel that raises FLAG on bad data. The others are safe on it, but their results are void."""
 
-    launch: Launch
+    launch: GridLaunch
     operands: tuple[str, ...]
     report: Callable[..., Any]  # takes host copies of `operands`, and raises
     # While a CUDA graph is being captured nothing can be awaited: the check is left out, or this is raised.
     refusal: str | None = None
-    holds_last: bool = False  # the last launch writes the caller's own array, so it must await the verdict
+    holds_last: bool = False  # the last launch writes the caller's own array, so it must await the check
 
 
 @dataclass
-class Program:
+class GpuProgram:
     name: str
     reason: str
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[GridLaunch] = field(default_factory=list)
     temporaries: dict[str, int] = field(default_factory=dict)  # bytes; never initialised
     check: Check | None = None
     schedule: Mapping[str, object] = field(default_factory=dict)
@@ -62,16 +62,12 @@ class Program:
         return name
 
     @property
-    def launches_before_verdict(self) -> int:
+    def launches_before_check(self) -> int:
         return max(len(self.launches) - bool(self.check and self.check.holds_last), 0)
 
     @property
-    def kernels(self) -> list[Launch]:
+    def kernels(self) -> list[GridLaunch]:
         return [self.check.launch, *self.launches] if self.check else self.launches
-
-
-class Declined(Exception):
-    """A kernel family does not suit the problem; the message says why."""
 
 
 @dataclass(frozen=True)

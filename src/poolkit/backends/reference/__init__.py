@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.reference import unpool, window
-from poolkit.critical import critical_section
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.unpool import Unpool, UnpoolGradient
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
+from poolkit.system.critical import critical_section
 
 # Each takes the problem and its arrays by name, and fills the outputs.
 _SOLVERS: dict[type[Problem], Callable[..., None]] = {

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.backends.reference.rounding import exact, rounded
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 from poolkit.spec.post import PostStep
 
 Floats = NDArray[np.float64]
@@ -21,7 +21,7 @@ def apply_steps(
     x: NDArray[Any],
     arrays: Iterator[NDArray[Any]],
     old: NDArray[Any],
-    work: Element,
+    work: DType,
 ) -> Floats:
     """Each step is computed in float64, from operands rounded to `work`, and is rounded to `work` itself."""
 

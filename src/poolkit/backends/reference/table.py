@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from poolkit.backends.bad_links import check_links
 from poolkit.backends.base import Kernel
 from poolkit.backends.reference.rounding import divided, exact, quotients, rounded
-from poolkit.spec.links import Bags, Ids, Links, Side
+from poolkit.spec.index_map import Bags, Ids, IndexMap, Side
 from poolkit.spec.problem import Problem, Strides
-from poolkit.spec.table import Dot, Fold, TableProblem
+from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 Array = NDArray[Any]
 
@@ -31,13 +31,13 @@ def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
 
 def _solve(problem: TableProblem, *operands: Array) -> None:
     arrays = dict(zip((*problem.inputs, *problem.outputs), operands, strict=True))
-    check_links(problem.links, arrays)
-    for position in np.ndindex(problem.links.batch):
+    check_links(problem.index_map, arrays)
+    for position in np.ndindex(problem.index_map.batch):
         item = _Item(problem, {name: array[(*position, ...)] for name, array in arrays.items()})
         with np.errstate(all="ignore"):
             if isinstance(problem, Dot):
                 _dot(problem, item)
-            elif isinstance(problem, Fold):
+            elif isinstance(problem, GatherScatter):
                 (_select if problem.selects else _add)(problem, item)
 
 
@@ -45,15 +45,15 @@ class _Item:
     """One item of the batch: its arrays as (rows, columns) matrices, and the links that exist."""
 
     def __init__(self, problem: TableProblem, arrays: Mapping[str, Array]) -> None:
-        self.problem, self.links, self.arrays = problem, problem.links, arrays
+        self.problem, self.index_map, self.arrays = problem, problem.index_map, arrays
         sides: tuple[Side, ...] = ("source", "target")
-        rows = {side: _rows(self.links, side, arrays) for side in sides}
+        rows = {side: _rows(self.index_map, side, arrays) for side in sides}
         self.numbers = np.flatnonzero((rows["source"] >= 0) & (rows["target"] >= 0))
         self.rows = {side: rows[side][self.numbers] for side in sides}
 
     def _rows_first(self, name: str) -> tuple[Array, tuple[int, int]]:
-        row_shape = self.links.row_shape(self.problem.sides[name])
-        axes = range(len(self.links.outer), len(self.links.outer) + len(row_shape))
+        row_shape = self.index_map.row_shape(self.problem.sides[name])
+        axes = range(len(self.index_map.outer), len(self.index_map.outer) + len(row_shape))
         moved = np.moveaxis(self.arrays[name], axes, range(len(axes)))
         return moved, (math.prod(row_shape), math.prod(moved.shape[len(axes) :]))
 
@@ -73,28 +73,28 @@ class _Item:
     def shared(self, terms: Array) -> tuple[Array, Array]:
         """The terms after their shares, and where they count."""
         present = np.ones(terms.shape, bool)
-        for share in self.problem.shares:
-            values = self.linked(share.name)
-            if share.name == "counts":
+        for factor in self.problem.factors:
+            values = self.linked(factor.name)
+            if factor.name == "counts":
                 terms = terms / values
                 present &= values != 0
-            elif share.name == "numbers":
+            elif factor.name == "not_nan":
                 present &= ~np.isnan(values.astype(np.float64))
-            elif share.name != "means":
-                present &= values == (self.numbers[:, None] if share.name == "winners" else -1)
+            elif factor.name != "means":
+                present &= values == (self.numbers[:, None] if factor.name == "winners" else -1)
         return terms, present
 
 
-def _rows(links: Links, side: Side, arrays: Mapping[str, Array]) -> Array:
+def _rows(index_map: IndexMap, side: Side, arrays: Mapping[str, Array]) -> Array:
     """Each link's row at one end, or -1."""
-    end = links.end(side)
+    end = index_map.end(side)
     if isinstance(end, Bags):
-        if end.element is None:
-            return np.repeat(np.arange(end.rows), links.shape[-1])
+        if end.dtype is None:
+            return np.repeat(np.arange(end.rows), index_map.shape[-1])
         offsets: Array = arrays["offsets"].astype(np.int64)
         return np.repeat(np.arange(end.rows), offsets[1:] - offsets[:-1])
     if not isinstance(end, Ids):
-        return np.arange(links.count)
+        return np.arange(index_map.count)
     ids = arrays[end.name].reshape(-1)
     rows = ids.astype(np.int64)
     if end.invalid == "wrap":
@@ -102,80 +102,80 @@ def _rows(links: Links, side: Side, arrays: Mapping[str, Array]) -> Array:
     return np.where((rows >= 0) & (rows < end.rows) & (rows != end.ignored), rows, -1)
 
 
-def _widened(array: Array, problem: Fold | Dot) -> Array:
+def _widened(array: Array, problem: GatherScatter | Dot) -> Array:
     """As float64, or as Python's unbounded integers."""
     return exact(array).astype(np.float64 if problem.arithmetic.is_float else object)
 
 
-def _x(problem: Fold | Dot, item: _Item) -> Array:
+def _x(problem: GatherScatter | Dot, item: _Item) -> Array:
     x = _widened(item.linked("x"), problem)
     return x - _widened(item.linked("means"), problem) if "means" in problem.inputs else x
 
 
-def _weights(fold: Fold, item: _Item) -> Array:
-    return _widened(item.arrays["weights"].reshape(-1)[item.numbers, None], fold)
+def _weights(problem: GatherScatter, item: _Item) -> Array:
+    return _widened(item.arrays["weights"].reshape(-1)[item.numbers, None], problem)
 
 
-def _terms(fold: Fold, item: _Item) -> Array:
-    terms = _x(fold, item)
-    if fold.weights is not None:
-        terms = terms * _weights(fold, item)
-    return terms * (fold.scale if fold.arithmetic.is_float else int(fold.scale))
+def _terms(problem: GatherScatter, item: _Item) -> Array:
+    terms = _x(problem, item)
+    if problem.weights is not None:
+        terms = terms * _weights(problem, item)
+    return terms * (problem.scale if problem.arithmetic.is_float else int(problem.scale))
 
 
-def _add(fold: Fold, item: _Item) -> None:
-    terms, present = item.shared(_terms(fold, item))
-    if fold.skipna:
+def _add(problem: GatherScatter, item: _Item) -> None:
+    terms, present = item.shared(_terms(problem, item))
+    if problem.skipna:
         present &= ~np.isnan(item.linked("x").astype(np.float64))
     old, targets = item.matrix("out"), item.rows["target"]
-    totals = _widened(old if fold.accumulates else np.zeros(old.shape, np.int64), fold)
+    totals = _widened(old if problem.accumulates else np.zeros(old.shape, np.int64), problem)
     np.add.at(totals, targets, np.where(present, terms, 0))
-    each = _weights(fold, item) if fold.divisor == "weights" else np.ones((len(targets), 1), np.int64)
-    each = np.where(present, each, 0) if fold.skipna else each
+    each = _weights(problem, item) if problem.divisor == "weights" else np.ones((len(targets), 1), np.int64)
+    each = np.where(present, each, 0) if problem.skipna else each
     counts = np.zeros((len(old), each.shape[1]), each.dtype)
     np.add.at(counts, targets, each)
     has_terms = np.zeros(old.shape, bool)
     np.logical_or.at(has_terms, targets, present)
-    if fold.op == "mean":
+    if problem.op == "mean":
         has_terms &= counts != 0
         divisors = np.where(has_terms, counts, 1).astype(totals.dtype)
-        if fold.arithmetic.is_float:
+        if problem.arithmetic.is_float:
             totals = (totals / divisors).astype(np.float64)
-        elif fold.result.is_float:
-            totals = quotients(totals, divisors, fold.result)
+        elif problem.result.is_float:
+            totals = quotients(totals, divisors, problem.result)
         else:
             totals = divided(totals, divisors)
-    empty = old if fold.accumulates else np.array(fold.fill, fold.result.dtype)
-    item.write("out", np.where(has_terms, rounded(totals, fold.result), empty))
+    empty = old if problem.accumulates else np.array(problem.fill, problem.result.numpy)
+    item.write("out", np.where(has_terms, rounded(totals, problem.result), empty))
     item.write("counts", counts)
 
 
-def _select(fold: Fold, item: _Item) -> None:
+def _select(problem: GatherScatter, item: _Item) -> None:
     terms = item.linked("x")
-    if fold.is_scaled or fold.source != fold.compared:
-        terms = rounded(_terms(fold, item) if fold.is_scaled else terms, fold.compared)
+    if problem.is_scaled or problem.source != problem.compared:
+        terms = rounded(_terms(problem, item) if problem.is_scaled else terms, problem.compared)
     old = item.matrix("out")
-    best = old.copy() if fold.accumulates else np.zeros(old.shape, terms.dtype)
+    best = old.copy() if problem.accumulates else np.zeros(old.shape, terms.dtype)
     winners, indices = np.full(old.shape, -1), np.full(old.shape, -1)
     for term, number, source, target in zip(terms, item.numbers, *item.rows.values(), strict=True):
         wins = np.ones(term.shape, bool)
-        if fold.op != "set":
-            wins = (term > best[target] if fold.op == "max" else term < best[target]) | (term != term)
-            if not fold.accumulates:
+        if problem.op != "set":
+            wins = (term > best[target] if problem.op == "max" else term < best[target]) | (term != term)
+            if not problem.accumulates:
                 wins |= winners[target] < 0
-        if fold.skipna:
+        if problem.skipna:
             wins &= term == term
         best[target, wins], winners[target, wins], indices[target, wins] = term[wins], number, source
-    if not fold.accumulates:
-        if fold.compared != fold.result:
-            best = rounded(best, fold.result)
-        best = np.where(winners < 0, np.array(fold.fill, fold.result.dtype), best)
+    if not problem.accumulates:
+        if problem.compared != problem.result:
+            best = rounded(best, problem.result)
+        best = np.where(winners < 0, np.array(problem.fill, problem.result.numpy), best)
     for name, matrix in (("out", best), ("winners", winners), ("indices", indices)):
         item.write(name, matrix)
 
 
 def _dot(dot: Dot, item: _Item) -> None:
     terms, present = item.shared(_x(dot, item) * _widened(item.linked("y"), dot))
-    products = np.zeros(dot.links.count)
+    products = np.zeros(dot.index_map.count)
     products[item.numbers] = dot.scale * np.where(present, terms, 0).sum(axis=1)
-    item.arrays["out"][...] = rounded(products, dot.result).reshape(dot.links.shape)
+    item.arrays["out"][...] = rounded(products, dot.result).reshape(dot.index_map.shape)

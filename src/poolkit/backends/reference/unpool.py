@@ -22,7 +22,7 @@ def unpool(problem: Unpool, arrays: Mapping[str, NDArray[Any]]) -> None:
         values = summable(values)
         full = np.zeros(arrays["full"].size, values.dtype)
         np.add.at(full, cells, values)
-        full = rounded(full, problem.element)
+        full = rounded(full, problem.dtype)
     else:
         full = np.zeros(arrays["full"].size, values.dtype)
         full[cells] = values
@@ -31,7 +31,7 @@ def unpool(problem: Unpool, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 def gradient(problem: UnpoolGradient, arrays: Mapping[str, NDArray[Any]]) -> None:
     placed, cells = _placements(problem, arrays["indices"])
-    values = np.zeros(arrays["values"].size, problem.element.dtype)
+    values = np.zeros(arrays["values"].size, problem.dtype.numpy)
     values[placed] = as_rows(arrays["full"], problem.axes).ravel()[cells]
     write_rows(arrays["values"], problem.axes, values)
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from poolkit.backends.reference.post import apply_steps
 from poolkit.backends.reference.rounding import divided, exact, quotients, rounded, summable
 from poolkit.backends.reference.taps import Taps, as_rows, blocks, write_rows
-from poolkit.spec.elements import FLOAT64, work_element
+from poolkit.spec.dtypes import FLOAT64, work_dtype
 from poolkit.spec.window import Pool, PoolDerivative, PoolGradient, PoolTangent, WindowProblem
 
 Array = NDArray[Any]
@@ -24,22 +24,22 @@ Arrays = Mapping[str, Array]
 
 def pool(problem: Pool, arrays: Arrays) -> None:
     given = _matrices(problem, arrays)
-    found = {name: np.empty(given["out"].shape, spec.element.dtype) for name, spec in problem.outputs.items()}
+    found = {name: np.empty(given["out"].shape, spec.dtype.numpy) for name, spec in problem.outputs.items()}
     for rows, outputs, taps in blocks(problem.geometry, len(given["out"])):
         stored = _listed(given["x"][rows], taps)
         present = _present(problem, given, rows, taps)
-        if problem.beyond is not None:
-            beats = exact(stored) > problem.beyond
-            stored = np.where(beats, stored, np.array(problem.beyond).astype(stored.dtype))
-            present = present if problem.missing == "first" else present & beats
+        if problem.threshold is not None:
+            beats = exact(stored) > problem.threshold
+            stored = np.where(beats, stored, np.array(problem.threshold).astype(stored.dtype))
+            present = present if problem.no_winner == "first" else present & beats
         counts = present.sum(-1)
         is_short = counts < problem.min_count
         block = {"counts": counts}
         if problem.selects:
             winners = _winners(exact(stored), present, largest=problem.op == "max")
             values = np.take_along_axis(stored, winners[..., None], -1)[..., 0]
-            none = -1 if problem.missing == "none" else 0
-            for name, labels in (("indices", taps.cells), ("codes", taps.numbers)):
+            none = -1 if problem.no_winner == "none" else 0
+            for name, labels in (("indices", taps.cells), ("argmax", taps.numbers)):
                 block[name] = np.where(is_short, none, labels[np.arange(len(labels)), winners])
         elif problem.op == "lp":
             sizes = np.where(present, np.abs(exact(stored).astype(np.float64)), 0)
@@ -155,7 +155,7 @@ def _finished(problem: Pool, values: Array, is_short: Array, operands: Arrays) -
         stored = values if keeps_bits else rounded(values, problem.result)
         return np.where(is_short, rounded(fill, problem.result), stored)
     is_integer_sum = problem.op == "sum" and not problem.source.is_float
-    work = FLOAT64 if is_integer_sum else work_element(problem.source, problem.result)
+    work = FLOAT64 if is_integer_sum else work_dtype(problem.source, problem.result)
     x = np.where(is_short, rounded(fill, work), rounded(values, work))
     arrays = (operands[f"post{number}"] for number in range(len(problem.post_arrays)))
     return rounded(apply_steps(problem.post, x, arrays, operands["out"], work), problem.result)
@@ -166,7 +166,7 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
     forward = problem.pool
     for rows, outputs, taps in blocks(problem.geometry, len(given["dy"])):
         if forward.selects:
-            is_winner = taps.numbers == given["codes"][rows, outputs, None].astype(np.int64)
+            is_winner = taps.numbers == given["argmax"][rows, outputs, None].astype(np.int64)
             yield rows, outputs, taps, taps.present & is_winner, np.array(1.0)
             continue
         present = _present(forward, given, rows, taps)

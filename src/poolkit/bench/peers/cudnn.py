@@ -66,8 +66,8 @@ def trials(work: Window | Table, arrays: Arrays, options: Options) -> Iterator[T
     def new_result() -> torch.Tensor:
         return torch.empty(shape, dtype=x.dtype, device=DEVICE, memory_format=layout)
 
-    x_kind, y_kind, pooling = map(_create, ("TensorDescriptor", "TensorDescriptor", "PoolingDescriptor"))
-    for kind, tensor in ((x_kind, x), (y_kind, new_result())):
+    x_type, y_type, pooling = map(_create, ("TensorDescriptor", "TensorDescriptor", "PoolingDescriptor"))
+    for kind, tensor in ((x_type, x), (y_type, new_result())):
         sizes, strides = _integers(tensor.shape), _integers(tensor.stride())
         _call("SetTensorNdDescriptor", kind, _TYPES[work.dtype], tensor.ndim, sizes, strides)
     geometry = (1,) * unit + work.window, (0,) * unit + work.padding, (1,) * unit + work.stride
@@ -83,12 +83,12 @@ def trials(work: Window | Table, arrays: Arrays, options: Options) -> Iterator[T
 
     def step() -> Any:
         y = new_result()
-        _call("PoolingForward", _context(), pooling, one, x_kind, _address(x), zero, y_kind, _address(y))
+        _call("PoolingForward", _context(), pooling, one, x_type, _address(x), zero, y_type, _address(y))
         if not work.train:
             return y
         gradient = torch.empty_like(x)
-        sources = y_kind, _address(y), y_kind, _address(data["grad"]), x_kind, _address(x)
-        _call("PoolingBackward", _context(), pooling, one, *sources, zero, x_kind, _address(gradient))
+        sources = y_type, _address(y), y_type, _address(data["grad"]), x_type, _address(x)
+        _call("PoolingBackward", _context(), pooling, one, *sources, zero, x_type, _address(gradient))
         return y, gradient
 
     yield Trial("cudnnPoolingForward", step, reader(work), event_clock)

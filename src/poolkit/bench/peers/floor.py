@@ -28,7 +28,7 @@ _LONGEST_ROUND = 8  # lines, on the busier side
 
 
 @dataclass(frozen=True)
-class Loop:
+class FloorLoop:
     streaming: bool
     streams: int
     prefetch: bool  # what is read, and what plain stores will write
@@ -39,11 +39,13 @@ class Loop:
 
 
 LOOPS = [
-    Loop(streaming, *reads) for streaming in (False, True) for reads in ((2, False), (4, False), (2, True))
+    FloorLoop(streaming, *reads)
+    for streaming in (False, True)
+    for reads in ((2, False), (4, False), (2, True))
 ]
 
 
-def _emit_rounds(name: str, previous: str, loop: Loop, reads: int, writes: int, target: Target) -> str:
+def _emit_rounds(name: str, previous: str, loop: FloorLoop, reads: int, writes: int, target: Target) -> str:
     """`%{name}.count` rounds that each read `reads` lines and write `writes`, in every stream."""
     width = target.vector_bytes
     vector = f"<{width // 8} x i64>"
@@ -85,7 +87,7 @@ def _emit_rounds(name: str, previous: str, loop: Loop, reads: int, writes: int, 
 {name}.done:"""
 
 
-def _emit(loop: Loop, reads: int, writes: int, target: Target) -> str:
+def _emit(loop: FloorLoop, reads: int, writes: int, target: Target) -> str:
     """Each task alternates reads and writes, then finishes whichever side has lines left."""
     vector = f"<{target.vector_bytes // 8} x i64>"
     names = ("from.stream", "to.stream", "both.count", "reading.count", "writing.count")
@@ -148,7 +150,7 @@ class Pass:
         buffer.fill(1)  # pages that were never written all share one page of zeros
         return buffer
 
-    def call(self, loop: Loop) -> Call:
+    def call(self, loop: FloorLoop) -> Call:
         target = current_target()
         read_lines, write_lines = (lines // loop.streams for lines in self.lines)
         reads, writes = _round(read_lines, write_lines)
@@ -173,7 +175,7 @@ def trials(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
     calls = [{loop: each.call(loop) for loop in LOOPS} for each in passes]
     chosen = [LOOPS[0]] * len(passes)
 
-    def trial(loops: list[Loop]) -> Trial:
+    def trial(loops: list[FloorLoop]) -> Trial:
         steps = [by_loop[loop] for by_loop, loop in zip(calls, loops, strict=True)]
         call = steps[0] if len(steps) == 1 else lambda: [step() for step in steps]
         return Trial("; ".join(map(str, loops)), call, None)

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl
 import pyopencl.array
 
-from poolkit.arrays.opencl import default_place
+from poolkit.arrays.opencl import default_device
 from poolkit.bench.peers import Options, ours
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Arrays
@@ -22,7 +22,7 @@ _cl: Any = pyopencl
 
 @functools.cache
 def _queue() -> Any:
-    context = default_place().queue.context
+    context = default_device().queue.context
     return _cl.CommandQueue(context, properties=_cl.command_queue_properties.PROFILING_ENABLE)
 
 

@@ -9,7 +9,7 @@ from poolkit.bench.workloads.base import Arrays, Expected, scaled_length
 from poolkit.bench.workloads.window import Window
 
 
-class Program:
+class ProcessWorkload:
     """Runs in a process of its own, so that no other row has warmed a cache or raised the peak memory."""
 
     def arrays(self, aligned: bool) -> Arrays:
@@ -23,7 +23,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Model(Program):
+class Model(ProcessWorkload):
     """One training step. `size` is an image's or volume's side, or the rows of each embedding table."""
 
     op: str
@@ -38,7 +38,7 @@ class Model(Program):
 
 
 @dataclass(frozen=True)
-class FirstResult(Program):
+class FirstResult(ProcessWorkload):
     """From a new interpreter's first import to its first result, with a warm disk cache."""
 
     call: Window
@@ -48,7 +48,7 @@ class FirstResult(Program):
 
 
 @dataclass(frozen=True)
-class ColdCalls(Program):
+class ColdCalls(ProcessWorkload):
     """Each call once, in a new process with an empty disk cache."""
 
     calls: tuple[Window, ...]

@@ -9,15 +9,15 @@ import dask.array as da
 import numpy as np
 
 from poolkit.frameworks.dask.fetching import fetched
-from poolkit.frameworks.dask.folding import folded
 from poolkit.frameworks.dask.graph import Chunks, Graph, as_dask, check_chunk
-from poolkit.frameworks.dask.placing import placed
 from poolkit.frameworks.dask.pool_gradient import pool_gradient
 from poolkit.frameworks.dask.pooling import pooled
+from poolkit.frameworks.dask.reducing import folded
+from poolkit.frameworks.dask.unpooling import placed
 from poolkit.frameworks.immutable import check_out
-from poolkit.spec.links import Own
+from poolkit.spec.index_map import Identity
 from poolkit.spec.problem import Order, Problem
-from poolkit.spec.table import Dot, Fold
+from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import Pool, PoolGradient
 
@@ -42,7 +42,7 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
     for name, array in (arrays if out is None else arrays | {"table": out}).items():
         _check_chunks(array, name)
     wish = order.chunks if isinstance(order, Chunked) else None
-    if isinstance(problem, Fold) and out is not None:
+    if isinstance(problem, GatherScatter) and out is not None:
         arrays["out"], wish = out, out.chunks
     known = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
     arrays = {name: as_dask(array) for name, array in arrays.items()}
@@ -56,9 +56,9 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
             return [placed(graph, problem, arrays, wish)]
         case Dot():
             return [fetched(graph, problem, arrays)]
-        case Fold() if isinstance(problem.links.target, Own):
+        case GatherScatter() if isinstance(problem.index_map.target, Identity):
             return [fetched(graph, problem, arrays)]
-        case Fold():
+        case GatherScatter():
             return folded(graph, problem, arrays, wish)
     raise NotImplementedError(f"{type(problem).__name__} cannot run on Dask arrays. Compute them first.")
 

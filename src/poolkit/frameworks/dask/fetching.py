@@ -14,29 +14,38 @@ import numpy as np
 from dask.task_spec import List, Task
 
 from poolkit.frameworks.dask.graph import Array, Graph, Node, blocks, named, solve
-from poolkit.frameworks.dask.routing import Route, Router, column_spans, distinct, local_links, local_winners
-from poolkit.spec.elements import INT64, element_of
-from poolkit.spec.links import End, Ids, Links, Own, Side
+from poolkit.frameworks.dask.routing import (
+    Route,
+    Router,
+    column_spans,
+    distinct,
+    local_index_map,
+    local_winners,
+)
+from poolkit.spec.dtypes import INT64, dtype_of
+from poolkit.spec.index_map import End, Identity, Ids, IndexMap, Side
 from poolkit.spec.problem import Shape
-from poolkit.spec.table import Dot, Fold
+from poolkit.spec.table import Dot, GatherScatter
 
 SIDES: tuple[Side, ...] = ("source", "target")
 
 
-def fetched(graph: Graph, problem: Fold | Dot, arrays: Mapping[str, Any]) -> Any:
-    links, axis = problem.links, problem.links.axis
-    per_axis = column_spans(links, arrays["x"].chunks)
+def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any]) -> Any:
+    index_map, axis = problem.index_map, problem.index_map.axis
+    per_axis = column_spans(index_map, arrays["x"].chunks)
     if isinstance(problem, Dot):
-        per_axis = [[range(size)] for size in (*links.outer, *links.inner)]
+        per_axis = [[range(size)] for size in (*index_map.outer, *index_map.inner)]
     row_bytes = math.prod(max(map(len, each)) for each in per_axis) * problem.source.size
-    router = Router(graph, links, arrays, row_bytes)
+    router = Router(graph, index_map, arrays, row_bytes)
     sides = {name: side for name, side in problem.sides.items() if name in problem.inputs}
 
     results = {}
     for number, span in enumerate(router.spans):
         route, region = router.route(span), router.region(span)
         wanted: dict[str, Node] = {
-            s: graph.add(_distinct_rows, route, s) for s in SIDES if not isinstance(links.end(s), Own)
+            s: graph.add(_distinct_rows, route, s)
+            for s in SIDES
+            if not isinstance(index_map.end(s), Identity)
         }
         shards = {name: router.shards(arrays[name], s, [span]) for name, s in sides.items() if s in wanted}
         for index, columns in blocks(per_axis):
@@ -47,18 +56,20 @@ def fetched(graph: Graph, problem: Fold | Dot, arrays: Mapping[str, Any]) -> Any
                 for name, side in sides.items()
             }
             block, shape = (number, *[0] * len(region))[: len(region)], tuple(map(len, region))
-            if isinstance(problem, Fold):
+            if isinstance(problem, GatherScatter):
                 block = (*index[:axis], *block, *index[axis:])
                 shape = (*map(len, columns[:axis]), *shape, *map(len, columns[axis:]))
             results[block] = graph.add(
                 _solve_links, problem, columns, shape, route, named(wanted), named(rows)
             )
 
-    chunks = (tuple(map(len, router.spans)), *((size,) for size in links.shape[1:]))[: len(links.shape)]
-    if isinstance(problem, Fold):
+    chunks = (tuple(map(len, router.spans)), *((size,) for size in index_map.shape[1:]))[
+        : len(index_map.shape)
+    ]
+    if isinstance(problem, GatherScatter):
         column_chunks = [tuple(map(len, each)) for each in per_axis]
         chunks = (*column_chunks[:axis], *chunks, *column_chunks[axis:])
-    return graph.arrays(results, [(chunks, problem.result.dtype)])[0]
+    return graph.arrays(results, [(chunks, problem.result.numpy)])[0]
 
 
 def _fetch(
@@ -83,14 +94,14 @@ def _distinct_rows(route: Route, side: Side) -> Array:
 
 def _take_rows(block: Array, axis: int, shard: range, wanted: Array) -> Array:
     first, last = np.searchsorted(wanted, (shard.start, shard.stop))
-    ids, element = wanted[first:last] - shard.start, element_of(block.dtype)
+    ids, dtype = wanted[first:last] - shard.start, dtype_of(block.dtype)
     source = Ids("ids", INT64, len(shard), "skip")
-    links = Links(ids.shape, source, Own(), block.shape[:axis], block.shape[axis + 1 :])
-    return solve(Fold(links, "set", element, element), {"x": block, "ids": ids})["out"]
+    index_map = IndexMap(ids.shape, source, Identity(), block.shape[:axis], block.shape[axis + 1 :])
+    return solve(GatherScatter(index_map, "set", dtype, dtype), {"x": block, "ids": ids})["out"]
 
 
 def _solve_links(
-    problem: Fold | Dot,
+    problem: GatherScatter | Dot,
     columns: Sequence[range],
     shape: Shape,
     route: Route,
@@ -98,11 +109,13 @@ def _solve_links(
     rows: dict[str, Array],
 ) -> list[Array]:
     arrays = route | rows
-    ends: dict[str, End] = dict.fromkeys(SIDES, Own())
+    ends: dict[str, End] = dict.fromkeys(SIDES, Identity())
     for side, own in wanted.items():
         ends[side] = Ids(side, INT64, len(own), "skip")
         arrays[side] = np.where(route[side] < 0, -1, np.searchsorted(own, route[side]))
     if "winners" in arrays:
         arrays["winners"] = local_winners(arrays["winners"], route["number"])
-    links = local_links(problem.links, columns, len(route["number"]), ends["source"], ends["target"])
-    return [solve(replace(problem, links=links), arrays)["out"].reshape(shape)]
+    index_map = local_index_map(
+        problem.index_map, columns, len(route["number"]), ends["source"], ends["target"]
+    )
+    return [solve(replace(problem, index_map=index_map), arrays)["out"].reshape(shape)]

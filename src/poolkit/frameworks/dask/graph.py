@@ -19,7 +19,7 @@ from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
 from poolkit.backends.cpu.runtime import caller_limit
-from poolkit.plan import chosen_backend, execute, use_backend
+from poolkit.dispatch.plan import chosen_backend, execute, use_backend
 from poolkit.spec.problem import Problem, Shape
 
 Array = NDArray[Any]

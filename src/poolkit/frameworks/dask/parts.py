@@ -12,7 +12,7 @@ import numpy as np
 
 from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, Run, blocks, runs_of, spans
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import Element
+from poolkit.spec.dtypes import DType
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import ArraySpec
 from poolkit.spec.window import Pool
@@ -38,7 +38,7 @@ class Part:
         return np.concatenate([start + step * np.arange(length) for start, length, step in self.runs])
 
 
-class Tiling:
+class BlockTiling:
     """Each block of a pooling's outputs, with the tiles (a part for each axis) that it is reduced from."""
 
     def __init__(self, pool: Pool, chunks: Chunks) -> None:
@@ -47,7 +47,7 @@ class Tiling:
         self._dropped = () if geometry.keepdims else geometry.axes
         windows = dict(zip(geometry.axes, geometry.windows, strict=True))
         stretches = [spans(each) for each in chunks]
-        if pool.missing != "none" or pool.beyond is not None:
+        if pool.no_winner != "none" or pool.threshold is not None:
             # The classic kernels' stand-ins for a missing winner have no meaning within a part.
             stretches = [[range(sum(chunks[n]))] if n in windows else s for n, s in enumerate(stretches)]
         longest = [max(map(len, each)) for each in stretches]
@@ -88,16 +88,16 @@ class Tiling:
 def local_pool(pool: Pool, tile: Sequence[Part], arrays: dict[str, Array], **changes: Any) -> Pool:
     """A pooling of one tile, whose operands are `arrays`."""
 
-    def spec(name: str, element: Element) -> ArraySpec:
-        return ArraySpec(arrays[name].shape, element)
+    def spec(name: str, dtype: DType) -> ArraySpec:
+        return ArraySpec(arrays[name].shape, dtype)
 
     windows = tuple(part.axis for part in tile if part.axis is not None)
     pool = replace(pool, **changes)
     return replace(
         pool,
         geometry=Geometry(tuple(part.size for part in tile), pool.geometry.axes, windows),
-        where=spec("where", pool.where.element) if pool.where and "where" in arrays else None,
-        post_arrays=tuple(spec(f"post{n}", each.element) for n, each in enumerate(pool.post_arrays)),
+        where=spec("where", pool.where.dtype) if pool.where and "where" in arrays else None,
+        post_arrays=tuple(spec(f"post{n}", each.dtype) for n, each in enumerate(pool.post_arrays)),
     )
 
 

@@ -24,8 +24,8 @@ from poolkit.frameworks.dask.graph import (
     pieces,
     solve,
 )
-from poolkit.frameworks.dask.parts import Part, Tiling, local_pool, tap_counts
-from poolkit.spec.elements import FLOAT64, Element, code_element, work_element
+from poolkit.frameworks.dask.parts import BlockTiling, Part, local_pool, tap_counts
+from poolkit.spec.dtypes import FLOAT64, DType, argmax_dtype, work_dtype
 from poolkit.spec.problem import Shape
 from poolkit.spec.window import Pool, PoolGradient
 
@@ -33,11 +33,11 @@ from poolkit.spec.window import Pool, PoolGradient
 def pool_gradient(graph: Graph, problem: PoolGradient, arrays: Mapping[str, Any], wish: Chunks | None) -> Any:
     chunks = wish or auto_chunks(problem.geometry.shape, problem.result.size, {})
     ends = chunk_ends(chunks)
-    tiling = Tiling(problem.pool, chunks)
+    tiling = BlockTiling(problem.pool, chunks)
     arrays = {name: tiling.aligned(name, array) for name, array in arrays.items()}
     # Where tiles share elements, their gradients are added before the one rounding.
     is_shared = any(axis.overlaps or axis.edge != "omit" for axis in problem.geometry.windows)
-    work = replace(problem, result=work_element(problem.result)) if is_shared else problem
+    work = replace(problem, result=work_dtype(problem.result)) if is_shared else problem
 
     terms: dict[tuple[int, ...], list[Node]] = defaultdict(list)
     places = defaultdict(list)
@@ -53,7 +53,7 @@ def pool_gradient(graph: Graph, problem: PoolGradient, arrays: Mapping[str, Any]
     for index in np.ndindex(*map(len, chunks)):
         shape = tuple(each[number] for each, number in zip(chunks, index, strict=True))
         results[index] = graph.add(_add_up, shape, problem.result, tuple(places[index]), List(*terms[index]))
-    return graph.arrays(results, [(chunks, problem.result.dtype)])[0]
+    return graph.arrays(results, [(chunks, problem.result.numpy)])[0]
 
 
 def _block_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[str, Array]) -> Array:
@@ -66,9 +66,9 @@ def _stretch_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[
     op = "sum" if pool.op == "avg" else pool.op
     local = local_pool(pool, tile, arrays, op=op, divisor="valid", min_count=1, counts=None)
     if pool.selects:
-        element = code_element(local.geometry.taps)
-        arrays = arrays | {"codes": _local_codes(pool, tile, arrays["codes"]).astype(element.dtype)}
-        return solve(replace(problem, pool=replace(local, codes=element)), arrays)["dx"]
+        dtype = argmax_dtype(local.geometry.taps)
+        arrays = arrays | {"argmax": _local_argmax(pool, tile, arrays["argmax"]).astype(dtype.numpy)}
+        return solve(replace(problem, pool=replace(local, argmax=dtype)), arrays)["dx"]
     counts = arrays.get("counts", tap_counts(pool, tile, "valid"))
     is_full = counts >= max(pool.min_count, 1)
     seed = arrays["dy"].astype(np.float64)
@@ -82,29 +82,29 @@ def _stretch_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[
     return solve(replace(problem, pool=local, seed=FLOAT64), arrays)["dx"]
 
 
-def _local_codes(pool: Pool, tile: Sequence[Part], codes: Array) -> Array:
+def _local_argmax(pool: Pool, tile: Sequence[Part], argmax: Array) -> Array:
     """Tap numbers within a stretch, and -1 where the winner lies in another."""
-    is_inside = codes != ~codes.dtype.type(0)
-    numbers = np.where(is_inside, codes, 0).astype(np.int64).ravel()
-    local = np.zeros(codes.shape, np.int64)
+    is_inside = argmax != ~argmax.dtype.type(0)
+    numbers = np.where(is_inside, argmax, 0).astype(np.int64).ravel()
+    local = np.zeros(argmax.shape, np.int64)
     all_taps = np.unravel_index(numbers, [axis.window for axis in pool.geometry.windows])
     for part, taps in zip((tile[number] for number in pool.geometry.axes), all_taps, strict=True):
         assert part.axis is not None
-        own = taps.reshape(codes.shape) - part.first_tap
+        own = taps.reshape(argmax.shape) - part.first_tap
         is_inside &= (own >= 0) & (own < part.axis.window)
         local = local * part.axis.window + own
     return np.where(is_inside, local, -1)
 
 
 def _add_up(
-    shape: Shape, element: Element, places: Sequence[tuple[slice, ...]], terms: Sequence[Array]
+    shape: Shape, dtype: DType, places: Sequence[tuple[slice, ...]], terms: Sequence[Array]
 ) -> list[Array]:
     if list(places) == [tuple(slice(0, size, 1) for size in shape)] and terms[0].shape == shape:
-        return [terms[0].astype(element.dtype, copy=False)]
+        return [terms[0].astype(dtype.numpy, copy=False)]
     total = np.zeros(shape)
     with np.errstate(all="ignore"):
         for place, term in zip(places, terms, strict=True):
             target = total[place]
             repeated = tuple(axis for axis in range(term.ndim) if term.shape[axis] != target.shape[axis])
             target += term.sum(repeated, np.float64, keepdims=True) if repeated else term
-        return [rounded(total, element)]
+        return [rounded(total, dtype)]

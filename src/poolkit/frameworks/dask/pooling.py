@@ -12,9 +12,9 @@ import numpy as np
 from poolkit.backends.reference.rounding import divided, quotients, rounded
 from poolkit.frameworks.dask.graph import Array, Graph, Node, Run, named, solve
 from poolkit.frameworks.dask.partials import Partial, combine, solve_partial
-from poolkit.frameworks.dask.parts import Part, Tiling, local_pool, tap_counts
+from poolkit.frameworks.dask.parts import BlockTiling, Part, local_pool, tap_counts
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import BOOL, FLOAT64, INT64, code_element, element_of, sum_element
+from poolkit.spec.dtypes import BOOL, FLOAT64, INT64, argmax_dtype, dtype_of, sum_dtype
 from poolkit.spec.problem import ArraySpec
 from poolkit.spec.window import Pool
 
@@ -22,7 +22,7 @@ Tile = Sequence[Part]
 
 
 def pooled(graph: Graph, pool: Pool, arrays: Mapping[str, Any]) -> list[Any]:
-    tiling = Tiling(pool, arrays["x"].chunks)
+    tiling = BlockTiling(pool, arrays["x"].chunks)
     arrays = {name: tiling.aligned(name, array) for name, array in arrays.items()}
     post = [name for name in arrays if Pool.is_pooled(name)]
     data = [name for name in arrays if name not in post]
@@ -39,7 +39,7 @@ def pooled(graph: Graph, pool: Pool, arrays: Mapping[str, Any]) -> list[Any]:
             results[index] = graph.add(_finish, pool, tiles[0], whole, read(post, tiles[0]))
         else:
             results[index] = graph.add(_pool_block, pool, tiles[0], read([*data, *post], tiles[0]))
-    layouts = [(tiling.chunks, spec.element.dtype) for spec in pool.outputs.values()]
+    layouts = [(tiling.chunks, spec.dtype.numpy) for spec in pool.outputs.values()]
     return [tiling.as_result(array) for array in graph.arrays(results, layouts)]
 
 
@@ -55,11 +55,11 @@ def _needs_ranks(pool: Pool, tiles: Sequence[Tile]) -> bool:
     interleave = any(
         tile[n].first_tap != tiles[0][n].first_tap for n in pool.geometry.axes[1:] for tile in tiles
     )
-    return pool.selects and bool(pool.indices or pool.codes or interleave)
+    return pool.selects and bool(pool.indices or pool.argmax or interleave)
 
 
 def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]) -> Partial:
-    wide = FLOAT64 if pool.op == "lp" or pool.source.is_float else sum_element(pool.source)
+    wide = FLOAT64 if pool.op == "lp" or pool.source.is_float else sum_dtype(pool.source)
     local = local_pool(pool, tile, arrays, post=(), post_arrays=())
     local = replace(
         local,
@@ -68,7 +68,7 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
         divisor="valid",
         min_count=1,
         fill=pool.source.extreme(high=pool.op == "min") if pool.selects else 0,
-        codes=code_element(local.geometry.taps) if ranked else None,
+        argmax=argmax_dtype(local.geometry.taps) if ranked else None,
         counts=INT64 if local.is_masked else None,
         slopes=None,
     )
@@ -85,7 +85,7 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
             for part, a in zip(parts, local.geometry.windows, strict=True)
         ]
         partial["rank"] = _renumbered(
-            partial.pop("codes"), taps, [axis.window for axis in pool.geometry.windows]
+            partial.pop("argmax"), taps, [axis.window for axis in pool.geometry.windows]
         )
     return partial
 
@@ -112,7 +112,7 @@ def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> l
     last = Pool(
         pool.geometry,
         "max",
-        element_of(values.dtype),
+        dtype_of(values.dtype),
         pool.result,
         where=ArraySpec(is_full.shape, BOOL),
         fill=pool.fill_value,
@@ -123,13 +123,13 @@ def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> l
     outputs["counts"] = np.broadcast_to(counts, values.shape)
     if pool.slopes:
         with np.errstate(all="ignore"):
-            outputs["scales"] = np.minimum(values, pool.slopes.highest).astype(pool.slopes.dtype)
+            outputs["scales"] = np.minimum(values, pool.slopes.highest).astype(pool.slopes.numpy)
             ratios = np.where(values > 0, outputs["scales"] / values, 1)
             outputs["slopes"] = ratios ** (pool.p - 1)
-    for name, source in (("indices", "indices"), ("codes", "rank")):
+    for name, source in (("indices", "indices"), ("argmax", "rank")):
         if name in pool.outputs:
             outputs[name] = np.where(is_full, whole[source], -1)
-    return [outputs[name].astype(spec.element.dtype, copy=False) for name, spec in pool.outputs.items()]
+    return [outputs[name].astype(spec.dtype.numpy, copy=False) for name, spec in pool.outputs.items()]
 
 
 def _mean(pool: Pool, tile: Tile, totals: Array, counts: Array, stays_whole: bool) -> Array:

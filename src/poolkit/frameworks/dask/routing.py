@@ -13,7 +13,7 @@ from dask.task_spec import Task
 
 from poolkit.backends.bad_links import check_links, named_rows
 from poolkit.frameworks.dask.graph import Array, Graph, Node, auto_chunks, named, runs_of, spans
-from poolkit.spec.links import Bags, End, Ids, Links, Own, Side
+from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap, Side
 
 # Flat arrays with an entry a link: "number", "source" and "target" (-1 for a skipped row), and any "weights".
 Route = dict[str, Array]
@@ -23,36 +23,40 @@ ROUTE_BYTES = 32
 class Router:
     """Cuts links into blocks along their first axis, so that each block has consecutive numbers."""
 
-    def __init__(self, graph: Graph, links: Links, arrays: Mapping[str, Any], row_bytes: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, index_map: IndexMap, arrays: Mapping[str, Any], row_bytes: int = 0
+    ) -> None:
         """`row_bytes` is what each link adds to a task, beside its route."""
-        self._graph, self._links = graph, links
-        self._per_link = {n: arrays[n] for n in (*links.inputs, "weights") if n in arrays and n != "offsets"}
+        self._graph, self._index_map = graph, index_map
+        self._per_link = {
+            n: arrays[n] for n in (*index_map.inputs, "weights") if n in arrays and n != "offsets"
+        }
         self._offsets = {}
-        if "offsets" in links.inputs:
+        if "offsets" in index_map.inputs:
             whole = graph.read(arrays["offsets"], [runs_of(range(arrays["offsets"].size))])
-            self._offsets["offsets"] = graph.add(_checked_offsets, links, whole)
+            self._offsets["offsets"] = graph.add(_checked_offsets, index_map, whole)
 
         self.spans = [range(1)]
-        if links.shape:
-            whole_rows = dict.fromkeys(range(1, len(links.shape)), -1)
+        if index_map.shape:
+            whole_rows = dict.fromkeys(range(1, len(index_map.shape)), -1)
             choices = [array.chunks[0] for array in self._per_link.values()]
-            choices.append(auto_chunks(links.shape, row_bytes + ROUTE_BYTES, whole_rows)[0])
-            if isinstance(links.source, Own):
-                choices.insert(0, arrays["x"].chunks[links.axis])
+            choices.append(auto_chunks(index_map.shape, row_bytes + ROUTE_BYTES, whole_rows)[0])
+            if isinstance(index_map.source, Identity):
+                choices.insert(0, arrays["x"].chunks[index_map.axis])
             self.spans = spans(min(choices, key=max))
 
     def region(self, span: range) -> list[range]:
         """A block's positions along each axis of the links."""
-        return [span, *map(range, self._links.shape[1:])][: len(self._links.shape)]
+        return [span, *map(range, self._index_map.shape[1:])][: len(self._index_map.shape)]
 
     def route(self, span: range) -> Node:
         region = [runs_of(each) for each in self.region(span)]
         arrays = {name: self._graph.read(array, region) for name, array in self._per_link.items()}
-        return self._graph.add(_route, self._links, span, named(arrays | self._offsets))
+        return self._graph.add(_route, self._index_map, span, named(arrays | self._offsets))
 
     def shards(self, array: Any, side: Side, blocks: Sequence[range]) -> list[range]:
         """The blocks of an array's rows that some blocks of links may name. The others are never loaded."""
-        end, shards = self._links.end(side), spans(array.chunks[self._links.axis])
+        end, shards = self._index_map.end(side), spans(array.chunks[self._index_map.axis])
         if not (isinstance(end, Ids) and end.name in self._graph.known):
             return shards
         ids, starts = np.atleast_1d(self._graph.known[end.name]), [shard.start for shard in shards]
@@ -65,7 +69,7 @@ class Router:
 
     def read_rows(self, array: Any, columns: Sequence[range], rows: Sequence[range]) -> Node:
         """Some rows of an array on either side, as (*outer, rows, *inner). Counts per row have one column."""
-        axis = self._links.axis
+        axis = self._index_map.axis
         sizes = (*array.shape[:axis], *array.shape[axis + len(rows) :])
         own = [range(1) if size == 1 else span for size, span in zip(sizes, columns, strict=True)]
         block = self._graph.read(array, [runs_of(span) for span in (*own[:axis], *rows, *own[axis:])])
@@ -73,14 +77,18 @@ class Router:
         return Task(None, np.reshape, block, shape)
 
 
-def column_spans(links: Links, chunks: Sequence[Sequence[int]]) -> list[list[range]]:
+def column_spans(index_map: IndexMap, chunks: Sequence[Sequence[int]]) -> list[list[range]]:
     """The blocks along each outer and inner axis of an array on either side."""
-    return [spans(each) for each in (*chunks[: links.axis], *chunks[len(chunks) - len(links.inner) :])]
+    return [
+        spans(each) for each in (*chunks[: index_map.axis], *chunks[len(chunks) - len(index_map.inner) :])
+    ]
 
 
-def local_links(links: Links, columns: Sequence[range], count: int, source: End, target: End) -> Links:
+def local_index_map(
+    index_map: IndexMap, columns: Sequence[range], count: int, source: End, target: End
+) -> IndexMap:
     sizes = tuple(map(len, columns))
-    return Links((count,), source, target, sizes[: links.axis], sizes[links.axis :])
+    return IndexMap((count,), source, target, sizes[: index_map.axis], sizes[index_map.axis :])
 
 
 def distinct(rows: Array) -> Array:
@@ -99,22 +107,22 @@ def local_winners(winners: Array, numbers: Array) -> Array:
     return np.where(numbers[places] == winners, places, -1).astype(winners.dtype)
 
 
-def _checked_offsets(links: Links, offsets: Array) -> Array:
-    bags = links.source if isinstance(links.source, Bags) else links.target
-    check_links(replace(links, source=Own(), target=bags), {"offsets": offsets})
+def _checked_offsets(index_map: IndexMap, offsets: Array) -> Array:
+    bags = index_map.source if isinstance(index_map.source, Bags) else index_map.target
+    check_links(replace(index_map, source=Identity(), target=bags), {"offsets": offsets})
     return offsets.astype(np.int64)
 
 
-def _route(links: Links, span: range, arrays: dict[str, Array]) -> Route:
-    each = math.prod(links.shape[1:])
+def _route(index_map: IndexMap, span: range, arrays: dict[str, Array]) -> Route:
+    each = math.prod(index_map.shape[1:])
     route = {"number": np.arange(span.start * each, span.stop * each)}
-    for side, end in (("source", links.source), ("target", links.target)):
+    for side, end in (("source", index_map.source), ("target", index_map.target)):
         if isinstance(end, Ids):
-            check_links(replace(links, source=end, target=Own()), arrays, first=span.start)
+            check_links(replace(index_map, source=end, target=Identity()), arrays, first=span.start)
             route[side] = named_rows(arrays[end.name].ravel(), end)
-        elif isinstance(end, Own):
+        elif isinstance(end, Identity):
             route[side] = route["number"]
-        elif end.element is None:
+        elif end.dtype is None:
             route[side] = route["number"] // max(each, 1)
         else:
             route[side] = np.searchsorted(arrays["offsets"], route["number"], "right") - 1

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from poolkit.dispatch.plan import chosen_backend, execute
 from poolkit.frameworks.immutable import check_out
 from poolkit.frameworks.jax.narrowing import narrowed, narrowed_array
 from poolkit.frameworks.jax.primitive import bind
-from poolkit.plan import chosen_backend, execute
 from poolkit.spec.problem import Order, Problem
 
 __all__ = ["copy", "order_of", "run"]

@@ -1,4 +1,4 @@
-"""The XLA FFI handler: native code that finds a recipe by its key and runs its jobs on XLA's buffers.
+"""The XLA FFI handler: native code that finds a record by its key and runs its jobs on XLA's buffers.
 
 A compiled XLA program holds only the key, never an address, so it stays safe in another process: there the
 key has either been filed by lowering the same call, or is refused.
@@ -11,7 +11,7 @@ from enum import IntEnum
 
 from poolkit.backends.cpu.program import FINISHED
 from poolkit.backends.cpu.runtime import MAX_OPERANDS
-from poolkit.backends.cpu.runtime.words import Program, Word
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
 BUCKETS = 4096
 MESSAGE_BYTES = 1024
@@ -31,8 +31,8 @@ _MAJOR, _MINOR = 0, 1
 _INVALID_ARGUMENT = 3
 
 
-class Recipe(IntEnum):
-    """A recipe's words. Its steps follow, then the size in bytes of each of its results."""
+class RecordField(IntEnum):
+    """A record's words. Its steps follow, then the size in bytes of each of its results."""
 
     NEXT = 0  # in the same bucket
     KEY = 1
@@ -50,29 +50,29 @@ class StepField(IntEnum):
 
 
 def emit_handler() -> str:
-    """Defines `handle` and `recipes`.
+    """Defines `handle` and `records`.
 
     It imports `poolkit_run_job` and, for errors, `poolkit_describe(key, status, addresses, message)`.
     """
-    p = Program()
-    recipes = p.static("recipes", BUCKETS)
+    p = ModuleBuilder()
+    records = p.static("records", BUCKETS)
 
     @p.function
     def handle(frame: Word) -> None:
         _answer_metadata_query(p, frame)
         key = frame[_FRAME_ATTRIBUTES][0][_SCALAR_VALUE][0]
-        found = p.variable(recipes[key & (BUCKETS - 1)])
+        found = p.variable(records[key & (BUCKETS - 1)])
         with p.forever():
             with p.when(found.get() == 0):
                 p.leave(_error(p, frame, key, 0, 0))
-            p.break_if(found.get()[Recipe.KEY] == key)
-            found.set(found.get()[Recipe.NEXT])
-        recipe = found.get()
+            p.break_if(found.get()[RecordField.KEY] == key)
+            found.set(found.get()[RecordField.NEXT])
+        record = found.get()
 
-        addresses = _buffer_addresses(p, frame, recipe[Recipe.RESULT_BYTES])
+        addresses = _buffer_addresses(p, frame, record[RecordField.RESULT_BYTES])
         operands = p.local(MAX_OPERANDS)
-        cursor = p.variable(recipe + 8 * Recipe.FIRST_STEP)
-        with p.loop(0, recipe[Recipe.STEPS]):
+        cursor = p.variable(record + 8 * RecordField.FIRST_STEP)
+        with p.loop(0, record[RecordField.STEPS]):
             step = cursor.get()
             pairs = step + 8 * StepField.FIRST_OPERAND
             with p.loop(0, step[StepField.OPERANDS]) as i:
@@ -86,7 +86,7 @@ def emit_handler() -> str:
     return str(p)
 
 
-def _answer_metadata_query(p: Program, frame: Word) -> None:
+def _answer_metadata_query(p: ModuleBuilder, frame: Word) -> None:
     """XLA calls a handler once at registration, to ask which version of the interface it speaks."""
     extension = frame[_FRAME_EXTENSION]
     with p.when(extension), p.when(extension[_EXTENSION_TYPE].as_c_int() == _METADATA_TYPE):
@@ -97,7 +97,7 @@ def _answer_metadata_query(p: Program, frame: Word) -> None:
         p.leave()
 
 
-def _buffer_addresses(p: Program, frame: Word, result_bytes: Word) -> Word:
+def _buffer_addresses(p: ModuleBuilder, frame: Word, result_bytes: Word) -> Word:
     """The addresses of the arguments and then the results, with a zero before the first."""
     addresses = p.local(MAX_OPERANDS + 3) + 8  # that zero, an updated array's second mention, temporaries
     addresses[-1] = 0
@@ -110,7 +110,7 @@ def _buffer_addresses(p: Program, frame: Word, result_bytes: Word) -> Word:
     return addresses
 
 
-def _ask_for_huge_pages(p: Program, address: Word, size: Word) -> None:
+def _ask_for_huge_pages(p: ModuleBuilder, address: Word, size: Word) -> None:
     """XLA maps large results afresh at each call, and small pages take longer to fault in than to fill."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with p.when(size >= 2 * _HUGE_PAGE):
@@ -118,7 +118,7 @@ def _ask_for_huge_pages(p: Program, address: Word, size: Word) -> None:
             p.call("madvise", first, ((address + size) & -_HUGE_PAGE) - first, mmap.MADV_HUGEPAGE)
 
 
-def _error(p: Program, frame: Word, key: Word, *details: Word | int) -> Word:
+def _error(p: ModuleBuilder, frame: Word, key: Word, *details: Word | int) -> Word:
     message = p.local(MESSAGE_BYTES // 8)
     message[0] = 0
     p.call("poolkit_describe", key, *details, message)

@@ -13,9 +13,9 @@ import numpy as np
 from jax.interpreters import mlir
 
 from poolkit.arrays.layout import dense_strides
-from poolkit.frameworks.jax import recipes
+from poolkit.dispatch.plan import Plan, execute, use_backend
+from poolkit.frameworks.jax import registry
 from poolkit.frameworks.jax.sharding import Partition, is_sharded
-from poolkit.plan import Plan, execute, use_backend
 from poolkit.spec.problem import ArraySpec, Problem, Shape, Strides
 
 
@@ -32,7 +32,7 @@ def _call(*operands: Any, problem: Problem, backend: str) -> list[Any]:
     if any(map(is_sharded, types)):
         return Partition(problem, types).solve(functools.partial(_call, backend=backend), operands)
     specs = list(problem.outputs.values())
-    results = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(e.dtype)) for shape, e in specs]
+    results = [jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(e.numpy)) for shape, e in specs]
     if not math.prod(specs[0].shape):
         return [jnp.zeros(result.shape, result.dtype) for result in results]
     if backend != "cpu":
@@ -44,19 +44,19 @@ def _call(*operands: Any, problem: Problem, backend: str) -> list[Any]:
     shapes = [operand.shape for operand in operands[: len(problem.inputs)]]
     strides = [_broadcast_strides(*pair) for pair in zip(shapes, problem.inputs.values(), strict=True)]
     plan = Plan(problem, backend, strides, None, tuple(range(len(specs[0].shape))))
-    filed = recipes.FiledPlan(problem, shapes, plan.launch)
-    recipes.file(filed)
-    buffers = [jax.ShapeDtypeStruct(shape, element.dtype) for shape, element in specs]
+    filed = registry.FiledPlan(problem, shapes, plan.launch)
+    registry.file(filed)
+    buffers = [jax.ShapeDtypeStruct(shape, dtype.numpy) for shape, dtype in specs]
     if filed.temporary_bytes:
         buffers.append(jax.ShapeDtypeStruct((filed.temporary_bytes,), np.uint8))
     aliases = {len(operands) - 1: 0} if problem.updates else None
-    call = jax.ffi.ffi_call(recipes.TARGET_NAME, buffers, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(registry.TARGET_NAME, buffers, input_output_aliases=aliases)
     outputs = call(*operands, key=np.int64(filed.key))
     return [output.astype(result.dtype) for output, result in zip(outputs, results, strict=False)]
 
 
 def _broadcast_strides(shape: Shape, wanted: ArraySpec) -> Strides:
-    strides = dense_strides(shape, wanted.element.size)
+    strides = dense_strides(shape, wanted.dtype.size)
     return tuple(step * (size == full) for step, size, full in zip(strides, shape, wanted.shape, strict=True))
 
 

@@ -20,9 +20,9 @@ from poolkit.frameworks.jax.lowering import lower_for_cpu, refuse_device
 from poolkit.frameworks.jax.sharding import Partition, operand_names, resharded
 from poolkit.frameworks.jax.shared_table import as_one_lookup
 from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
-from poolkit.spec.elements import element_of
+from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.problem import SEED, Problem, Step
-from poolkit.spec.table import Fold
+from poolkit.spec.table import GatherScatter
 
 poolkit_p = Primitive("poolkit")
 poolkit_p.multiple_results = True
@@ -44,11 +44,11 @@ def _abstract_eval(*operands: Any, problem: Problem, backend: str) -> list[Any]:
     return [
         operands[0].update(
             shape=shape,
-            dtype=jax.dtypes.canonicalize_dtype(element.dtype),
+            dtype=jax.dtypes.canonicalize_dtype(dtype.numpy),
             weak_type=False,
             sharding=sharding,
         )
-        for (shape, element), sharding in zip(problem.outputs.values(), shardings, strict=True)
+        for (shape, dtype), sharding in zip(problem.outputs.values(), shardings, strict=True)
     ]
 
 
@@ -70,7 +70,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
     if is_weighted_mean(problem):
         return _jvp_of_quotient(problem, backend, primals, tangents)
     names = operand_names(problem)
-    is_smooth = next(iter(problem.outputs.values())).element.is_float
+    is_smooth = next(iter(problem.outputs.values())).dtype.is_float
     seeds = {
         name: tangent
         for name, tangent in zip(names, tangents, strict=True)
@@ -84,7 +84,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
     output_tangents = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     if seeds:
         terms = [
-            _take(recording.tangent(name, element_of(seed.dtype)), backend, seed, saved)
+            _take(recording.tangent(name, dtype_of(seed.dtype)), backend, seed, saved)
             for name, seed in seeds.items()
         ]
         terms = [resharded(term, shardings[0]) for term in terms]
@@ -92,11 +92,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
     return outputs, output_tangents
 
 
-def _jvp_of_quotient(fold: Fold, backend: str, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _jvp_of_quotient(
+    fold: GatherScatter, backend: str, primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
     operations = Operations(
         solve=lambda part, inputs: bind(part, backend, inputs)[0],
         where=jnp.where,
-        cast=lambda array, element: array.astype(element.dtype),
+        cast=lambda array, dtype: array.astype(dtype.numpy),
         detach=jax.lax.stop_gradient,
         trues=lambda shape: jnp.ones((1,) * len(shape), bool),
     )
@@ -115,7 +117,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, problem: Problem, back
     if type(seed) is ad.Zero:
         return [None] * len(operands)
     recording = problem.recording(linear)
-    steps = {name: recording.gradient(name, element_of(seed.dtype)) for name in linear}
+    steps = {name: recording.gradient(name, dtype_of(seed.dtype)) for name in linear}
     saved = {name: operand for name, operand in named.items() if name not in linear}
     if any(name != SEED and name not in saved for step in steps.values() for name in step.sources):
         # A mean needs its counts. In a linear map they do not depend on the data, so one zero serves.

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
-from poolkit.spec.links import Bags, Ids, Own
+from poolkit.spec.index_map import Bags, Identity, Ids
 from poolkit.spec.problem import ArraySpec, Problem, Shape
-from poolkit.spec.table import Fold, TableProblem
+from poolkit.spec.table import GatherScatter, TableProblem
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
 
@@ -115,23 +115,23 @@ def _parallel_axes(problem: Problem) -> list[Parallel]:
         case Placement():
             return [dict.fromkeys(ranks, n) for n in range(len(problem.shape)) if n not in problem.axes]
         case TableProblem():
-            links, sides = problem.links, problem.sides
-            found = [dict.fromkeys(ranks, n) for n in range(len(links.batch))]
+            index_map, sides = problem.index_map, problem.sides
+            found = [dict.fromkeys(ranks, n) for n in range(len(index_map.batch))]
             if _is_lookup(problem):
-                ids = {name: len(links.batch) for name in ranks if name not in sides}
-                found.append(ids | dict.fromkeys(problem.outputs, links.axis))
-            columns = [*range(len(links.batch), links.axis), *range(-len(links.inner), 0)]
+                ids = {name: len(index_map.batch) for name in ranks if name not in sides}
+                found.append(ids | dict.fromkeys(problem.outputs, index_map.axis))
+            columns = [*range(len(index_map.batch), index_map.axis), *range(-len(index_map.inner), 0)]
             return found + [dict.fromkeys(sides, n) for n in columns]
     return []
 
 
 def _is_lookup(problem: Problem) -> bool:
     """Whether the ids' first axis is also the result's first row axis."""
-    if not isinstance(problem, Fold) or problem.shares or problem.winners:
+    if not isinstance(problem, GatherScatter) or problem.factors or problem.winners:
         return False
-    links = problem.links
-    has_own_rows = isinstance(links.target, Own) or links.target == Bags(links.target.rows)
-    return isinstance(links.source, Ids) and has_own_rows and bool(links.shape)
+    index_map = problem.index_map
+    has_own_rows = isinstance(index_map.target, Identity) or index_map.target == Bags(index_map.target.rows)
+    return isinstance(index_map.source, Ids) and has_own_rows and bool(index_map.shape)
 
 
 def _resized(problem: Problem, shapes: Mapping[str, Shape]) -> Problem:
@@ -139,7 +139,7 @@ def _resized(problem: Problem, shapes: Mapping[str, Shape]) -> Problem:
 
     def resized(name: str, spec: ArraySpec) -> ArraySpec:
         # A derivative may not read all of its pool's operands.
-        return ArraySpec(shapes.get(name, spec.shape), spec.element)
+        return ArraySpec(shapes.get(name, spec.shape), spec.dtype)
 
     def resized_pool(pool: Pool, source: str) -> Pool:
         return replace(
@@ -157,13 +157,13 @@ def _resized(problem: Problem, shapes: Mapping[str, Shape]) -> Problem:
         case Placement():
             return replace(problem, shape=shapes["indices"])
         case TableProblem():
-            links, x = problem.links, shapes["x"]
-            batch = len(links.batch)
-            inner = x[len(x) - len(links.inner) :]
-            links = replace(links, batch=x[:batch], outer=x[batch : links.axis], inner=inner)
+            index_map, x = problem.index_map, shapes["x"]
+            batch = len(index_map.batch)
+            inner = x[len(x) - len(index_map.inner) :]
+            index_map = replace(index_map, batch=x[:batch], outer=x[batch : index_map.axis], inner=inner)
             if _is_lookup(problem):
-                rows = shapes["out"][links.axis]
-                target = Bags(rows) if isinstance(links.target, Bags) else links.target
-                links = replace(links, shape=(rows, *links.shape[1:]), target=target)
-            return replace(problem, links=links)  # type: ignore[type-var]
+                rows = shapes["out"][index_map.axis]
+                target = Bags(rows) if isinstance(index_map.target, Bags) else index_map.target
+                index_map = replace(index_map, shape=(rows, *index_map.shape[1:]), target=target)
+            return replace(problem, index_map=index_map)  # type: ignore[type-var]
     return problem

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from poolkit.frameworks.jax.sharding import is_sharded
-from poolkit.spec.elements import element_of
-from poolkit.spec.links import Bags, Ids
+from poolkit.spec.dtypes import dtype_of
+from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Problem, Shape
-from poolkit.spec.table import Fold
+from poolkit.spec.table import GatherScatter
 
 
 class Lookup(NamedTuple):
-    problem: Fold
+    problem: GatherScatter
     operands: list[Any]
     result_shape: Shape  # with the mapped axis at `axis`
     axis: int
@@ -28,26 +28,26 @@ class Lookup(NamedTuple):
 
 def as_one_lookup(problem: Problem, count: int, operands: Sequence[Any]) -> Lookup | None:
     """None for any other work. Each operand has a leading axis, of length 1 for the table."""
-    if not isinstance(problem, Fold) or problem.accumulates or problem.shares:
+    if not isinstance(problem, GatherScatter) or problem.accumulates or problem.factors:
         return None
-    links = problem.links
-    is_lookup = isinstance(links.source, Ids) and not isinstance(links.target, Ids)
-    if not is_lookup or links.batch or problem.winners or problem.counts or not count:
+    index_map = problem.index_map
+    is_lookup = isinstance(index_map.source, Ids) and not isinstance(index_map.target, Ids)
+    if not is_lookup or index_map.batch or problem.winners or problem.counts or not count:
         return None
 
     table, *others = operands
-    if isinstance(links.target, Bags) and any(is_sharded(jax.typeof(each)) for each in others):
+    if isinstance(index_map.target, Bags) and any(is_sharded(jax.typeof(each)) for each in others):
         return None  # offsets cannot be joined where they lie
     specs = list(problem.inputs.values())[1:]
     others = [jnp.broadcast_to(each, (count, *spec.shape)) for each, spec in zip(others, specs, strict=True)]
-    joined = replace(links, shape=(count, *links.shape))
-    if isinstance(links.target, Bags):
-        offsets = [] if links.target.element is None else [_joined_offsets(others.pop(), links.count)]
-        bags = Bags(count * links.target.rows, element_of(offsets[0].dtype) if offsets else None)
-        joined = replace(links, shape=(count * links.shape[0], *links.shape[1:]), target=bags)
+    joined = replace(index_map, shape=(count, *index_map.shape))
+    if isinstance(index_map.target, Bags):
+        offsets = [] if index_map.target.dtype is None else [_joined_offsets(others.pop(), index_map.count)]
+        bags = Bags(count * index_map.target.rows, dtype_of(offsets[0].dtype) if offsets else None)
+        joined = replace(index_map, shape=(count * index_map.shape[0], *index_map.shape[1:]), target=bags)
         others = [each.reshape(joined.shape) for each in others] + offsets
-    shape = (*links.outer, count, *links.row_shape("target"), *links.inner)
-    return Lookup(replace(problem, links=joined), [table[0], *others], shape, links.axis)
+    shape = (*index_map.outer, count, *index_map.row_shape("target"), *index_map.inner)
+    return Lookup(replace(problem, index_map=joined), [table[0], *others], shape, index_map.axis)
 
 
 def _joined_offsets(offsets: Any, ids_each: int) -> Any:

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from poolkit.dispatch.plan import chosen_backend
 from poolkit.frameworks import LAYOUT_KEYS
 from poolkit.frameworks.host import through
 from poolkit.frameworks.torch import direct, operators
 from poolkit.frameworks.torch.autograd import differentiate, is_transformed, needs_derivative, with_gradients
 from poolkit.frameworks.torch.direct import order_of
-from poolkit.plan import chosen_backend
 from poolkit.spec.problem import Order, Problem
 
 __all__ = ["copy", "order_of", "run", "shortcut"]

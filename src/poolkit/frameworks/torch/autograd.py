@@ -45,7 +45,7 @@ def differentiate(
         operations = Operations(
             solve=lambda part, inputs: differentiate(part, order, inputs, compute)[0],
             where=torch.where,
-            cast=lambda tensor, element: tensor.to(TORCH_TYPES[element]),
+            cast=lambda tensor, dtype: tensor.to(TORCH_TYPES[dtype]),
             detach=Tensor.detach,
             trues=torch.ones((), dtype=torch.bool, device=tensors[0].device).expand,
         )

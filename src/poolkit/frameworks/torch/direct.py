@@ -14,20 +14,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from poolkit import plan
 from poolkit.arrays import recycling
-from poolkit.arrays.device import place_of
+from poolkit.arrays.device import device_of
 from poolkit.arrays.layout import dense_strides, memory_order
 from poolkit.backends.base import plan_cache, remember
-from poolkit.critical import critical_section, import_module
-from poolkit.spec.elements import ELEMENTS, Element, element_of
+from poolkit.dispatch import plan
+from poolkit.spec.dtypes import DTYPES, DType, dtype_of
 from poolkit.spec.problem import Order, Problem, Shape
+from poolkit.system.critical import critical_section, import_module
 
 Solver = Callable[[Sequence[Tensor]], list[Tensor]]
 
-TORCH_TYPES: dict[Element, torch.dtype] = {
-    element: getattr(torch, name) for name, element in ELEMENTS.items()
-}
+TORCH_TYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 # What Inductor allocates with. `torch.empty_strided` spends longer on its arguments than a tiny kernel runs.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -79,7 +77,9 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
 
 def _execute(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> list[Any]:
     if any(getattr(array, "is_cuda", False) for array in (*inputs, out)):
-        results: list[Any] = import_module("poolkit.device_plan").execute(problem, inputs, out, order)
+        results: list[Any] = import_module("poolkit.dispatch.device_plan").execute(
+            problem, inputs, out, order
+        )
         return results
     # The views do not own their memory: `inputs` and `out` outlive them.
     arrays = [_array_of(array) for array in inputs]
@@ -92,11 +92,11 @@ def prepare(problem: Problem, inputs: Sequence[Tensor], order: Order | None) -> 
     """All that can be settled once for tensors with these strides and devices."""
     if len({tensor.device for tensor in inputs}) > 1:
         return lambda tensors: _execute(problem, tensors, None, order)  # which words the refusal
-    if place := place_of(inputs[0]):
-        from poolkit import device_plan
+    if device := device_of(inputs[0]):
+        from poolkit.dispatch import device_plan
 
-        on_device = device_plan.plan_for(problem, place, inputs, None, order)
-        return lambda tensors: on_device(place, *tensors)
+        on_device = device_plan.plan_for(problem, device, inputs, None, order)
+        return lambda tensors: on_device(device, *tensors)
     from poolkit.backends.cpu.program import Program
     from poolkit.backends.cpu.runtime import job_address
 
@@ -124,7 +124,7 @@ def _maker(shape: Shape, dtype: np.dtype[Any], order: Order) -> Callable[[], Ten
 
 
 def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
-    return TORCH_TYPES[element_of(dtype)]
+    return TORCH_TYPES[dtype_of(dtype)]
 
 
 def order_of(tensor: Any) -> Order | None:
@@ -158,7 +158,7 @@ def _array_of(tensor: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(kind: torch.dtype, steps: tuple[int, ...]) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    dtype = element_of(kind).dtype
+    dtype = dtype_of(kind).numpy
     return dtype, tuple(step * dtype.itemsize for step in steps)
 
 

@@ -63,11 +63,11 @@ def _read(text: str, sizes: Sequence[int], tensors: Sequence[Tensor]) -> Problem
     symbolic = not all(isinstance(size, int) for size in sizes)
     problem = decode(text, sizes) if symbolic else _decode_numbers(text, tuple(sizes))
     specs = [*problem.inputs.items(), *list(problem.outputs.items())[: problem.updates]]
-    for (name, (shape, element)), tensor in zip(specs, tensors, strict=True):
-        if tensor.dtype != direct.TORCH_TYPES[element] or tuple(tensor.shape) != shape:
+    for (name, (shape, dtype)), tensor in zip(specs, tensors, strict=True):
+        if tensor.dtype != direct.TORCH_TYPES[dtype] or tuple(tensor.shape) != shape:
             raise ValueError(
                 f"{name} is {tensor.dtype} {tuple(tensor.shape)}, but this poolkit call was traced for "
-                f"{element} {shape}. Trace it again, or with dynamic shapes."
+                f"{dtype} {shape}. Trace it again, or with dynamic shapes."
             )
     return problem
 
@@ -91,10 +91,10 @@ def _run_fake(
         torch.empty_permuted(
             shape,
             [*(order or range(len(shape)))],
-            dtype=direct.TORCH_TYPES[element],
+            dtype=direct.TORCH_TYPES[dtype],
             device=tensors[0].device,
         )
-        for shape, element in _read(text, sizes, tensors).outputs.values()
+        for shape, dtype in _read(text, sizes, tensors).outputs.values()
     ]
 
 

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import torch
 
 from poolkit.spec.axis import Axis
-from poolkit.spec.elements import ELEMENTS, Element
+from poolkit.spec.dtypes import DTYPES, DType
 from poolkit.spec.geometry import Geometry
-from poolkit.spec.links import Bags, Ids, Links, Own
+from poolkit.spec.index_map import Bags, Identity, Ids, IndexMap
 from poolkit.spec.post import PostStep
 from poolkit.spec.problem import ArraySpec, Problem
-from poolkit.spec.table import Dot, Fold, Share
+from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor
 from poolkit.spec.unpool import Unpool, UnpoolGradient
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
 
@@ -49,11 +49,11 @@ _UNPOOL = _fields(
     axes="axes",
     size="size",
     reduce=_Field("reduction", words=_words("set", "sum")),
-    element="dtype",
+    dtype="dtype",
     index="index",
 )
 _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
-    "array": (ArraySpec, _fields(shape="shape", element="dtype")),
+    "array": (ArraySpec, _fields(shape="shape", dtype="dtype")),
     "axis": (
         Axis,
         _fields(
@@ -95,10 +95,10 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             post=_Field("post", []),
             post_arrays=_Field("post_arrays", []),
             indices=_Field("indices", None),
-            codes=_Field("argmax_taps", None),
+            argmax=_Field("argmax_taps", None),
             counts=_Field("counts", None),
-            beyond=_Field("threshold", None),
-            missing=_Field("no_winner", "none", _words("none", "zero", "first")),
+            threshold=_Field("threshold", None),
+            no_winner=_Field("no_winner", "none", _words("none", "zero", "first")),
             slopes=_Field("slopes", None),
         ),
     ),
@@ -106,21 +106,21 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
     "pool_tangent": (PoolTangent, _POOL_DERIVATIVE),
     "unpool": (Unpool, _UNPOOL),
     "unpool_gradient": (UnpoolGradient, _UNPOOL),
-    "identity": (Own, {}),
+    "identity": (Identity, {}),
     "ids": (
         Ids,
         _fields(
             name="name",
-            element="dtype",
+            dtype="dtype",
             rows="rows",
             invalid=_Field("invalid", "raise", _words("raise", "skip", "wrap")),
             ignored=_Field("ignored", None),
             frozen=_Field("frozen", None),
         ),
     ),
-    "bags": (Bags, _fields(rows="rows", element=_Field("dtype", None))),
+    "bags": (Bags, _fields(rows="rows", dtype=_Field("dtype", None))),
     "index_map": (
-        Links,
+        IndexMap,
         _fields(
             shape="shape",
             source="source",
@@ -131,27 +131,27 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
         ),
     ),
     "factor": (
-        Share,
+        MaskOrDivisor,
         _fields(
             name=_Field(
                 "name",
                 words=_words(
                     winner_mask="winners",
                     kept_mask="kept",
-                    nan_mask="numbers",
+                    nan_mask="not_nan",
                     divisor="counts",
                     mean="means",
                 ),
             ),
             side=_Field("side", words=_words("source", "target")),
-            element="dtype",
+            dtype="dtype",
             per_row=_Field("per_row", False),
         ),
     ),
     "gather_scatter": (
-        Fold,
+        GatherScatter,
         _fields(
-            links="index_map",
+            index_map="index_map",
             op=_Field("reduction", words=_words("sum", "mean", "max", "min", "set")),
             source="source",
             result="result",
@@ -160,7 +160,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             accumulates=_Field("accumulates", False),
             skipna=_Field("skipna", False),
             fill=_Field("fill", 0),
-            shares=_Field("factors", []),
+            factors=_Field("factors", []),
             indices=_Field("indices", False),
             winners=_Field("winners", False),
             counts=_Field("counts", False),
@@ -171,12 +171,12 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
     "row_dot": (
         Dot,
         _fields(
-            links="index_map",
+            index_map="index_map",
             source="source",
             target="target",
             result="result",
             scale=_Field("scale", 1),
-            shares=_Field("factors", []),
+            factors=_Field("factors", []),
         ),
     ),
 }
@@ -190,7 +190,7 @@ def encode(problem: Problem) -> tuple[str, list[Any]]:
         if isinstance(value, torch.SymInt):
             sizes.append(value)
             return {"is": "size", "number": len(sizes) - 1}
-        if isinstance(value, Element):
+        if isinstance(value, DType):
             return {"is": "dtype", "name": value.name}
         if kind := _KINDS.get(type(value)):
             record = {"is": kind}
@@ -224,7 +224,7 @@ def decode(text: str, sizes: Sequence[Any]) -> Problem:
         if kind == "size":
             return sizes[value["number"]]
         if kind == "dtype":
-            return _look_up(ELEMENTS, value["name"])
+            return _look_up(DTYPES, value["name"])
         cls, fields = _look_up(_RECORDS, kind)
         entries = {name: value.pop(field.key, field.default) for name, field in fields.items()}
         if value:
@@ -305,7 +305,7 @@ def _from_version_1(value: Any) -> Any:
     if kind == "factor":
         record["name"] = _VERSION_1_FACTORS[record["name"]]
     if kind == "pool" and record["fill"] is None:
-        result, reduction = ELEMENTS[record["result"]["name"]], record["reduction"]
+        result, reduction = DTYPES[record["result"]["name"]], record["reduction"]
         if result.is_float and (record["skipna"] or record["min_count"] not in (0, 1)):
             record["fill"] = math.nan
         else:

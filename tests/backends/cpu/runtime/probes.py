@@ -3,7 +3,7 @@
 import numpy as np
 
 from poolkit.backends.cpu.runtime import Job, compile_kernel
-from poolkit.backends.cpu.runtime.words import Program
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.target import current_target
 
 HEAVY = 1 << 28  # a cost that is worth every thread
@@ -12,7 +12,7 @@ VISITS, THREAD, SCRATCH, HALVED, STATUS, COLUMNS = range(6)
 
 def compiled(body):
     """The kernel that `body(p, operands, parameters, begin, end, scratch)` emits."""
-    p = Program()
+    p = ModuleBuilder()
 
     @p.function
     def kernel(operands, parameters, begin, end, scratch):

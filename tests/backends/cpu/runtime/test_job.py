@@ -10,7 +10,6 @@ from backends.cpu.runtime import probes
 from backends.cpu.runtime.probes import HALVED, SCRATCH, STATUS, THREAD, VISITS, logging_job, threads_used
 from safety.processes import run_python
 
-from poolkit import threads
 from poolkit.backends.cpu.runtime import (
     MAX_OPERANDS,
     Job,
@@ -21,6 +20,7 @@ from poolkit.backends.cpu.runtime import (
     openmp_caller,
 )
 from poolkit.backends.cpu.runtime.job import native
+from poolkit.system import threads
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from cases.tables import OPERATIONS, assert_matches_reference, random_case
 from safety.processes import run_python
-from table_cases import OPERATIONS, assert_matches_reference, random_case
 
 import poolkit as pk
 from poolkit.backends.base import forget_plans
@@ -241,8 +241,8 @@ def test_a_row_with_a_fifth_of_the_links_is_shared_out():
     ids = np.random.default_rng(0).integers(0, 1_000_000, 1 << 20)
     ids[::5] = 77
     arguments = np.zeros(1_000_000, np.float32), ids, np.ones(len(ids), np.float32)
-    plan = pk.plan.plan_for(
-        pk.calls.describe_call(pk.scatter, *arguments).problem, arguments[:0:-1], arguments[0]
+    plan = pk.dispatch.plan.plan_for(
+        pk.dispatch.call.describe_call(pk.scatter, *arguments).problem, arguments[:0:-1], arguments[0]
     )
     memory = [np.zeros(each.bytes, np.uint8) for each in plan.launch.temporaries]
     with mock.patch("poolkit.arrays.recycling.empty", side_effect=memory):

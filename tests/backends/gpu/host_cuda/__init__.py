@@ -51,7 +51,7 @@ def _host_image(source: str, architecture: str) -> bytes:
 @functools.cache
 def install() -> ctypes.CDLL:
     """Make "cuda" mean the stand-in for the rest of this process. Returns it, for its counters."""
-    from poolkit.backends.gpu import nvrtc
+    from poolkit.backends.gpu.runtime import nvrtc
 
     library = _build((HERE / "driver.cpp").read_text(), "-Wl,-soname,libcuda.so.1,--no-as-needed", "-lgcc_s")
     nvrtc.image = _host_image

@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from poolkit.backends.cpu.target import Target
-from poolkit.critical import critical_section
+from poolkit.system.critical import critical_section
 
 _lock = threading.RLock()
 

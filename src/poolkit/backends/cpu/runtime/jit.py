@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from poolkit import cache
 from poolkit.backends.cpu.runtime.compiler import object_code, using_llvm
 from poolkit.backends.cpu.target import Target, host_targets
-from poolkit.finalisers import Finaliser
+from poolkit.system.finalisers import Finaliser
 
 KERNELS_KEPT = 1024
 _GENERATORS = ("spec", "formulas", "backends/cpu")

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from poolkit import machine, threads
 from poolkit.backends.cpu.runtime import foreign
 from poolkit.backends.cpu.runtime.compiler import using_llvm
 from poolkit.backends.cpu.runtime.jit import Compiled, cached_code
-from poolkit.backends.cpu.runtime.records import MAX_OPERANDS, OUT_OF_MEMORY, JobField, Setting
+from poolkit.backends.cpu.runtime.records import MAX_OPERANDS, OUT_OF_MEMORY, JobField, SettingField
 from poolkit.backends.cpu.target import host_targets
-from poolkit.critical import critical_section
+from poolkit.system import machine, threads
+from poolkit.system.critical import critical_section
 
 # In units of a job's cost: bytes moved, or as many as could be moved in its time.
 COST_PER_THREAD = 192 << 10  # less is done before a spinning worker has joined in
@@ -111,8 +111,8 @@ def openmp_caller(library: str, thread_count: Callable[[], int]) -> Callable[...
     try:
         loaded = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
         entries = {
-            Setting.OPENMP_THREAD_NUMBER: loaded.omp_get_thread_num,
-            Setting.OPENMP_PARALLEL: loaded.GOMP_parallel,  # LLVM's and Intel's runtimes offer it too
+            SettingField.OPENMP_THREAD_NUMBER: loaded.omp_get_thread_num,
+            SettingField.OPENMP_PARALLEL: loaded.GOMP_parallel,  # LLVM's and Intel's runtimes offer it too
         }
     except (OSError, AttributeError):
         return on_our_pool
@@ -153,8 +153,8 @@ class Native:
         foreign.keep_forever((self.code, threads.limit))
         if error := self.function("initialise")():
             raise OSError(error, f"cannot set up poolkit's threads: {os.strerror(error)}")
-        self.settings = (ctypes.c_uint64 * len(Setting)).from_address(self.code.symbols["settings"])
-        self.settings[Setting.MAIN_THREAD] = threading.main_thread().ident or 0
+        self.settings = (ctypes.c_uint64 * len(SettingField)).from_address(self.code.symbols["settings"])
+        self.settings[SettingField.MAIN_THREAD] = threading.main_thread().ident or 0
         self.swap_caller_limit = self.function("swap_caller_limit", 1)
         self._reset = self.function("reset_after_fork")
         os.register_at_fork(after_in_child=self._after_fork)
@@ -173,8 +173,8 @@ class Native:
 
     def _after_fork(self) -> None:
         self._reset()
-        self.settings[Setting.MAIN_THREAD] = threading.get_ident()
-        self.settings[Setting.OPENMP_PARALLEL] = 0
+        self.settings[SettingField.MAIN_THREAD] = threading.get_ident()
+        self.settings[SettingField.OPENMP_PARALLEL] = 0
 
 
 _native: Native | None = None

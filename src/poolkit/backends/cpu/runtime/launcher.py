@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from poolkit.backends.cpu.runtime.foreign import ARRAY_DATA_OFFSET, TYPE_OFFSET
-from poolkit.backends.cpu.runtime.pool import Pool
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 from poolkit.backends.cpu.runtime.records import INTERRUPTED, MAX_OPERANDS, OUT_OF_MEMORY, JobField
-from poolkit.backends.cpu.runtime.words import Program, Word
+from poolkit.backends.cpu.runtime.thread_pool import ThreadPool
 from poolkit.backends.cpu.target import Target
 
 
 def emit_runtime(target: Target) -> str:
     """The IR of the thread pool and of the builtins over it."""
-    p = Program()
-    pool = Pool(p, target)
+    p = ModuleBuilder()
+    pool = ThreadPool(p, target)
 
     def raise_if(condition: Word, exception: str, message: str) -> None:
         with p.when(condition):

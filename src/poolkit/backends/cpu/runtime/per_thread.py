@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from poolkit.backends.cpu.runtime.words import Operand, Program, Word
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Operand, Word
 from poolkit.backends.cpu.target import CACHE_LINE, Target
 
 SCRATCH_KEPT = 16 << 20  # a thread frees more than this when the job ends
@@ -13,7 +13,7 @@ _MXCSR_FLAGS = 0x3F
 class ThreadLocal:
     """A word of each thread's own, zero at first."""
 
-    def __init__(self, p: Program, name: str) -> None:
+    def __init__(self, p: ModuleBuilder, name: str) -> None:
         self._p = p
         self._key = p.static(name)
 
@@ -28,10 +28,10 @@ class ThreadLocal:
         self._p.call("pthread_setspecific", self._key[0], value)
 
 
-class Scratch:
+class ThreadScratch:
     """One block a thread, which grows on demand. Its first cache line holds its size."""
 
-    def __init__(self, p: Program) -> None:
+    def __init__(self, p: ModuleBuilder) -> None:
         self._p = p
         self._block = block = ThreadLocal(p, "scratch_key")
 
@@ -66,7 +66,7 @@ class Scratch:
 class FloatMode:
     """Kernels round to nearest and keep denormals, whatever another library has set on the thread."""
 
-    def __init__(self, p: Program, target: Target) -> None:
+    def __init__(self, p: ModuleBuilder, target: Target) -> None:
         self._p, self._is_x86 = p, target.is_x86
         self._default = _MXCSR_DEFAULT if target.is_x86 else 0
 

@@ -25,7 +25,7 @@ class JobField(IntEnum):
     PARAMETERS = 8
 
 
-class Setting(IntEnum):
+class SettingField(IntEnum):
     """The words of `@settings`, which Python fills in."""
 
     MAIN_THREAD = 0  # the only one that handles signals

@@ -1,4 +1,4 @@
-"""Native code for the pool's threads: how they start, wait, wake and are called off.
+"""Native code for the thread pool's workers: how they start, wait, wake and are called off.
 
 A worker is invited to a job, and may come too late. The caller, who works too, withdraws every invitation
 that has not been taken up when the tasks run out, so a sleeping or descheduled worker never holds a job up.
@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import time
 
-from poolkit.backends.cpu.runtime.words import Program, Word
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 from poolkit.backends.cpu.target import Target
-from poolkit.threads import MAX_THREADS
+from poolkit.system.threads import MAX_THREADS
 
 SPIN_NS = 100_000  # bridges the Python between two calls; waking a sleeper takes about half as long
 _WAKES_EACH = 4  # workers wake one another, so that the caller makes few system calls
@@ -21,7 +21,7 @@ _STATE, _ASLEEP, _MUTEX, _CONDITION, _SEAT_WORDS = 0, 1, 16, 24, 32
 _IDLE, _INVITED, _WORKING = range(3)
 
 
-def now_ns(p: Program) -> Word:
+def now_ns(p: ModuleBuilder) -> Word:
     clock = p.local(2)
     p.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
     return clock[0] * 10**9 + clock[1]
@@ -30,7 +30,7 @@ def now_ns(p: Program) -> Word:
 class Workers:
     """Threads 1 and up; the caller is thread 0. Only whoever holds the pool may use the methods."""
 
-    def __init__(self, p: Program, target: Target, work: Word) -> None:
+    def __init__(self, p: ModuleBuilder, target: Target, work: Word) -> None:
         """`work(run, thread)` is what a worker does with an invitation."""
         self._p, self._is_x86 = p, target.is_x86
         self._seats = p.static("seats", MAX_THREADS * _SEAT_WORDS)

@@ -6,26 +6,26 @@ from collections.abc import Mapping
 
 from poolkit.backends.base import Kernel, plan_cache, remember
 from poolkit.backends.cpu.table import bags, grouping, in_place, rows, scatter, schedule
-from poolkit.backends.cpu.table.layout import Layout
+from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.running import record_bytes, state_sizes
-from poolkit.backends.cpu.table.stages import Plan, Stages
+from poolkit.backends.cpu.table.stages import StagedKernel, Stages
 from poolkit.backends.cpu.target import Target, current_target
-from poolkit.formulas.table import Folding, Product
-from poolkit.spec.links import Bags, Ids
+from poolkit.formulas.table import Product, TableSignature
+from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Strides
 from poolkit.spec.rounding import rounded
-from poolkit.spec.table import Dot, Fold, TableProblem
+from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 _CHECKED_TOGETHER = 4096  # ids or offsets in a task
-_plans: dict[object, Plan] = plan_cache()
+_plans: dict[object, StagedKernel] = plan_cache()
 
 
 def prepare(problem: TableProblem, strides: Mapping[str, Strides]) -> Kernel:
-    assert isinstance(problem, Fold | Dot)
+    assert isinstance(problem, GatherScatter | Dot)
     return shared_plan(problem, strides).kernel(problem)
 
 
-def shared_plan(problem: Fold | Dot, strides: Mapping[str, Strides]) -> Plan:
+def shared_plan(problem: GatherScatter | Dot, strides: Mapping[str, Strides]) -> StagedKernel:
     shared, target = rounded(problem), current_target()
     key = shared, target, *strides.values()
     if (plan := _plans.get(key)) is None:
@@ -33,106 +33,118 @@ def shared_plan(problem: Fold | Dot, strides: Mapping[str, Strides]) -> Plan:
     return plan
 
 
-def _plan(problem: Fold | Dot, strides: Mapping[str, Strides], target: Target) -> Plan:
+def _plan(problem: GatherScatter | Dot, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
     if isinstance(problem, Dot):
         return _dot(problem, strides, target)
     if problem.is_copy:
         return _copy(problem, strides, target)
-    folding = Folding.of(problem)
-    sizes = state_sizes(folding)
+    formula = TableSignature.of(problem)
+    sizes = state_sizes(formula)
     lanes = target.vector_bytes // max(sizes)
     # Converting a float8, or finishing a 128-bit sum, is long code that would take too long to unroll.
-    is_bulky = folding.is_long or any(
+    is_bulky = formula.is_long or any(
         each.is_float and each.size == 1 for each in (problem.source, problem.result)
     )
     most_vectors = 2 if is_bulky else schedule.REGISTER_VECTORS // len(sizes)
-    layout = Layout.of(problem, strides, lanes, most_vectors)
+    layout = TableLayout.of(problem, strides, lanes, most_vectors)
     stages = _checked(problem, strides, layout, target)
-    stages.numbers["record_bytes"] = record_bytes(folding, layout)
-    if isinstance(problem.links.target, Ids):
+    stages.arguments["record_bytes"] = record_bytes(formula, layout)
+    if isinstance(problem.index_map.target, Ids):
         if in_place.suits(problem):
             _try_in_place(
                 problem,
-                folding,
+                formula,
                 stages,
-                Layout.of(problem, strides, lanes, most_vectors, joins_far_columns=False),
+                TableLayout.of(problem, strides, lanes, most_vectors, joins_far_columns=False),
             )
-        return _scatter(problem, folding, stages)
-    if isinstance(problem.links.target, Bags):
-        return _bags(problem, folding, stages)
-    stages.over_rows(bags.emit_single_links, problem.links.count, folding, scratch_records=2)
+        return _scatter(problem, formula, stages)
+    if isinstance(problem.index_map.target, Bags):
+        return _bags(problem, formula, stages)
+    stages.over_rows(bags.emit_single_links, problem.index_map.count, formula, scratch_records=2)
     return stages.plan("gather", "each row of the result has one link, and needs arithmetic")
 
 
-def _checked(problem: TableProblem, strides: Mapping[str, Strides], layout: Layout, target: Target) -> Stages:
+def _checked(
+    problem: TableProblem, strides: Mapping[str, Strides], layout: TableLayout, target: Target
+) -> Stages:
     """Start with the checks that later stages would make too late, or not at all."""
-    links = problem.links
+    index_map = problem.index_map
     stages = Stages(problem, strides, layout, target)
-    if "offsets" in links.inputs:
-        offsets = links.inputs["offsets"].shape[-1]
+    if "offsets" in index_map.inputs:
+        offsets = index_map.inputs["offsets"].shape[-1]
         stages.over_ids(rows.emit_check_offsets, offsets, _CHECKED_TOGETHER, cost=8 * offsets)
-    can_fail = isinstance(links.source, Ids) and links.source.invalid != "skip"
-    is_late = isinstance(problem, Fold) and problem.checks_first
-    if can_fail and (is_late or not links.columns) and not isinstance(links.target, Ids):
-        stages.over_ids(rows.emit_check_ids, links.count, _CHECKED_TOGETHER, cost=8 * links.count)
+    can_fail = isinstance(index_map.source, Ids) and index_map.source.invalid != "skip"
+    is_late = isinstance(problem, GatherScatter) and problem.checks_first
+    if can_fail and (is_late or not index_map.columns) and not isinstance(index_map.target, Ids):
+        stages.over_ids(rows.emit_check_ids, index_map.count, _CHECKED_TOGETHER, cost=8 * index_map.count)
     return stages
 
 
-def _copy(fold: Fold, strides: Mapping[str, Strides], target: Target) -> Plan:
-    lanes = target.vector_bytes // fold.source.size
-    layout = Layout.of(fold, strides, lanes, schedule.REGISTER_VECTORS, joins_far_columns=False)
-    stages = _checked(fold, strides, layout, target)
-    stages.over_rows(rows.emit_copy, fold.links.count)
+def _copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
+    lanes = target.vector_bytes // problem.source.size
+    layout = TableLayout.of(problem, strides, lanes, schedule.REGISTER_VECTORS, joins_far_columns=False)
+    stages = _checked(problem, strides, layout, target)
+    stages.over_rows(rows.emit_copy, problem.index_map.count)
     return stages.plan("copy rows", "each row of the result is one row of the table, bit for bit")
 
 
-def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Plan:
-    layout = Layout.of(dot, strides, target.vector_bytes // dot.arithmetic.size, schedule.REGISTER_VECTORS)
+def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
+    layout = TableLayout.of(
+        dot, strides, target.vector_bytes // dot.arithmetic.size, schedule.REGISTER_VECTORS
+    )
     stages = _checked(dot, strides, layout, target)
-    stages.over_rows(rows.emit_dot, dot.links.count, Product.of(dot), by_plane=False)
+    stages.over_rows(rows.emit_dot, dot.index_map.count, Product.of(dot), by_plane=False)
     return stages.plan("row products", "each link multiplies the rows at its two ends")
 
 
-def _bags(fold: Fold, folding: Folding, stages: Stages) -> Plan:
-    links, bag_count = fold.links, fold.links.row_shape("target")[0]
-    longest = links.count if "offsets" in links.inputs else links.shape[-1]
-    pieces = links.count // schedule.PIECE_LINKS if longest >= schedule.LONG_BAG_LINKS else 0
-    stages.numbers["pieces"] = pieces
+def _bags(problem: GatherScatter, formula: TableSignature, stages: Stages) -> StagedKernel:
+    index_map, bag_count = problem.index_map, problem.index_map.row_shape("target")[0]
+    longest = index_map.count if "offsets" in index_map.inputs else index_map.shape[-1]
+    pieces = index_map.count // schedule.PIECE_LINKS if longest >= schedule.LONG_BAG_LINKS else 0
+    stages.arguments["pieces"] = pieces
     stages.reserve_records("pieces", pieces)
     stages.over_rows(
         bags.emit_pieces,
         pieces,
-        folding,
+        formula,
         unit_size=schedule.task_pieces(stages.row_bytes),
         links=pieces * schedule.PIECE_LINKS,
         scratch_records=2,
     )
-    stages.over_rows(bags.emit_bags, links.count + bag_count, folding, scratch_records=2)
+    stages.over_rows(bags.emit_bags, index_map.count + bag_count, formula, scratch_records=2)
     return stages.plan("bags", "the links of each row are consecutive, so the row is folded in one go")
 
 
-def _try_in_place(fold: Fold, folding: Folding, stages: Stages, layout: Layout) -> None:
-    count, row_bytes = fold.links.count, layout.widest_block * fold.source.size
-    if not schedule.is_in_place(count, fold.links.rows("target"), row_bytes, layout.planes):
+def _try_in_place(
+    problem: GatherScatter, formula: TableSignature, stages: Stages, layout: TableLayout
+) -> None:
+    count, row_bytes = problem.index_map.count, layout.widest_block * problem.source.size
+    if not schedule.is_in_place(count, problem.index_map.rows("target"), row_bytes, layout.planes):
         count = 0
-    numbers = {
+    arguments = {
         "cell_bits": schedule.crowd_cell_bits(count),
-        "record_bytes": record_bytes(folding, layout),
-        "target.footprint": fold.links.rows("target") * abs(layout.numbers["out.stride0"]),
+        "record_bytes": record_bytes(formula, layout),
+        "target.footprint": problem.index_map.rows("target") * abs(layout.arguments["out.stride0"]),
     }
-    scratch = max(1 << numbers["cell_bits"], 2 * numbers["record_bytes"])
-    stages.over_planes(in_place.emit_in_place, layout, folding, numbers, links=count, scratch=scratch)
+    scratch = max(1 << arguments["cell_bits"], 2 * arguments["record_bytes"])
+    stages.over_planes(in_place.emit_in_place, layout, formula, arguments, links=count, scratch=scratch)
 
 
-def _scatter(fold: Fold, folding: Folding, stages: Stages) -> Plan:
-    count, (row_count,), form = fold.links.count, fold.links.row_shape("target"), stages.layout.form
-    state_bytes, planes = stages.numbers["record_bytes"], stages.layout.planes
-    plan = schedule.Grouping.of(count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items)
+def _scatter(problem: GatherScatter, formula: TableSignature, stages: Stages) -> StagedKernel:
+    count, (row_count,), signature = (
+        problem.index_map.count,
+        problem.index_map.row_shape("target"),
+        stages.layout.signature,
+    )
+    state_bytes, planes = stages.arguments["record_bytes"], stages.layout.planes
+    plan = schedule.LinkGrouping.of(
+        count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items
+    )
     if row_count.bit_length() > 63 - max(plan.link_bits, schedule.SLOT_BITS):
         raise ValueError(f"{count} ids into {row_count} rows are too many for one call. Pass them in parts.")
-    stages.link_numbers |= vars(plan)
-    stages.numbers["slots.footprint"] = plan.slots * state_bytes
-    for name, size in grouping.temporary_bytes(form, plan, count).items():
+    stages.link_arguments |= vars(plan)
+    stages.arguments["slots.footprint"] = plan.slots * state_bytes
+    for name, size in grouping.temporary_bytes(signature, plan, count).items():
         stages.reserve(name, size)
     stages.reserve_records("partials", plan.slots * plan.merged_chunks)
 
@@ -140,15 +152,15 @@ def _scatter(fold: Fold, folding: Folding, stages: Stages) -> Plan:
     cost = grouped * schedule.LINK_BYTES
     scratch = grouping.sample_scratch_bytes(plan)
     stages.over_ids(grouping.emit_sample, min(plan.samples, 1), 1, cost=plan.samples * 64, scratch=scratch)
-    scratch = grouping.split_scratch_bytes(form, plan)
+    scratch = grouping.split_scratch_bytes(signature, plan)
     stages.over_ids(grouping.emit_split, grouped, plan.chunk_links, cost=cost, scratch=scratch)
-    scratch = grouping.sort_scratch_bytes(form, plan, grouped)
+    scratch = grouping.sort_scratch_bytes(signature, plan, grouped)
     stages.over_ids(grouping.emit_sort, min(grouped, 1) << plan.bucket_bits, 1, cost=cost, scratch=scratch)
     chunks = plan.merged_chunks
     stages.over_rows(
         scatter.emit_frequent_links,
         0 if plan.is_direct else chunks,
-        folding,
+        formula,
         unit_size=1,
         links=count,
         scratch_records=plan.slots,
@@ -156,23 +168,23 @@ def _scatter(fold: Fold, folding: Folding, stages: Stages) -> Plan:
     stages.over_rows(
         scatter.emit_direct_links,
         plan.chunks if plan.is_direct else 0,
-        folding,
+        formula,
         unit_size=1,
         links=count,
         scratch_records=2 + plan.slots * (1 + plan.is_alone),
     )
     # Every id has been checked by now, and only a task that was alone has written anything of the caller's.
-    if len(fold.outputs) > 1 or not fold.accumulates:
-        stages.over_rows(rows.emit_fill, 0 if plan.is_direct else row_count, folding)
+    if len(problem.outputs) > 1 or not problem.accumulates:
+        stages.over_rows(rows.emit_fill, 0 if plan.is_direct else row_count, formula)
     stages.over_rows(
         scatter.emit_frequent_rows,
         plan.slots if chunks else 0,
-        folding,
+        formula,
         unit_size=schedule.task_links(state_bytes * chunks, plan.slots),
         links=plan.slots * chunks,
         scratch_records=2,
     )
-    stages.over_rows(scatter.emit_rare_rows, grouped, folding, scratch_records=2)
+    stages.over_rows(scatter.emit_rare_rows, grouped, formula, scratch_records=2)
     reason = "ids name the rows to write, so links are grouped by row and each row has one writer"
     if plan.is_direct:
         reason = (

@@ -11,17 +11,17 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from poolkit.backends.cpu.emitter import Index, Pointer, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
-from poolkit.backends.cpu.table.layout import Form
+from poolkit.backends.cpu.table.layout import LayoutSignature
 from poolkit.backends.cpu.target import CACHE_LINE
-from poolkit.formulas.emitter import F64, I64, TRUTH, Kind, Value, storage
+from poolkit.formulas.emitter import F64, I64, TRUTH, ScalarType, Value, storage
 from poolkit.formulas.table import named_row
-from poolkit.spec.links import Bags, Ids, Own, Side
+from poolkit.spec.index_map import Bags, Identity, Ids, Side
 
 BAD_LINKS = 1  # the status for a bad id or offset
 # What a launch passes after the arrays and temporaries, since plans are shared; see `spec.rounding`.
-WORDS = ("links", "source.rows", "target.rows", "scale", "fill")
+LAUNCH_ARGUMENTS = ("links", "source.rows", "target.rows", "scale", "fill")
 
 # For a link: its row at one end, and whether it exists (None if every link does).
 Cursor = Callable[[Value], tuple[Value, Value | None]]
@@ -48,20 +48,21 @@ def groups(k: VectorEmitter, begin: Index, end: Value, size: int) -> Iterator[li
 
 
 class Frame:
-    def __init__(self, k: VectorEmitter, form: Form, temporaries: Sequence[str]) -> None:
-        self.k, self.form = k, form
-        self.operands = {operand.name: operand for operand in form.operands}
+    def __init__(self, k: VectorEmitter, signature: LayoutSignature, temporaries: Sequence[str]) -> None:
+        self.k, self.signature = k, signature
+        self.operands = {operand.name: operand for operand in signature.operands}
         self._origins = {
             name: k.operand(position) for position, name in enumerate((*self.operands, *temporaries))
         }
         self._temporaries = temporaries
-        self._words = {
-            name: k.integer_operand(position) for position, name in enumerate(WORDS, len(self._origins))
+        self._arguments = {
+            name: k.integer_operand(position)
+            for position, name in enumerate(LAUNCH_ARGUMENTS, len(self._origins))
         }
-        self.links = self._words["links"]
+        self.links = self._arguments["links"]
         self._bases = dict(self._origins)
         self.plane = k.index(0)
-        self.width = k.index(form.width or 0)
+        self.width = k.index(signature.width or 0)
         self._streams = False
         self._upcoming: Sequence[Rows] = ()
 
@@ -70,14 +71,14 @@ class Frame:
     @contextlib.contextmanager
     def tasks(self, *, planes: bool = True) -> Iterator[Value]:
         """Loop over the kernel's tasks, and yield which of the "units" of its item and plane each is."""
-        k, form = self.k, self.form
-        digits = ["units", *self._plane_digits * planes, *["items"] * (form.batch_axes > 0)]
+        k, signature = self.k, self.signature
+        digits = ["units", *self._plane_digits * planes, *["items"] * (signature.batch_axes > 0)]
         with self._counting(k.begin, k.end, digits) as at:
             self._bases = dict(self._origins)
             if planes:
                 self._move_to_plane(at)
-            if form.batch_axes:
-                self._move("batch", form.batch_axes, at["items"], list(self.operands))
+            if signature.batch_axes:
+                self._move("batch", signature.batch_axes, at["items"], list(self.operands))
                 for name in self._temporaries:
                     self._bases[name] += at["items"] * k.parameter(f"{name}.bytes")
             yield at["units"]
@@ -97,7 +98,7 @@ class Frame:
 
     @property
     def _plane_digits(self) -> list[str]:
-        return ["blocks"] * (self.form.width is None) + ["runs"] * (self.form.plane_axes > 0)
+        return ["blocks"] * (self.signature.width is None) + ["runs"] * (self.signature.plane_axes > 0)
 
     @contextlib.contextmanager
     def _counting(self, begin: Value, end: Value, bases: Sequence[str]) -> Iterator[dict[str, Value]]:
@@ -125,8 +126,8 @@ class Frame:
         k = self.k
         names = [name for name, operand in self.operands.items() if operand.side]
         self.plane = at.get("runs", k.index(0))
-        self._move("plane", self.form.plane_axes, self.plane, names)
-        if self.form.width is None:
+        self._move("plane", self.signature.plane_axes, self.plane, names)
+        if self.signature.width is None:
             block, blocks = at["blocks"], k.parameter("blocks")
             self.plane = self.plane * blocks + block
             first = block * k.parameter("block")
@@ -160,17 +161,17 @@ class Frame:
     def row(self, name: str, number: Value) -> Pointer:
         operand, address = self.operands[name], self._bases[name]
         if operand.side is None and operand.spacing == "dense":
-            return address + number * operand.element.size
+            return address + number * operand.dtype.size
         for axis, position in self._positions(number, operand.row_axes, f"{name}.size"):
             address += position * self.k.parameter(f"{name}.stride{axis}")
         return address
 
     def scalar(self, name: str, number: Value) -> Value:
-        return self.k.load(self.row(name, number), storage(self.operands[name].element))
+        return self.k.load(self.row(name, number), storage(self.operands[name].dtype))
 
     def columns(self) -> Iterator[Columns]:
         """`for columns in frame.columns():` emits its body for every vector of a row, unrolled or looped."""
-        k, width, lanes = self.k, self.form.width, self.form.lanes
+        k, width, lanes = self.k, self.signature.width, self.signature.lanes
         if width is not None:
             for number, first in enumerate(range(0, width, lanes)):
                 yield Columns(number, min(first, width - lanes), max(0, first + lanes - width))
@@ -181,39 +182,42 @@ class Frame:
             yield Columns(start >> schedule.floor_log2(lanes), within, start - within)
 
     def load(self, name: str, row: Value, columns: Columns) -> Value:
-        k, operand, lanes = self.k, self.operands[name], self.form.lanes
-        kind, address = storage(operand.element), self.row(name, row)
+        k, operand, lanes = self.k, self.operands[name], self.signature.lanes
+        ty, address = storage(operand.dtype), self.row(name, row)
         if operand.spacing == "repeated":
-            return k.splat(k.load(address, kind), lanes)
+            return k.splat(k.load(address, ty), lanes)
         if operand.spacing == "dense":
-            return k.load(address + k.index(columns.first) * kind.size, kind, lanes)
-        return k.join([k.load(lane, kind) for lane in self._lane_addresses(name, address, columns)])
+            return k.load(address + k.index(columns.first) * ty.size, ty, lanes)
+        return k.join([k.load(lane, ty) for lane in self._lane_addresses(name, address, columns)])
 
     def store(self, name: str, row: Value, columns: Columns, value: Value) -> None:
         k, operand = self.k, self.operands[name]
-        address, value = self.row(name, row), k.splat(value, self.form.lanes)
+        address, value = self.row(name, row), k.splat(value, self.signature.lanes)
         if operand.spacing == "repeated":
             k.store(address, k.lane(value, 0))
         elif operand.spacing == "strided":
             for number, lane in enumerate(self._lane_addresses(name, address, columns)):
                 k.store(lane, k.lane(value, number))
         elif self._streams and name == "out":
-            self._stream(address + k.index(columns.first) * value.kind.size, value, columns)
+            self._stream(address + k.index(columns.first) * value.type.size, value, columns)
         else:
-            k.store(address + k.index(columns.first) * value.kind.size, value)
+            k.store(address + k.index(columns.first) * value.type.size, value)
 
     def _lane_addresses(self, name: str, row: Pointer, columns: Columns) -> list[Pointer]:
         stride = self.k.parameter(f"{name}.run")
         first = row + stride * columns.first
-        return [first + stride * lane for lane in range(self.form.lanes)]
+        return [first + stride * lane for lane in range(self.signature.lanes)]
 
     def streaming(self) -> Iterator[bool]:
         """Emit the loop's body twice: once storing "out" past the cache, for when the plan asks for that."""
         k, out = self.k, self.operands["out"]
-        if out.spacing != "dense" or ((self.form.width or 0) | self.form.lanes) * out.element.size % 16:
+        if (
+            out.spacing != "dense"
+            or ((self.signature.width or 0) | self.signature.lanes) * out.dtype.size % 16
+        ):
             yield False
             return
-        bits = self._bases["out"].number() | self.width * out.element.size
+        bits = self._bases["out"].number() | self.width * out.dtype.size
         for axis in range(out.row_axes):
             bits |= k.parameter(f"out.stride{axis}")
         for streams in k.branches(k.parameter("streams").ne(0) & (bits & 15).eq(0)):
@@ -224,10 +228,10 @@ class Frame:
 
     def _stream(self, address: Pointer, value: Value, columns: Columns) -> None:
         # Sixteen bytes at a time, which is all the alignment that most rows have, and as fast as memory.
-        lanes = 16 // value.kind.size
+        lanes = 16 // value.type.size
         for first in range(columns.repeats if isinstance(columns.repeats, int) else 0, value.lanes, lanes):
             self.k.stream(
-                address + first * value.kind.size, self.k.shuffle(value, range(first, first + lanes))
+                address + first * value.type.size, self.k.shuffle(value, range(first, first + lanes))
             )
 
     @contextlib.contextmanager
@@ -236,7 +240,7 @@ class Frame:
 
         Wide rows are asked for a vector at a time, by the block's own loop over columns.
         """
-        if self.form.width is None:
+        if self.signature.width is None:
             self._upcoming = upcoming
         else:
             self.prefetch(upcoming)
@@ -247,7 +251,7 @@ class Frame:
         self, links: Sequence[Value], cached_bytes: int
     ) -> contextlib.AbstractContextManager[None]:
         """`prefetching` for the source's upcoming rows; narrow ones only if they miss the cache."""
-        if self.form.width is None:
+        if self.signature.width is None:
             return self.prefetching(*self.upcoming(links, "source"))
         with self.if_uncached("source", cached_bytes):
             self.prefetch(self.upcoming(links, "source"))
@@ -261,19 +265,19 @@ class Frame:
 
     def prefetch(self, upcoming: Sequence[Rows]) -> None:
         """Ask at once for narrow rows, or for the start of wide ones."""
-        self._prefetch(upcoming, 0, self.form.width or self.form.lanes)
+        self._prefetch(upcoming, 0, self.signature.width or self.signature.lanes)
 
     def _prefetch(self, upcoming: Sequence[Rows], first: Index, columns: int) -> None:
         for name, operand in self.operands.items():
-            size, side = operand.element.size, operand.side
-            if side is None or (operand.spacing != "dense" and self.form.width is None):
+            size, side = operand.dtype.size, operand.side
+            if side is None or (operand.spacing != "dense" and self.signature.width is None):
                 continue
             starts = [
                 self.row(name, rows[side]) + self.k.index(first) * size for rows in upcoming if side in rows
             ]
             last = (columns - 1) * size if operand.spacing == "dense" else 0
             offsets = [*range(0, last + 1, CACHE_LINE)]
-            if self.form.width is not None and last not in offsets:
+            if self.signature.width is not None and last not in offsets:
                 offsets.append(last)  # a row seldom starts where a line does
             for offset, start in itertools.product(offsets, starts):
                 self.k.prefetch(start + offset, write=name == "out")
@@ -284,27 +288,27 @@ class Frame:
         first = k.minimum(links[0] + k.parameter("prefetch_links"), self.links - len(links))
         upcoming: list[dict[Side, Value]] = [{} for _ in links]
         for (number, rows), side in itertools.product(enumerate(upcoming), sides):
-            end = self.form.end(side)
+            end = self.signature.end(side)
             if isinstance(end, Ids):
                 rows[side] = named_row(k, end, self.scalar(end.name, first + number), self.rows(side))[0]
-            elif isinstance(end, Own) and self.fills_lines:
+            elif isinstance(end, Identity) and self.fills_lines:
                 rows[side] = first + number
         return upcoming
 
     def prefetch_streams(self, link: Value) -> None:
         """Ask for ids and narrow rows that are read in order. The processor alone would fall behind."""
-        source, target = self.form.source, self.form.target
+        source, target = self.signature.source, self.signature.target
         names = [end.name for end in (source, target) if isinstance(end, Ids)]
-        for name in names + ["x"] * (isinstance(source, Own) and not self.fills_lines):
+        for name in names + ["x"] * (isinstance(source, Identity) and not self.fills_lines):
             self.k.prefetch(self.row(name, link + schedule.STREAM_LINKS))
 
     @property
     def fills_lines(self) -> bool:
         """Whether a row takes a cache line or more. Only then do consecutive rows gain by a prefetch."""
         x = self.operands["x"]
-        if self.form.width is None:
+        if self.signature.width is None:
             return x.spacing == "dense"
-        return self.form.width * x.element.size >= CACHE_LINE
+        return self.signature.width * x.dtype.size >= CACHE_LINE
 
     def reader(self, rows: Rows, columns: Columns) -> Callable[[str], Value]:
         """Reads each operand at its own end of a link."""
@@ -325,23 +329,22 @@ class Frame:
 
         return read
 
-    def numbers(self, kinds: Mapping[str, Kind]) -> dict[str, Value]:
+    def arguments(self, types: Mapping[str, ScalarType]) -> dict[str, Value]:
         return {
-            name: self._words[name].view(F64 if kind.is_float else I64).to(kind)
-            for name, kind in kinds.items()
+            name: self._arguments[name].view(F64 if ty.is_float else I64).to(ty) for name, ty in types.items()
         }
 
     # Links
 
     def rows(self, side: Side) -> Value:
-        return self._words[f"{side}.rows"]
+        return self._arguments[f"{side}.rows"]
 
     def bag_start(self, side: Side, bag: Value) -> Value:
         """The first link of a bag; the number of links for the bag after the last."""
-        k, end = self.k, self.form.end(side)
+        k, end = self.k, self.signature.end(side)
         if not isinstance(end, Bags):
             return bag
-        if end.element is None:
+        if end.dtype is None:
             return bag * k.parameter("bag_links")
         return k.minimum(k.maximum(self.scalar("offsets", bag).to(I64), 0), self.links)
 
@@ -364,7 +367,7 @@ class Frame:
 
     def cursor(self, side: Side, first_link: Value) -> Cursor:
         """Finds the rows at one end of links that are visited in order, from `first_link` on."""
-        k, end = self.k, self.form.end(side)
+        k, end = self.k, self.signature.end(side)
         if isinstance(end, Ids):
             return lambda link: self._named_row(side, end, link)
         if not isinstance(end, Bags):

@@ -13,20 +13,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from poolkit.backends.cpu.emitter import Index, Pointer, Variable, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.table.frame import Frame, groups
-from poolkit.backends.cpu.table.layout import Form
-from poolkit.backends.cpu.table.schedule import (
-    CHANCE_HITS,
-    SLOT_BITS,
-    SORT_SCRATCH_LINKS,
-    Grouping,
-)
+from poolkit.backends.cpu.table.layout import LayoutSignature
+from poolkit.backends.cpu.table.schedule import CHANCE_HITS, SLOT_BITS, SORT_SCRATCH_LINKS, LinkGrouping
 from poolkit.backends.cpu.target import CACHE_LINE
-from poolkit.formulas.emitter import I64, U16, U32, U64, Kind, Value
+from poolkit.formulas.emitter import I64, U16, U32, U64, ScalarType, Value
 from poolkit.formulas.table import named_row
 from poolkit.formulas.windows import both
-from poolkit.spec.links import Ids, Own
+from poolkit.spec.index_map import Identity, Ids
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples spread evenly
 # Entries are counted in groups, loads first. A load that may alias an earlier store has to wait for that
@@ -34,21 +29,21 @@ _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples sprea
 _GROUP = 8
 
 
-class Words(NamedTuple):
+class IntegerArray(NamedTuple):
     """An array of integers in a kernel's own memory, read as I64."""
 
     k: VectorEmitter
     address: Pointer
-    kind: Kind = I64
+    type: ScalarType = I64
 
     def get(self, position: Index) -> Value:
-        return self.k.load(self.after(position), self.kind).to(I64)
+        return self.k.load(self.after(position), self.type).to(I64)
 
     def set(self, position: Index, value: Index) -> None:
-        self.k.store(self.after(position), self.k.index(value).to(self.kind))
+        self.k.store(self.after(position), self.k.index(value).to(self.type))
 
     def after(self, count: Index) -> Pointer:
-        return self.address + self.k.index(count) * self.kind.size
+        return self.address + self.k.index(count) * self.type.size
 
     def fill(self, count: Value, value: int) -> None:
         with self.k.loop(0, count) as position:
@@ -70,8 +65,8 @@ class Words(NamedTuple):
             self.set(position, start)
 
 
-def entry_bytes(form: Form) -> int:
-    return 8 if isinstance(form.source, Own) else 16
+def entry_bytes(signature: LayoutSignature) -> int:
+    return 8 if isinstance(signature.source, Identity) else 16
 
 
 class Entries(NamedTuple):
@@ -81,7 +76,7 @@ class Entries(NamedTuple):
     address: Pointer
 
     def after(self, count: Index) -> Pointer:
-        return self.address + self.frame.k.index(count) * entry_bytes(self.frame.form)
+        return self.address + self.frame.k.index(count) * entry_bytes(self.frame.signature)
 
     def key(self, position: Value) -> Value:
         k = self.frame.k
@@ -92,29 +87,29 @@ class Entries(NamedTuple):
         return k.load(self.after(position), I64) & ((k.index(1) << k.parameter("link_bits")) - 1)
 
     def source(self, position: Value) -> Value:
-        if isinstance(self.frame.form.source, Own):
+        if isinstance(self.frame.signature.source, Identity):
             return self.link(position)
         return self.frame.k.load(self.after(position) + 8, I64)
 
     def set(self, position: Value, key: Value, link: Value, source: Value) -> None:
         k = self.frame.k
         k.store(self.after(position), key << k.parameter("link_bits") | link)
-        if not isinstance(self.frame.form.source, Own):
+        if not isinstance(self.frame.signature.source, Identity):
             k.store(self.after(position) + 8, source)
 
     def prefetch(self, position: Value, count: int, *, write: bool = False) -> None:
-        for offset in range(0, count * entry_bytes(self.frame.form), CACHE_LINE):
+        for offset in range(0, count * entry_bytes(self.frame.signature), CACHE_LINE):
             self.frame.k.prefetch(self.after(position) + offset, write=write)
 
     def copy(self, places: Sequence[Value], origin: Entries, positions: Sequence[Value]) -> None:
-        k, words = self.frame.k, entry_bytes(self.frame.form) // 8
+        k, words = self.frame.k, entry_bytes(self.frame.signature) // 8
         entries = [k.load(origin.after(position), I64, words) for position in positions]
         for place, entry in zip(places, entries, strict=True):
             k.store(self.after(place), entry)
 
 
-def temporary_bytes(form: Form, plan: Grouping, links: int) -> dict[str, int]:
-    entries = links * entry_bytes(form)
+def temporary_bytes(signature: LayoutSignature, plan: LinkGrouping, links: int) -> dict[str, int]:
+    entries = links * entry_bytes(signature)
     sizes = {
         "cells": 8 << plan.cell_bits,  # by a row's hash: the row above its slot, or -1
         "frequent": 8 * plan.slots,  # by slot: the row, or -1
@@ -135,8 +130,8 @@ def cell_of(k: VectorEmitter, row: Value) -> Value:
     return (row.view(U64) * _GOLDEN >> (64 - k.parameter("cell_bits", U64))).view(I64)
 
 
-def _starts(frame: Frame, chunk: Value) -> Words:
-    return Words(frame.k, frame.temporary("starts") + chunk * (_buckets(frame.k) + 1) * 2, U16)
+def _starts(frame: Frame, chunk: Value) -> IntegerArray:
+    return IntegerArray(frame.k, frame.temporary("starts") + chunk * (_buckets(frame.k) + 1) * 2, U16)
 
 
 def _bucket_part(frame: Frame, chunk: Value, bucket: Value) -> tuple[Value, Value]:
@@ -153,13 +148,13 @@ def frequent_part(frame: Frame, chunk: Value) -> tuple[Value, Value]:
 
 def sampled_row(frame: Frame, number: Value, stretch: Value) -> tuple[Value, Value]:
     """One target from a stretch of links, at a place that no period in the ids is likely to follow."""
-    end = frame.form.target
+    end = frame.signature.target
     assert isinstance(end, Ids)
     jitter = (number.view(U64) * _GOLDEN >> 40).view(I64) * stretch >> 24
     return named_row(frame.k, end, frame.scalar(end.name, number * stretch + jitter), frame.rows("target"))
 
 
-def sample_scratch_bytes(plan: Grouping) -> int:
+def sample_scratch_bytes(plan: LinkGrouping) -> int:
     return 8 * plan.samples + (16 << plan.cell_bits)
 
 
@@ -170,11 +165,14 @@ def emit_sample(frame: Frame) -> None:
         k.parameter("slots"),
         k.index(1) << k.parameter("cell_bits"),
     )
-    drawn = Words(k, k.scratch)
-    leaders = Words(k, drawn.after(samples))
-    leads = Words(k, leaders.after(cells))
+    drawn = IntegerArray(k, k.scratch)
+    leaders = IntegerArray(k, drawn.after(samples))
+    leads = IntegerArray(k, leaders.after(cells))
     with frame.tasks(planes=False):
-        lookup, frequent = Words(k, frame.temporary("cells")), Words(k, frame.temporary("frequent"))
+        lookup, frequent = (
+            IntegerArray(k, frame.temporary("cells")),
+            IntegerArray(k, frame.temporary("frequent")),
+        )
         for words, count, value in (
             (lookup, cells, -1),
             (frequent, slots, -1),
@@ -212,14 +210,14 @@ def emit_sample(frame: Frame) -> None:
             bar.set(least >> 1)
 
 
-def split_scratch_bytes(form: Form, plan: Grouping) -> int:
-    return plan.chunk_links * entry_bytes(form) + 4 * ((1 << plan.bucket_bits) + 1)
+def split_scratch_bytes(signature: LayoutSignature, plan: LinkGrouping) -> int:
+    return plan.chunk_links * entry_bytes(signature) + 4 * ((1 << plan.bucket_bits) + 1)
 
 
 def emit_split(frame: Frame) -> None:
     k, buckets = frame.k, _buckets(frame.k)
     rare = Entries(frame, k.scratch)
-    counts = Words(k, rare.after(k.parameter("chunk_links")), U32)
+    counts = IntegerArray(k, rare.after(k.parameter("chunk_links")), U32)
 
     def bucket(position: Value) -> Value:
         # The bits above the first digit: neighbouring rows stay together, and any wide range is spread.
@@ -248,7 +246,7 @@ def _part_links(
     k = frame.k
     find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
     frequent_count, rare_count = k.variable(k.index(0)), k.variable(k.index(0))
-    cells = Words(k, frame.temporary("cells"))
+    cells = IntegerArray(k, frame.temporary("cells"))
 
     def append(entries: Entries, count: Variable[Value], wanted: Value | None, *entry: Value) -> None:
         # An unwanted entry is written too, and then overwritten: no branch could be predicted.
@@ -273,19 +271,19 @@ def _has_frequent_rows(frame: Frame) -> Value:
     k = frame.k
     first = k.variable(k.index(-1))
     with k.when(k.parameter("slots") > 0):
-        first.set(Words(k, frame.temporary("frequent")).get(0))
+        first.set(IntegerArray(k, frame.temporary("frequent")).get(0))
     return first.get() >= 0
 
 
-def sort_scratch_bytes(form: Form, plan: Grouping, links: int) -> int:
-    return (8 << plan.digit_bits) + min(links, SORT_SCRATCH_LINKS) * entry_bytes(form)
+def sort_scratch_bytes(signature: LayoutSignature, plan: LinkGrouping, links: int) -> int:
+    return (8 << plan.digit_bits) + min(links, SORT_SCRATCH_LINKS) * entry_bytes(signature)
 
 
 def emit_sort(frame: Frame) -> None:
     k = frame.k
     digit_bits, passes = k.parameter("digit_bits"), k.parameter("passes")
     digits = k.index(1) << digit_bits
-    counts = Words(k, k.scratch)
+    counts = IntegerArray(k, k.scratch)
     with frame.tasks(planes=False) as bucket:
         place = k.variable((k.index(0), k.index(0)))
         with k.loop(0, k.parameter("chunks")) as chunk:
@@ -294,7 +292,7 @@ def emit_sort(frame: Frame) -> None:
             place.set((before + begin - frequent_part(frame, chunk)[1], within + end - begin))
         first, size = place.get()
         with k.when(bucket.eq(_buckets(k) - 1)):
-            Words(k, frame.temporary("total")).set(0, first + size)
+            IntegerArray(k, frame.temporary("total")).set(0, first + size)
 
         # Passes alternate between two lists, and the last must end in the right one.
         home, spare = (Entries(frame, frame.temporary(name)).after(first) for name in ("sorted", "spare"))

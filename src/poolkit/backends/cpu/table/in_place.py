@@ -9,37 +9,42 @@ from __future__ import annotations
 
 from poolkit.backends.cpu.program import FINISHED
 from poolkit.backends.cpu.table.frame import Frame, groups
-from poolkit.backends.cpu.table.grouping import Words, cell_of, sampled_row
+from poolkit.backends.cpu.table.grouping import IntegerArray, cell_of, sampled_row
 from poolkit.backends.cpu.table.rows import check_ids
 from poolkit.backends.cpu.table.running import Running
 from poolkit.backends.cpu.table.schedule import CROWD_STRETCH, LINKS_TOGETHER, PIECE_LINKS
 from poolkit.formulas.emitter import TRUTH, U8, Value
-from poolkit.formulas.table import Folding
-from poolkit.spec.links import Ids
-from poolkit.spec.table import Fold
+from poolkit.formulas.table import TableSignature
+from poolkit.spec.index_map import Ids
+from poolkit.spec.table import GatherScatter
 
 _CLEARED_LANES = 16
 
 
-def suits(fold: Fold) -> bool:
-    keeps_state = fold.selects or (fold.result.is_float and fold.result == fold.arithmetic)
-    only_target_has_ids = not isinstance(fold.links.source, Ids)
-    return fold.accumulates and keeps_state and only_target_has_ids and not (fold.winners or fold.links.batch)
+def suits(problem: GatherScatter) -> bool:
+    keeps_state = problem.selects or (problem.result.is_float and problem.result == problem.arithmetic)
+    only_target_has_ids = not isinstance(problem.index_map.source, Ids)
+    return (
+        problem.accumulates
+        and keeps_state
+        and only_target_has_ids
+        and not (problem.winners or problem.index_map.batch)
+    )
 
 
-def emit_in_place(frame: Frame, folding: Folding) -> None:
-    """Every thread looks at all ids before it writes, and so all come to the same verdict."""
-    k, end = frame.k, frame.form.target
+def emit_in_place(frame: Frame, formula: TableSignature) -> None:
+    """Every thread looks at all ids before it writes, and so all come to the same decision."""
+    k, end = frame.k, frame.signature.target
     assert isinstance(end, Ids)
     if end.invalid != "skip":
         check_ids(frame, "target", (k.index(0), frame.links))
-    if folding.rounds:
+    if formula.rounds:
         k.fail_if(_is_crowded(frame), 0)
 
-    row = Running.of(frame, folding).recent
+    row = Running.of(frame, formula).recent
     with frame.tasks():
         find_source, find_target = (frame.cursor(side, k.index(0)) for side in ("source", "target"))
-        for links in groups(k, 0, frame.links, LINKS_TOGETHER if frame.form.is_one_vector else 1):
+        for links in groups(k, 0, frame.links, LINKS_TOGETHER if frame.signature.is_one_vector else 1):
             frame.prefetch_streams(links[0])
             with frame.if_uncached("target"):
                 frame.prefetch(frame.upcoming(links, "target"))
@@ -55,12 +60,12 @@ def emit_in_place(frame: Frame, folding: Folding) -> None:
 def _is_crowded(frame: Frame) -> Value:
     """Whether the sample puts more than about PIECE_LINKS links in some cell of rows."""
     k = frame.k
-    hits, is_crowded = Words(k, k.scratch, U8), k.variable(k.constant(False, TRUTH))
+    hits, is_crowded = IntegerArray(k, k.scratch, U8), k.variable(k.constant(False, TRUTH))
     with k.loop(0, k.index(1) << k.parameter("cell_bits"), _CLEARED_LANES) as cell:
         k.store(hits.after(cell), k.splat(k.constant(0, U8), _CLEARED_LANES))
     for numbers in groups(k, 0, frame.links // CROWD_STRETCH, LINKS_TOGETHER):
         for row, is_inside in [sampled_row(frame, number, k.index(CROWD_STRETCH)) for number in numbers]:
             cell = cell_of(k, row)
-            hits.set(cell, count := hits.get(cell) + is_inside.to(cell.kind))
+            hits.set(cell, count := hits.get(cell) + is_inside.to(cell.type))
             is_crowded.set(is_crowded.get() | (count > PIECE_LINKS // CROWD_STRETCH))
     return is_crowded.get()

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.target import CACHE_LINE
-from poolkit.spec.elements import Element
-from poolkit.spec.links import Bags, End, Ids, Side
+from poolkit.spec.dtypes import DType
+from poolkit.spec.index_map import Bags, End, Ids, Side
 from poolkit.spec.problem import ArraySpec, Strides
 from poolkit.spec.table import TableProblem
 
@@ -21,14 +21,14 @@ class Access(NamedTuple):
     """What a kernel is told about an operand when it is generated."""
 
     name: str
-    element: Element
+    dtype: DType
     side: Side | None  # None for ids, offsets and whatever has one value a link
     row_axes: int  # 1, unless links have several axes that no single stride walks
     spacing: Spacing  # of its elements along the run; without a side, along the links
 
 
 @dataclass(frozen=True)
-class Form:
+class LayoutSignature:
     """All that kernels are specialised on, which includes no count of rows, links or bags."""
 
     source: End  # each with 0 rows
@@ -54,19 +54,19 @@ class _Axis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A form, and the sizes and strides that go with it."""
+class TableLayout:
+    """A signature, and the sizes and strides that go with it."""
 
-    form: Form
-    numbers: Mapping[str, int]
+    signature: LayoutSignature
+    arguments: Mapping[str, int]
     items: int  # of the batch
     planes: int = 1  # for each item: the blocks of the run, at each position of the other column axes
     widest_block: int = 1
 
     @classmethod
-    def of_links(cls, problem: TableProblem, strides: Mapping[str, Strides]) -> Layout:
+    def of_links(cls, problem: TableProblem, strides: Mapping[str, Strides]) -> TableLayout:
         """For kernels that read only ids and offsets, and so serve every width and element type."""
-        return cls._without_columns(problem, strides, problem.links.inputs)
+        return cls._without_columns(problem, strides, problem.index_map.inputs)
 
     @classmethod
     def of(
@@ -77,7 +77,7 @@ class Layout:
         most_vectors: int,
         *,
         joins_far_columns: bool = True,
-    ) -> Layout:
+    ) -> TableLayout:
         """A run that fits `most_vectors` of `lanes` is unrolled.
 
         Columns are *far* if they lie further apart than rows, and than cache lines. Only arithmetic gains
@@ -89,7 +89,7 @@ class Layout:
         run = min(planes, key=_distance, default=None)
         is_far = (
             run is not None
-            and abs(run.strides["x"]) > max(abs(layout.numbers["x.stride0"]), specs["x"].element.size)
+            and abs(run.strides["x"]) > max(abs(layout.arguments["x.stride0"]), specs["x"].dtype.size)
             and max(map(abs, run.strides.values())) > CACHE_LINE
         )
         if run is None or (is_far and not joins_far_columns):
@@ -97,7 +97,7 @@ class Layout:
         else:
             planes.remove(run)
 
-        spacings = {name: _spacing(stride, specs[name].element) for name, stride in run.strides.items()}
+        spacings = {name: _spacing(stride, specs[name].dtype) for name, stride in run.strides.items()}
         if "strided" in spacings.values():
             lanes, most_vectors = min(lanes, schedule.STRIDED_LANES), 1
         lanes = min(lanes, 1 << schedule.floor_log2(run.size))
@@ -111,11 +111,11 @@ class Layout:
 
         is_bulky = width is not None and (most_vectors <= 2 or width > lanes * most_vectors // 2)
         operands = tuple(
-            each._replace(spacing=spacings.get(each.name, each.spacing)) for each in layout.form.operands
+            each._replace(spacing=spacings.get(each.name, each.spacing)) for each in layout.signature.operands
         )
-        numbers = {
-            **layout.numbers,
-            **_axis_numbers("plane", planes),
+        arguments = {
+            **layout.arguments,
+            **_axis_arguments("plane", planes),
             **{f"{name}.run": stride for name, stride in run.strides.items()},
             "width": run.size,
             "block": block,
@@ -124,14 +124,14 @@ class Layout:
         }
         return cls(
             replace(
-                layout.form,
+                layout.signature,
                 operands=operands,
                 plane_axes=len(planes),
                 width=width,
                 lanes=lanes,
                 is_bulky=is_bulky,
             ),
-            numbers,
+            arguments,
             layout.items,
             blocks * runs,
             run.size - (blocks - 1) * block,
@@ -140,35 +140,37 @@ class Layout:
     @classmethod
     def _without_columns(
         cls, problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
-    ) -> Layout:
-        links, sides = problem.links, problem.sides
+    ) -> TableLayout:
+        index_map, sides = problem.index_map, problem.sides
         batch = _merged(
             _Axis(size, {name: strides[name][axis] for name in specs})
-            for axis, size in enumerate(links.batch)
+            for axis, size in enumerate(index_map.batch)
         )
-        numbers = _axis_numbers("batch", batch)
+        arguments = _axis_arguments("batch", batch)
         side: Side
         for side in ("source", "target"):
-            end = links.end(side)
+            end = index_map.end(side)
             if isinstance(end, Ids) and end.ignored is not None:
-                numbers[f"{side}.ignored"] = end.ignored
-            if isinstance(end, Bags) and end.element is None:
-                numbers["bag_links"] = links.shape[-1]
+                arguments[f"{side}.ignored"] = end.ignored
+            if isinstance(end, Bags) and end.dtype is None:
+                arguments["bag_links"] = index_map.shape[-1]
 
         operands = []
-        for name, (shape, element) in specs.items():
-            first = links.axis if name in sides else len(links.batch)
-            last = first + len(links.row_shape(sides[name])) if name in sides else len(shape)
+        for name, (shape, dtype) in specs.items():
+            first = index_map.axis if name in sides else len(index_map.batch)
+            last = first + len(index_map.row_shape(sides[name])) if name in sides else len(shape)
             axes = _merged(_Axis(shape[axis], {name: strides[name][axis]}) for axis in range(first, last))
-            axes = axes or [_Axis(1, {name: strides[name][first] if first < last else element.size})]
+            axes = axes or [_Axis(1, {name: strides[name][first] if first < last else dtype.size})]
             for number, axis in enumerate(axes):
-                numbers |= {f"{name}.size{number}": axis.size, f"{name}.stride{number}": axis.strides[name]}
-            is_dense = len(axes) == 1 and (axes[0].strides[name] == element.size or axes[0].size < 2)
+                arguments |= {f"{name}.size{number}": axis.size, f"{name}.stride{number}": axis.strides[name]}
+            is_dense = len(axes) == 1 and (axes[0].strides[name] == dtype.size or axes[0].size < 2)
             operands.append(
-                Access(name, element, sides.get(name), len(axes), "dense" if is_dense else "strided")
+                Access(name, dtype, sides.get(name), len(axes), "dense" if is_dense else "strided")
             )
-        form = Form(_without_sizes(links.source), _without_sizes(links.target), tuple(operands), len(batch))
-        return cls(form, numbers, math.prod(links.batch))
+        signature = LayoutSignature(
+            _without_sizes(index_map.source), _without_sizes(index_map.target), tuple(operands), len(batch)
+        )
+        return cls(signature, arguments, math.prod(index_map.batch))
 
 
 def _without_sizes(end: End) -> End:
@@ -196,9 +198,9 @@ def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
 def _column_axes(
     problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
 ) -> list[_Axis]:
-    links, sides = problem.links, problem.sides
-    outer = enumerate(links.outer, len(links.batch))
-    inner = enumerate(links.inner, -len(links.inner))
+    index_map, sides = problem.index_map, problem.sides
+    outer = enumerate(index_map.outer, len(index_map.batch))
+    inner = enumerate(index_map.inner, -len(index_map.inner))
     axes = [
         _Axis(size, {name: strides[name][axis] * (specs[name].shape[axis] > 1) for name in sides})
         for axis, size in (*outer, *inner)
@@ -211,13 +213,13 @@ def _distance(axis: _Axis) -> int:
     return next((abs(stride) for stride in axis.strides.values() if stride), 0)
 
 
-def _spacing(stride: int, element: Element) -> Spacing:
-    return "dense" if stride == element.size else "strided" if stride else "repeated"
+def _spacing(stride: int, dtype: DType) -> Spacing:
+    return "dense" if stride == dtype.size else "strided" if stride else "repeated"
 
 
-def _axis_numbers(kind: str, axes: Sequence[_Axis]) -> dict[str, int]:
-    numbers = {}
+def _axis_arguments(kind: str, axes: Sequence[_Axis]) -> dict[str, int]:
+    arguments = {}
     for number, axis in enumerate(axes):
-        numbers[f"{kind}{number}"] = axis.size
-        numbers |= {f"{name}.{kind}{number}": stride for name, stride in axis.strides.items()}
-    return numbers
+        arguments[f"{kind}{number}"] = axis.size
+        arguments |= {f"{name}.{kind}{number}": stride for name, stride in axis.strides.items()}
+    return arguments

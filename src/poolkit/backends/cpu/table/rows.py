@@ -8,16 +8,16 @@ from poolkit.backends.cpu.table.frame import BAD_LINKS, Frame, groups
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, STREAM_LINKS
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
-from poolkit.formulas.table import Folding, Product, named_row
+from poolkit.formulas.table import Product, TableSignature, named_row
 from poolkit.formulas.windows import both
-from poolkit.spec.links import Bags, Ids, Side
+from poolkit.spec.index_map import Bags, Ids, Side
 
 _CHECKED_LANES = 8
 
 
 def emit_check_offsets(frame: Frame) -> None:
     k = frame.k
-    bags = frame.rows("source" if isinstance(frame.form.source, Bags) else "target")
+    bags = frame.rows("source" if isinstance(frame.signature.source, Bags) else "target")
     with frame.tasks(planes=False) as unit:
         first, last = (frame.scalar("offsets", bag).to(I64) for bag in (k.index(0), bags))
         k.fail_if(first.ne(0) | last.ne(frame.links), BAD_LINKS)
@@ -35,7 +35,7 @@ def _check(
         with k.loop(begin, whole, lanes) as at:
 
             def read(further: int, at: Value = at, lanes: int = lanes) -> Value:
-                return k.load(frame.row(name, at + further), storage(operand.element), lanes)
+                return k.load(frame.row(name, at + further), storage(operand.dtype), lanes)
 
             k.prefetch(frame.row(name, at + STREAM_LINKS))
             is_bad.set(is_bad.get() | fails(read))
@@ -50,7 +50,7 @@ def emit_check_ids(frame: Frame) -> None:
 
 
 def check_ids(frame: Frame, side: Side, span: tuple[Value, Value]) -> None:
-    end = frame.form.end(side)
+    end = frame.signature.end(side)
     assert isinstance(end, Ids)
     _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), frame.rows(side))[1])
 
@@ -63,25 +63,25 @@ def emit_copy(frame: Frame) -> None:
         find = frame.cursor("source", begin)
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
-            for links in groups(k, begin, end, LINKS_TOGETHER if frame.form.width == 1 else 1):
+            for links in groups(k, begin, end, LINKS_TOGETHER if frame.signature.width == 1 else 1):
                 with frame.prefetching(*frame.upcoming(links, *sides)):
                     for link in links:
                         _copy_row(frame, link, *find(link))
 
 
 def _copy_row(frame: Frame, link: Value, row: Value, exists: Value | None) -> None:
-    zero = frame.k.constant(0, storage(frame.operands["out"].element))
+    zero = frame.k.constant(0, storage(frame.operands["out"].dtype))
     for is_read in (True,) if exists is None else frame.k.branches(exists):
         for columns in frame.columns():
             frame.store("out", link, columns, frame.load("x", row, columns) if is_read else zero)
 
 
-def emit_fill(frame: Frame, folding: Folding) -> None:
+def emit_fill(frame: Frame, formula: TableSignature) -> None:
     """Give every target row the outputs of a row without links. Old contents stay."""
     k = frame.k
-    empty = folding.finish(k, frame.numbers(folding.number_kinds), folding.start(k), k.index(0))
+    empty = formula.finish(k, frame.arguments(formula.argument_types), formula.start(k), k.index(0))
     empty = {name: value for name, value in empty.items() if name in frame.operands}
-    if folding.accumulates:
+    if formula.accumulates:
         del empty["out"]
     with frame.tasks() as unit:
         for streams in frame.streaming():
@@ -95,8 +95,8 @@ def emit_fill(frame: Frame, folding: Folding) -> None:
 
 def emit_dot(frame: Frame, product: Product) -> None:
     """Give each link the inner product of the rows at its ends."""
-    k, lanes = frame.k, frame.form.lanes
-    numbers = frame.numbers(product.number_kinds)
+    k, lanes = frame.k, frame.signature.lanes
+    arguments = frame.arguments(product.argument_types)
     with frame.tasks(planes=False) as unit:
         begin, end = frame.span(unit, frame.links)
         find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
@@ -106,13 +106,13 @@ def emit_dot(frame: Frame, product: Product) -> None:
             total = k.variable(k.constant(0, F64))
             with frame.when(both(has_source, has_target)):
                 with frame.each_plane():
-                    sums = k.variable(k.constant(0, product.kind), lanes)
+                    sums = k.variable(k.constant(0, product.type), lanes)
                     for columns in frame.columns():
                         is_new = k.vector(range(lanes), I32) >= k.index(columns.repeats).to(I32)
                         term = product.term(k, frame.reader(rows, columns), link)
                         sums.set(sums.get() + k.select(is_new, term, 0))
                     total.set(total.get() + _sum_of_lanes(frame, sums.get()).to(F64))
-                factor = product.factor(k, numbers, frame.link_reader(link, rows))
+                factor = product.factor(k, arguments, frame.link_reader(link, rows))
                 if factor is not None:
                     total.set(total.get() * factor.to(F64))
             k.store(frame.row("out", link), narrow(k, total.get(), product.result))

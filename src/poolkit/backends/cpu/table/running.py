@@ -6,39 +6,39 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from poolkit.backends.cpu.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Columns, Frame, Rows
-from poolkit.backends.cpu.table.layout import Layout
+from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.target import CACHE_LINE, TARGETS
 from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.reductions import State
-from poolkit.formulas.table import Folding, Link
+from poolkit.formulas.table import Link, TableSignature
 
 
 @functools.lru_cache(maxsize=256)
-def state_sizes(folding: Folding) -> tuple[int, ...]:
+def state_sizes(formula: TableSignature) -> tuple[int, ...]:
     """The bytes that each part of a state takes for one column."""
-    return tuple(part.kind.size for part in folding.start(VectorEmitter(TARGETS["sse"])))
+    return tuple(part.type.size for part in formula.start(VectorEmitter(TARGETS["sse"])))
 
 
-def _header_bytes(folding: Folding, lanes: int) -> int:
+def _header_bytes(formula: TableSignature, lanes: int) -> int:
     """Room for the count, which leaves the vectors after it aligned."""
-    return min(max(folding.number.size, lanes * state_sizes(folding)[0]), CACHE_LINE)
+    return min(max(formula.number.size, lanes * state_sizes(formula)[0]), CACHE_LINE)
 
 
-def record_bytes(folding: Folding, layout: Layout) -> int:
-    lanes = layout.form.lanes
-    header = _header_bytes(folding, lanes)
-    states = schedule.divide_up(layout.widest_block, lanes) * lanes * sum(state_sizes(folding))
+def record_bytes(formula: TableSignature, layout: TableLayout) -> int:
+    lanes = layout.signature.lanes
+    header = _header_bytes(formula, lanes)
+    states = schedule.divide_up(layout.widest_block, lanes) * lanes * sum(state_sizes(formula))
     return header + schedule.divide_up(states, header) * header
 
 
-class Row:
+class RowState:
     """A state for each vector of a row, and the number of links that went into them."""
 
-    def __init__(self, frame: Frame, folding: Folding) -> None:
-        self.frame, self.folding, self.k = frame, folding, frame.k
+    def __init__(self, frame: Frame, formula: TableSignature) -> None:
+        self.frame, self.formula, self.k = frame, formula, frame.k
 
     def state(self, columns: Columns) -> State:
         raise NotImplementedError
@@ -58,71 +58,71 @@ class Row:
             self.set_state(columns, state(columns))
 
     def clear(self) -> None:
-        self._assign(self.k.index(0), lambda _: self.folding.start(self.k))
+        self._assign(self.k.index(0), lambda _: self.formula.start(self.k))
 
     def begin(self, target: Value) -> None:
         """Start on a row of "out"."""
-        if not self.folding.accumulates:
+        if not self.formula.accumulates:
             self.clear()
             return
         frame = self.frame
-        self._assign(self.k.index(0), lambda at: self.folding.resume(self.k, frame.load("out", target, at)))
+        self._assign(self.k.index(0), lambda at: self.formula.resume(self.k, frame.load("out", target, at)))
 
     def add_links(self, links: Sequence[tuple[Value, Value]], target: Value) -> None:
         """Fold in links, each a number and a source row, in one pass along the row."""
-        k, frame, folding = self.k, self.frame, self.folding
-        numbers = frame.numbers(folding.number_kinds)
+        k, frame, formula = self.k, self.frame, self.formula
+        arguments = frame.arguments(formula.argument_types)
         terms = []
         for number, source in links:
             rows: Rows = {"source": source, "target": target}
             terms.append(
-                (Link(number, source, folding.factor(k, numbers, frame.link_reader(number, rows))), rows)
+                (Link(number, source, formula.factor(k, arguments, frame.link_reader(number, rows))), rows)
             )
 
         def folded(columns: Columns) -> State:
             state = self.state(columns)
             for link, rows in terms:
-                state = folding.merge(k, state, folding.lift(k, link, frame.reader(rows, columns)))
+                state = formula.merge(k, state, formula.lift(k, link, frame.reader(rows, columns)))
             return state
 
         self._assign(self.count() + len(links), folded)
 
-    def copy(self, other: Row) -> None:
+    def copy(self, other: RowState) -> None:
         self._assign(other.count(), other.state)
 
-    def join(self, earlier: Row, later: Row) -> None:
+    def join(self, earlier: RowState, later: RowState) -> None:
         """Become the fold of two rows, of which this may be one."""
         self._assign(
             earlier.count() + later.count(),
-            lambda at: self.folding.merge(self.k, earlier.state(at), later.state(at)),
+            lambda at: self.formula.merge(self.k, earlier.state(at), later.state(at)),
         )
 
-    def move_onto(self, earlier: Row, *, is_first: Value) -> None:
+    def move_onto(self, earlier: RowState, *, is_first: Value) -> None:
         """Add this float sum to that of earlier links, or none yet if `is_first`. Only the error stays."""
-        k, folding = self.k, self.folding
+        k, formula = self.k, self.formula
         with k.when(is_first):
             earlier.clear()
         earlier.set_count(earlier.count() + self.count())
         self.set_count(k.index(0))
         for columns in self.frame.columns():
-            total, error = folding.carry(k, earlier.state(columns), self.state(columns))
+            total, error = formula.carry(k, earlier.state(columns), self.state(columns))
             earlier.set_state(columns, total)
             self.set_state(columns, error)
 
     def finish(self, target: Value) -> None:
         """Store the outputs."""
-        frame, folding = self.frame, self.folding
-        numbers, count = frame.numbers(folding.number_kinds), self.count()
+        frame, formula = self.frame, self.formula
+        arguments, count = frame.arguments(formula.argument_types), self.count()
         for columns in frame.columns():
-            for name, value in folding.finish(self.k, numbers, self.state(columns), count).items():
+            for name, value in formula.finish(self.k, arguments, self.state(columns), count).items():
                 if name in frame.operands:
                     frame.store(name, target, columns, value)
 
 
-class Registers(Row):
-    def __init__(self, frame: Frame, folding: Folding) -> None:
-        super().__init__(frame, folding)
-        start, lanes = folding.start(self.k), frame.form.lanes
+class Registers(RowState):
+    def __init__(self, frame: Frame, formula: TableSignature) -> None:
+        super().__init__(frame, formula)
+        start, lanes = formula.start(self.k), frame.signature.lanes
         self._count = self.k.variable(self.k.index(0))
         self._states = {columns.number: self.k.variable(start, lanes) for columns in frame.columns()}
 
@@ -139,32 +139,32 @@ class Registers(Row):
         self._count.set(count)
 
 
-class Record(Row):
+class Record(RowState):
     """Number `position` of the records, each of "record_bytes", that start at `origin`."""
 
-    def __init__(self, frame: Frame, folding: Folding, origin: Pointer, position: Value | int) -> None:
-        super().__init__(frame, folding)
+    def __init__(self, frame: Frame, formula: TableSignature, origin: Pointer, position: Value | int) -> None:
+        super().__init__(frame, formula)
         self._address = origin + self.k.parameter("record_bytes") * position
 
     def _parts(self, columns: Columns) -> list[Pointer]:
-        sizes, lanes = state_sizes(self.folding), self.frame.form.lanes
-        first = self._address + _header_bytes(self.folding, lanes)
+        sizes, lanes = state_sizes(self.formula), self.frame.signature.lanes
+        first = self._address + _header_bytes(self.formula, lanes)
         first += self.k.index(columns.number) * (lanes * sum(sizes))
         return [first + lanes * sum(sizes[:part]) for part in range(len(sizes))]
 
     def state(self, columns: Columns) -> State:
-        parts = zip(self._parts(columns), self.folding.start(self.k), strict=True)
-        return tuple(self.k.load(address, like.kind, self.frame.form.lanes) for address, like in parts)
+        parts = zip(self._parts(columns), self.formula.start(self.k), strict=True)
+        return tuple(self.k.load(address, like.type, self.frame.signature.lanes) for address, like in parts)
 
     def set_state(self, columns: Columns, state: State) -> None:
         for address, part in zip(self._parts(columns), state, strict=True):
-            self.k.store(address, self.k.splat(part, self.frame.form.lanes))
+            self.k.store(address, self.k.splat(part, self.frame.signature.lanes))
 
     def count(self) -> Value:
-        return self.k.load(self._address, self.folding.number).to(I64)
+        return self.k.load(self._address, self.formula.number).to(I64)
 
     def set_count(self, count: Value) -> None:
-        self.k.store(self._address, count.to(self.folding.number))
+        self.k.store(self._address, count.to(self.formula.number))
 
     def prefetch(self) -> None:
         """Its first line."""
@@ -174,18 +174,18 @@ class Record(Row):
 class Running(NamedTuple):
     """A row that sets its float sum aside now and then, so that none grows long. Needs 2 scratch records."""
 
-    recent: Row
+    recent: RowState
     earlier: Record
 
     @classmethod
-    def of(cls, frame: Frame, folding: Folding) -> Running:
+    def of(cls, frame: Frame, formula: TableSignature) -> Running:
         """Call this outside any loop over rows."""
-        earlier, spare = (Record(frame, folding, frame.k.scratch, position) for position in (0, 1))
+        earlier, spare = (Record(frame, formula, frame.k.scratch, position) for position in (0, 1))
         earlier.set_count(frame.k.index(0))
-        return cls(spare if frame.form.width is None else Registers(frame, folding), earlier)
+        return cls(spare if frame.signature.width is None else Registers(frame, formula), earlier)
 
     def set_aside_if(self, is_due: Value) -> None:
-        if self.recent.folding.rounds:
+        if self.recent.formula.rounds:
             with self.recent.k.when(is_due, rarely=True):
                 self.recent.move_onto(self.earlier, is_first=self.earlier.count().eq(0))
 
@@ -194,16 +194,16 @@ class Running(NamedTuple):
         recent = self.recent
         with recent.k.loop(0, count) as step:
             record = record_at(step)
-            with recent.frame.when(record.count() > 0 if recent.folding.op == "set" else None):
+            with recent.frame.when(record.count() > 0 if recent.formula.op == "set" else None):
                 recent.join(recent, record)
             self.set_aside_if(
                 (step % schedule.PIECE_LINKS).eq(schedule.PIECE_LINKS - 1) & (recent.count() > 0)
             )
 
-    def settle(self) -> Row:
+    def finalize(self) -> RowState:
         """Take back whatever was set aside."""
         recent, k = self.recent, self.recent.k
-        if recent.folding.rounds:
+        if recent.formula.rounds:
             with k.when(self.earlier.count() > 0, rarely=True):
                 recent.join(self.earlier, recent)
                 self.earlier.set_count(k.index(0))

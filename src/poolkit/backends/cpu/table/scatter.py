@@ -1,4 +1,4 @@
-"""Folds whose target rows are named by ids, once `grouping` has run. Each row has one writer.
+"""Gather-scatters whose target rows are named by ids, once `grouping` has run. Each row has one writer.
 
 Rare rows are folded from the sorted list, which threads share evenly. Frequent rows would upset that balance,
 and reading their links in sorted order takes twice as long as streaming them. So each chunk folds its own
@@ -13,13 +13,13 @@ from __future__ import annotations
 import functools
 from typing import cast
 
-from poolkit.backends.cpu.emitter import Index, Pointer, Variable, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
-from poolkit.backends.cpu.table.grouping import Entries, Words, frequent_part
-from poolkit.backends.cpu.table.running import Record, Row, Running
+from poolkit.backends.cpu.table.grouping import Entries, IntegerArray, frequent_part
+from poolkit.backends.cpu.table.running import Record, RowState, Running
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, PIECE_LINKS, STREAMS
 from poolkit.formulas.emitter import I64, U32, Value
-from poolkit.formulas.table import Folding
+from poolkit.formulas.table import TableSignature
 from poolkit.formulas.windows import both
 
 
@@ -31,11 +31,14 @@ def _upcoming(frame: Frame, entries: Entries, position: Value, end: Value, strea
     return ahead
 
 
-def emit_rare_rows(frame: Frame, folding: Folding) -> None:
+def emit_rare_rows(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
-    running = Running.of(frame, folding)
+    running = Running.of(frame, formula)
     with frame.tasks() as unit:
-        entries, total = Entries(frame, frame.temporary("sorted")), Words(k, frame.temporary("total")).get(0)
+        entries, total = (
+            Entries(frame, frame.temporary("sorted")),
+            IntegerArray(k, frame.temporary("total")).get(0),
+        )
         begin, end = frame.span(unit, total)
         # A row belongs to the unit that has its first entry.
         position = k.variable(begin)
@@ -49,16 +52,16 @@ def emit_rare_rows(frame: Frame, folding: Folding) -> None:
             rows.leave_if(first >= end)
             target = entries.key(first)
             running.recent.begin(target)
-            with k.repeat() as links:
+            with k.repeat() as index_map:
                 _add_next_entries(frame, running.recent, entries, position, total, target)
-                links.leave_if(position.get() >= total)
-                links.leave_if(entries.key(position.get()).ne(target))
+                index_map.leave_if(position.get() >= total)
+                index_map.leave_if(entries.key(position.get()).ne(target))
                 running.set_aside_if(running.recent.count() >= PIECE_LINKS)
-            running.settle().finish(target)
+            running.finalize().finish(target)
 
 
 def _add_next_entries(
-    frame: Frame, row: Row, entries: Entries, position: Variable[Value], total: Value, target: Value
+    frame: Frame, row: RowState, entries: Entries, position: Variable[Value], total: Value, target: Value
 ) -> None:
     """Fold in the next entry, or several if rows are wide and they all have this target."""
     k, first = frame.k, position.get()
@@ -71,7 +74,7 @@ def _add_next_entries(
             row.add_links([(entries.link(place), entries.source(place)) for place in places], target)
         position.set(first + count)
 
-    if frame.form.width is not None:
+    if frame.signature.width is not None:
         add(1)
         return
     last = first + (LINKS_TOGETHER - 1)
@@ -91,18 +94,18 @@ def _after_slots(k: VectorEmitter, records: Pointer, times: Index = 1) -> Pointe
 
 def _slot_row(frame: Frame, slot: Value) -> Value:
     """-1 for a slot that is not in use."""
-    return Words(frame.k, frame.temporary("frequent")).get(slot)
+    return IntegerArray(frame.k, frame.temporary("frequent")).get(slot)
 
 
 class _Slots:
     """One chunk's partial results. A float sum moves to `aside` at every multiple of PIECE_LINKS links."""
 
     def __init__(
-        self, frame: Frame, folding: Folding, count: Value, records: Pointer, aside: Pointer
+        self, frame: Frame, formula: TableSignature, count: Value, records: Pointer, aside: Pointer
     ) -> None:
-        self.frame, self.folding, self._count = frame, folding, count
-        self.record = functools.partial(Record, frame, folding, records)
-        self._earlier = functools.partial(Record, frame, folding, aside)
+        self.frame, self.formula, self._count = frame, formula, count
+        self.record = functools.partial(Record, frame, formula, records)
+        self._earlier = functools.partial(Record, frame, formula, aside)
         self._has_set_aside = frame.k.variable(frame.k.index(0))
         with frame.k.loop(0, count) as slot:
             self.record(slot).clear()
@@ -111,7 +114,7 @@ class _Slots:
         k, recent = self.frame.k, self.record(slot)
         count = recent.count() + 1
         recent.add_links([(link, source)], target)
-        if self.folding.rounds:
+        if self.formula.rounds:
             with k.when((count & (PIECE_LINKS - 1)).eq(0), rarely=True):
                 recent.move_onto(self._earlier(slot), is_first=count.eq(PIECE_LINKS))
                 recent.set_count(count)
@@ -119,7 +122,7 @@ class _Slots:
 
     def close(self) -> None:
         k = self.frame.k
-        if self.folding.rounds:
+        if self.formula.rounds:
             with k.loop(0, self._count * self._has_set_aside.get()) as slot:
                 recent = self.record(slot)
                 with k.when((count := recent.count()) >= PIECE_LINKS, rarely=True):
@@ -127,10 +130,10 @@ class _Slots:
                     recent.set_count(count)
 
 
-def emit_frequent_links(frame: Frame, folding: Folding) -> None:
+def emit_frequent_links(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
     with frame.tasks() as chunk:
-        slots = _Slots(frame, folding, _slots_in_use(frame), _partials(frame, chunk), k.scratch)
+        slots = _Slots(frame, formula, _slots_in_use(frame), _partials(frame, chunk), k.scratch)
         _add_listed_links(frame, slots, chunk)
         slots.close()
 
@@ -147,7 +150,7 @@ def _slots_in_use(frame: Frame) -> Value:
 def _add_listed_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
     k, entries = frame.k, Entries(frame, frame.temporary("split"))
     begin, end = frequent_part(frame, chunk)
-    streams = 1 if slots.folding.selects else STREAMS  # only a sum is free to choose its order
+    streams = 1 if slots.formula.selects else STREAMS  # only a sum is free to choose its order
     length = (end - begin + (streams - 1)) // streams
     with k.loop(0, length * streams) as turn:
         position = begin + (turn & (streams - 1)) * length + turn // streams
@@ -157,27 +160,27 @@ def _add_listed_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
                 slots.add_link(slot, entries.link(position), entries.source(position), _slot_row(frame, slot))
 
 
-def emit_direct_links(frame: Frame, folding: Folding) -> None:
+def emit_direct_links(frame: Frame, formula: TableSignature) -> None:
     """Scratch has two records and then a record for each slot; and as many again for a task that is alone."""
     k = frame.k
-    running, is_alone = Running.of(frame, folding), k.parameter("is_alone").ne(0)
+    running, is_alone = Running.of(frame, formula), k.parameter("is_alone").ne(0)
     aside = k.scratch + 2 * k.parameter("record_bytes")
     with frame.tasks() as chunk:
         records = cast(Pointer, k.choose(is_alone, _after_slots(k, aside), _partials(frame, chunk)))
-        slots = _Slots(frame, folding, frame.rows("target"), records, aside)
+        slots = _Slots(frame, formula, frame.rows("target"), records, aside)
         _add_all_links(frame, slots, chunk)
         slots.close()
         with k.when(is_alone):  # then this task has checked every id
-            _write_slots(frame, running, slots, Words(k, aside, U32))
+            _write_slots(frame, running, slots, IntegerArray(k, aside, U32))
 
 
 def _add_all_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
-    k, form = frame.k, frame.form
+    k, signature = frame.k, frame.signature
     size = (frame.links + k.parameter("chunks") - 1) // k.parameter("chunks")
     begin, end = chunk * size, k.minimum(chunk * size + size, frame.links)
     find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
     # Ids are read ahead of the stores that they would otherwise wait for, where a link is little work.
-    for links in groups(k, begin, end, LINKS_TOGETHER if form.is_one_vector else 1):
+    for links in groups(k, begin, end, LINKS_TOGETHER if signature.is_one_vector else 1):
         frame.prefetch_streams(links[0])
         with frame.if_uncached("slots"):
             for rows in frame.upcoming(links, "target"):
@@ -189,13 +192,13 @@ def _add_all_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
                     slots.add_link(target, link, source, target)
 
 
-def _writes_every_row(folding: Folding) -> bool:
-    return not folding.accumulates or folding.winners is not None
+def _writes_every_row(formula: TableSignature) -> bool:
+    return not formula.accumulates or formula.winners is not None
 
 
-def _write_slots(frame: Frame, running: Running, slots: _Slots, listed: Words) -> None:
-    k, folding, count = frame.k, slots.folding, frame.rows("target")
-    if not _writes_every_row(folding):
+def _write_slots(frame: Frame, running: Running, slots: _Slots, listed: IntegerArray) -> None:
+    k, formula, count = frame.k, slots.formula, frame.rows("target")
+    if not _writes_every_row(formula):
         # Listed first, since no branch could predict which rows have links.
         length = k.variable(k.index(0))
         for group in groups(k, 0, count, LINKS_TOGETHER):
@@ -204,15 +207,15 @@ def _write_slots(frame: Frame, running: Running, slots: _Slots, listed: Words) -
                 length.set(length.get() + (links > 0).to(I64))
         count = length.get()
     with k.loop(0, count) as position:
-        target = position if _writes_every_row(folding) else listed.get(position)
+        target = position if _writes_every_row(formula) else listed.get(position)
         running.recent.begin(target)
         running.add_records(k.index(1), lambda _: slots.record(target))
         running.recent.finish(target)
 
 
-def emit_frequent_rows(frame: Frame, folding: Folding) -> None:
+def emit_frequent_rows(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
-    running, is_direct = Running.of(frame, folding), k.parameter("is_direct").ne(0)
+    running, is_direct = Running.of(frame, formula), k.parameter("is_direct").ne(0)
     slots = k.select(is_direct, frame.rows("target"), k.parameter("slots"))
     with frame.tasks() as unit, k.loop(*frame.span(unit, slots)) as slot:
         named = k.variable(slot)
@@ -221,8 +224,8 @@ def emit_frequent_rows(frame: Frame, folding: Folding) -> None:
         with k.when((target := named.get()) >= 0):
             running.recent.begin(target)
             running.add_records(
-                k.parameter("chunks"), lambda chunk: Record(frame, folding, _partials(frame, chunk), slot)
+                k.parameter("chunks"), lambda chunk: Record(frame, formula, _partials(frame, chunk), slot)
             )
-            row = running.settle()
-            with frame.when(None if _writes_every_row(folding) else row.count() > 0):
+            row = running.finalize()
+            with frame.when(None if _writes_every_row(formula) else row.count() > 0):
                 row.finish(target)

@@ -116,7 +116,7 @@ def _direct_chunks(links: int, rows: int, state_bytes: int, planes: int, chunk_l
 
 
 @dataclass(frozen=True)
-class Grouping:
+class LinkGrouping:
     """How a scatter brings together the links of each row; see `grouping`."""
 
     is_direct: bool  # each row is its own slot
@@ -138,7 +138,9 @@ class Grouping:
         return self.chunks if self.slots and not self.is_alone else 0
 
     @classmethod
-    def of(cls, links: int, rows: int, row_bytes: int, state_bytes: int, planes: int, items: int) -> Grouping:
+    def of(
+        cls, links: int, rows: int, row_bytes: int, state_bytes: int, planes: int, items: int
+    ) -> LinkGrouping:
         chunk_links = _clamp(1 << floor_log2(CHUNK_BYTES // row_bytes), CHUNK_LINKS)
         if chunks := _direct_chunks(links, rows, state_bytes, planes, chunk_links):
             is_alone = chunks == items == 1  # no item of a batch is written until all are checked

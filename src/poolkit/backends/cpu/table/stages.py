@@ -9,22 +9,22 @@ from typing import Any, NamedTuple, NoReturn
 
 from poolkit.backends.bad_links import check_links
 from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.emitter import VectorEmitter, word
-from poolkit.backends.cpu.program import Program, Step, Temporary, Word
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter, word
+from poolkit.backends.cpu.program import ArgumentSlot, JobStep, Program, Temporary
 from poolkit.backends.cpu.runtime import Compiled, Job, compile_kernel
 from poolkit.backends.cpu.table import schedule
-from poolkit.backends.cpu.table.frame import WORDS, Frame
-from poolkit.backends.cpu.table.layout import Form, Layout
+from poolkit.backends.cpu.table.frame import LAUNCH_ARGUMENTS, Frame
+from poolkit.backends.cpu.table.layout import LayoutSignature, TableLayout
 from poolkit.backends.cpu.target import CACHE_LINE, Target, has_fast_streaming_stores
-from poolkit.formulas.emitter import Kind
+from poolkit.formulas.emitter import ScalarType
 from poolkit.formulas.table import Terms
 from poolkit.spec.problem import Strides
-from poolkit.spec.table import Dot, Fold, TableProblem
+from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 
 class Stage(NamedTuple):
     emit: Callable[..., None]  # takes a Frame, and then the formula if there is one
-    form: Form
+    signature: LayoutSignature
     formula: Terms | None
     temporaries: tuple[str, ...]
     parameters: Mapping[str, int]
@@ -38,16 +38,16 @@ class Stage(NamedTuple):
 
     def source(self, target: Target) -> str:
         k = VectorEmitter(target, list(self.parameters))
-        self.emit(Frame(k, self.form, self.temporaries), *[self.formula] * (self.formula is not None))
+        self.emit(Frame(k, self.signature, self.temporaries), *[self.formula] * (self.formula is not None))
         return k.text()
 
     def compiled(self, target: Target) -> Compiled:
         names = " ".join((*self.temporaries, *self.parameters))
-        key = f"table {self.name} {self.form} {self.formula} {names}"
+        key = f"table {self.name} {self.signature} {self.formula} {names}"
         return compile_kernel(key, lambda: self.source(target), target)
 
 
-class Plan(NamedTuple):
+class StagedKernel(NamedTuple):
     """A kernel for a rounded problem, which still lacks the true counts and constants."""
 
     name: str
@@ -55,57 +55,57 @@ class Plan(NamedTuple):
     source: Callable[[], str]
     program: Callable[[], Program]
     schedule: Mapping[str, object]
-    constants: Mapping[str, Kind]  # those that the kernels read
+    constants: Mapping[str, ScalarType]  # those that the kernels read
 
-    def words(self, counts: Sequence[int], scale: float, fill: float) -> list[int]:
-        """In the order of `WORDS`."""
-        named, kinds = (("scale", scale), ("fill", fill)), self.constants
-        return [*counts, *[word(number, kinds[name]) if name in kinds else 0 for name, number in named]]
+    def arguments(self, counts: Sequence[int], scale: float, fill: float) -> list[int]:
+        """In the order of `LAUNCH_ARGUMENTS`."""
+        named, types = (("scale", scale), ("fill", fill)), self.constants
+        return [*counts, *[word(number, types[name]) if name in types else 0 for name, number in named]]
 
-    def kernel(self, problem: Fold | Dot) -> Kernel:
+    def kernel(self, problem: GatherScatter | Dot) -> Kernel:
         def load() -> Program:
-            links, fill = problem.links, problem.fill if isinstance(problem, Fold) else 0
-            counts = links.count, links.rows("source"), links.rows("target")
-            return self.program().given(self.words(counts, problem.scale, fill), report)
+            index_map, fill = problem.index_map, problem.fill if isinstance(problem, GatherScatter) else 0
+            counts = index_map.count, index_map.rows("source"), index_map.rows("target")
+            return self.program().given(self.arguments(counts, problem.scale, fill), report)
 
         def report(status: int, *arrays: Any) -> NoReturn:
-            check_links(problem.links, dict(zip(problem.inputs, arrays, strict=False)))
+            check_links(problem.index_map, dict(zip(problem.inputs, arrays, strict=False)))
             raise IndexError("an id or offset was bad, and then changed during the call. Pass a copy of it.")
 
         return Kernel(self.name, self.reason, self.source, load, self.schedule)
 
 
 class Stages:
-    """A stage sees the numbers and temporaries that exist when it is added."""
+    """A stage sees the runtime arguments and temporaries that exist when it is added."""
 
     def __init__(
-        self, problem: TableProblem, strides: Mapping[str, Strides], layout: Layout, target: Target
+        self, problem: TableProblem, strides: Mapping[str, Strides], layout: TableLayout, target: Target
     ) -> None:
-        assert isinstance(problem, Fold | Dot)
+        assert isinstance(problem, GatherScatter | Dot)
         self.problem, self.strides, self.layout, self.target = problem, strides, layout, target
         self.row_bytes = max(1, layout.widest_block * problem.source.size)
-        shape, element = problem.outputs["out"]
-        streams = math.prod(shape) * element.size >= schedule.STREAM_BYTES and has_fast_streaming_stores()
-        self.link_numbers: dict[str, int] = {}
-        self.numbers = {
+        shape, dtype = problem.outputs["out"]
+        streams = math.prod(shape) * dtype.size >= schedule.STREAM_BYTES and has_fast_streaming_stores()
+        self.link_arguments: dict[str, int] = {}
+        self.arguments = {
             "planes": layout.planes,
             "streams": int(streams),
             "prefetch_links": schedule.prefetch_links(self.row_bytes),
-            "source.footprint": problem.links.rows("source") * self.row_bytes * layout.planes,
+            "source.footprint": problem.index_map.rows("source") * self.row_bytes * layout.planes,
         }
         self._temporaries: dict[str, int] = {}  # the bytes for each item of the batch
         self._stages: list[Stage] = []
 
     @functools.cached_property
-    def link_layout(self) -> Layout:
-        return Layout.of_links(self.problem, self.strides)
+    def link_layout(self) -> TableLayout:
+        return TableLayout.of_links(self.problem, self.strides)
 
     def reserve(self, name: str, size: int) -> None:
         self._temporaries[name] = schedule.divide_up(size, CACHE_LINE) * CACHE_LINE
-        self.link_numbers[f"{name}.bytes"] = self._temporaries[name]
+        self.link_arguments[f"{name}.bytes"] = self._temporaries[name]
 
     def reserve_records(self, name: str, per_plane: int) -> None:
-        self.reserve(name, per_plane * self.layout.planes * self.numbers["record_bytes"])
+        self.reserve(name, per_plane * self.layout.planes * self.arguments["record_bytes"])
 
     def over_ids(
         self, emit: Callable[..., None], total: int, unit_size: int, *, cost: int, scratch: int = 0
@@ -124,37 +124,39 @@ class Stages:
         scratch_records: int = 0,
         by_plane: bool = True,
     ) -> None:
-        """Add a stage that shares out `total` things a plane, and reads a row for each, or `links` rows."""
-        planes, numbers = self.layout.planes, self.numbers
+        """Add a stage that shares out `total` things a plane, and reads a row for each, or `index_map`
+        rows.
+        """
+        planes, arguments = self.layout.planes, self.arguments
         unit_size = unit_size or schedule.task_links(self.row_bytes * (1 if by_plane else planes), total)
         cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)
-        scratch = scratch_records * numbers.get("record_bytes", 0)
+        scratch = scratch_records * arguments.get("record_bytes", 0)
         self._add(
-            emit, self.layout, formula, numbers, total, unit_size, planes if by_plane else 1, cost, scratch
+            emit, self.layout, formula, arguments, total, unit_size, planes if by_plane else 1, cost, scratch
         )
 
     def over_planes(
         self,
         emit: Callable[..., None],
-        layout: Layout,
+        layout: TableLayout,
         formula: Terms,
-        numbers: Mapping[str, int],
+        arguments: Mapping[str, int],
         *,
         links: int,
         scratch: int,
     ) -> None:
-        """Add a stage with columns of its own, whose tasks each read `links` rows of one plane."""
+        """Add a stage with columns of its own, whose tasks each read `index_map` rows of one plane."""
         row_bytes = max(1, layout.widest_block * self.problem.source.size)
         cost = links * layout.planes * (row_bytes + schedule.LINK_BYTES)
-        numbers = {"prefetch_links": schedule.prefetch_links(row_bytes), **numbers}
-        self._add(emit, layout, formula, numbers, min(links, 1), 1, layout.planes, cost, scratch)
+        arguments = {"prefetch_links": schedule.prefetch_links(row_bytes), **arguments}
+        self._add(emit, layout, formula, arguments, min(links, 1), 1, layout.planes, cost, scratch)
 
     def _add(
         self,
         emit: Callable[..., None],
-        layout: Layout,
+        layout: TableLayout,
         formula: Terms | None,
-        numbers: Mapping[str, int],
+        arguments: Mapping[str, int],
         total: int,
         unit_size: int,
         planes: int,
@@ -163,34 +165,37 @@ class Stages:
     ) -> None:
         units = schedule.divide_up(total, unit_size)
         parameters = {
-            **layout.numbers,
-            **self.link_numbers,
-            **numbers,
+            **layout.arguments,
+            **self.link_arguments,
+            **arguments,
             "units": units,
             "unit_size": unit_size,
         }
         tasks, temporaries = units * planes * layout.items, tuple(self._temporaries)
         self._stages.append(
-            Stage(emit, layout.form, formula, temporaries, parameters, tasks, scratch, cost * layout.items)
+            Stage(
+                emit, layout.signature, formula, temporaries, parameters, tasks, scratch, cost * layout.items
+            )
         )
 
     def runs(self, emit: Callable[..., None]) -> bool:
         return any(stage.emit is emit and stage.tasks for stage in self._stages)
 
-    def plan(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> Plan:
-        form = self.layout.form
+    def plan(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> StagedKernel:
+        signature = self.layout.signature
+        columns = "unrolled" if signature.width else "in a loop"
         described = {
             "stages": ", ".join(
                 f"{stage.name} ({stage.tasks} tasks)" for stage in self._stages if stage.tasks
             ),
-            "columns": f"{self.layout.widest_block} at a time, {'unrolled' if form.width else 'in a loop'}",
-            "lanes": form.lanes,
+            "columns": f"{self.layout.widest_block} at a time, {columns}",
+            "lanes": signature.lanes,
             "temporary bytes": sum(self._temporaries.values()) * self.layout.items,
             **{choice.replace("_", " "): value for choice, value in (choices or {}).items()},
         }
         formula = next((stage.formula for stage in self._stages if stage.formula), None)
-        kinds = formula.number_kinds if formula else {}
-        return Plan(name, reason, self._source, functools.cache(self._load), described, kinds)
+        types = formula.argument_types if formula else {}
+        return StagedKernel(name, reason, self._source, functools.cache(self._load), described, types)
 
     def _source(self) -> str:
         return "\n".join(f"; {stage.name}\n{stage.source(self.target)}" for stage in self._stages)
@@ -202,12 +207,12 @@ class Stages:
             for name, size in self._temporaries.items()
             if size
         }
-        steps, words = [], [*map(Word, range(len(WORDS)))]
+        steps, arguments = [], [*map(ArgumentSlot, range(len(LAUNCH_ARGUMENTS)))]
         for stage in self._stages:
             compiled = stage.compiled(self.target)  # even if idle, so that larger counts compile nothing new
             if stage.tasks:
                 values = list(stage.parameters.values())
                 job = Job(compiled, values, stage.tasks, scratch_bytes=stage.scratch_bytes, cost=stage.cost)
-                arrays = [names.index(operand.name) for operand in stage.form.operands]
-                steps.append(Step(job, [*arrays, *map(temporaries.get, stage.temporaries), *words]))
-        return Program(*steps, words=[0] * len(WORDS))
+                arrays = [names.index(operand.name) for operand in stage.signature.operands]
+                steps.append(JobStep(job, [*arrays, *map(temporaries.get, stage.temporaries), *arguments]))
+        return Program(*steps, arguments=[0] * len(LAUNCH_ARGUMENTS))

@@ -7,20 +7,20 @@ import math
 
 from poolkit.backends.bad_links import check_links
 from poolkit.backends.gpu.program import FLAG, Check
-from poolkit.backends.gpu.table.links import Table
+from poolkit.backends.gpu.table.operands import TableOperands
 from poolkit.formulas.emitter import I64, U32
 from poolkit.formulas.table import named_row
-from poolkit.spec.links import Bags, Ids, Side
+from poolkit.spec.index_map import Bags, Ids, Side
 
 SIDES: tuple[Side, ...] = ("source", "target")
 
 
-def link_check(table: Table, *, holds_last: bool = False) -> Check | None:
-    links = table.links
-    ends = {side: links.end(side) for side in SIDES}
+def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | None:
+    index_map = table.index_map
+    ends = {side: index_map.end(side) for side in SIDES}
     strict = {side: end for side, end in ends.items() if isinstance(end, Ids) and end.invalid != "skip"}
-    bags = next((end for end in ends.values() if isinstance(end, Bags) and end.element), None)
-    offsets = math.prod(links.batch) * (bags.rows + 1) if bags else 0
+    bags = next((end for end in ends.values() if isinstance(end, Bags) and end.dtype), None)
+    offsets = math.prod(index_map.batch) * (bags.rows + 1) if bags else 0
     threads = max(table.total if strict else 0, offsets)
     if not threads:
         return None
@@ -53,8 +53,8 @@ def link_check(table: Table, *, holds_last: bool = False) -> Check | None:
     )
     return Check(
         k.launch_items(threads),
-        tuple(links.inputs),
-        functools.partial(check_links, links),
+        tuple(index_map.inputs),
+        functools.partial(check_links, index_map),
         refusal,
         holds_last,
     )

@@ -1,15 +1,15 @@
-"""The gradient of a fold's weights: a team of threads takes the inner product along each link."""
+"""The gradient of a gather-scatter's weights: a team of threads takes the inner product along each link."""
 
 from __future__ import annotations
 
 import math
 
-from poolkit.backends.gpu.blocks import merge_team
-from poolkit.backends.gpu.builder import ceil_div, power_of_two_at_most
-from poolkit.backends.gpu.emitter import StateVariable
-from poolkit.backends.gpu.program import Program, Setting
+from poolkit.backends.gpu.codegen.blocks import merge_team
+from poolkit.backends.gpu.codegen.builder import ceil_div, power_of_two_at_most
+from poolkit.backends.gpu.codegen.emitter import StateVariable
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
-from poolkit.backends.gpu.table.links import Table
+from poolkit.backends.gpu.table.operands import TableOperands
 from poolkit.backends.gpu.table.runs import MOST_LANES
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import Value
@@ -20,9 +20,9 @@ VECTORS_PER_THREAD = 4
 PIECE_VECTORS = 256  # the most that a thread adds one after another
 
 
-def dot_program(dot: Dot, setting: Setting) -> Program:
-    table = Table(dot, setting, "x")
-    program = Program("inner products", "each link has one value", check=link_check(table))
+def dot_program(dot: Dot, setting: Setting) -> GpuProgram:
+    table = TableOperands(dot, setting, "x")
+    program = GpuProgram("inner products", "each link has one value", check=link_check(table))
     if not table.total:
         return program
     table.number_bags(program, "source")
@@ -33,19 +33,19 @@ def dot_program(dot: Dot, setting: Setting) -> Program:
 
     site = table.kernel("inner_product")  # "dot" is one of OpenCL's own functions
     k, product = site.k, Product.of(dot)
-    numbers = {name: k.argument(number, product.kind) for name, number in product.numbers(dot).items()}
+    arguments = {name: k.argument(number, product.type) for name, number in product.arguments(dot).items()}
     member, total = k.thread & team - 1, k.size(table.total)
     item = k.block_number * (threads // team) + (k.thread >> team.bit_length() - 1).to(k.index)
     place = site.link(k.minimum(item, total - 1))  # spare threads must still reach the barriers
     source, exists = site.row("source", place, True)
     target, exists = site.row("target", place, exists)
     rows = {"source": source, "target": target}
-    per_row = [share.name for share in dot.shares if share.per_row]
-    factor = product.factor(k, numbers, site.read(per_row, place, rows, exists)[0].__getitem__)
+    per_row = [each.name for each in dot.factors if each.per_row]
+    factor = product.factor(k, arguments, site.read(per_row, place, rows, exists)[0].__getitem__)
 
     def inner_product(begin: Value, end: Value, span: int) -> Value:
         """Of every `team`-th vector, among at most `span`. A long row is added in pieces of pieces."""
-        running, step = k.variable(k.constant(0, product.kind)), team
+        running, step = k.variable(k.constant(0, product.type)), team
         while step * PIECE_VECTORS < span:
             step *= PIECE_VECTORS
         with k.loop(begin, end, step, unroll=VECTORS_PER_THREAD if step == team else 1) as vector:
@@ -59,7 +59,7 @@ def dot_program(dot: Dot, setting: Setting) -> Program:
             running.set(running.get() + part)
         return running.get()
 
-    running = StateVariable(k, [k.constant(0, product.kind)])
+    running = StateVariable(k, [k.constant(0, product.type)])
     with k.when(exists):
         running.set([inner_product(member.to(k.index), k.size(width), width)])
     merge_team(k, [running], lambda a, b: (a[0] + b[0],), member, team, 1)

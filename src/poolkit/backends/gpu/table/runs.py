@@ -1,4 +1,5 @@
-"""Folds in which a row has a run of links: bags as they come, scatters and segments once they are sorted.
+"""Gather-scatters in which a row has a run of links: bags as they come, scatters and segments once they are
+sorted.
 
 A thread folds one vector of one row. So that a long run does not hold up the rest, earlier launches fold
 every aligned *piece* of links that lies within one run, and then pieces of pieces. The grouping depends on
@@ -11,17 +12,17 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import Builder, index_kind
-from poolkit.backends.gpu.emitter import Condition, both
-from poolkit.backends.gpu.memory import Pointer, Stride, alignment_of
-from poolkit.backends.gpu.program import Program
-from poolkit.backends.gpu.table.links import Site, Table
+from poolkit.backends.gpu.codegen.builder import Builder, index_type
+from poolkit.backends.gpu.codegen.emitter import Condition, both
+from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
+from poolkit.backends.gpu.program import GpuProgram
+from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.sort import sort_by_key
-from poolkit.backends.gpu.table.terms import Folder, state_kinds
-from poolkit.formulas.emitter import Kind, Value
+from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
+from poolkit.formulas.emitter import ScalarType, Value
 from poolkit.formulas.reductions import State
-from poolkit.spec.links import Bags
-from poolkit.spec.table import Fold
+from poolkit.spec.index_map import Bags
+from poolkit.spec.table import GatherScatter
 
 MOST_LANES = 8
 PIECES_IN_A_PIECE = 32
@@ -45,11 +46,13 @@ class Runs(ABC):
         """The row, within its batch, of the link at `begin`; and whether its run reaches `end`."""
 
     @abstractmethod
-    def claim(self, program: Program, fold: Fold, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def claim(
+        self, program: GpuProgram, problem: GatherScatter, lanes: int
+    ) -> tuple[Site, int, Value, Value, Value]:
         """Begin the last kernel: its site and threads, and a thread's row with the run's begin and end."""
 
 
-def _row_threads(table: Table, name: str, rows: int, lanes: int) -> tuple[Site, int, Value]:
+def _row_threads(table: TableOperands, name: str, rows: int, lanes: int) -> tuple[Site, int, Value]:
     threads = rows * math.prod(table.vectors(lanes))
     site = table.kernel(name, threads)
     site.k.exit_unless(site.k.item < site.k.size(threads))
@@ -60,10 +63,10 @@ class BagRuns(Runs):
     piece, most_pieces = 256, 2048  # bags are seldom long: spare the launches
     loads_in_flight = LOADS_IN_FLIGHT
 
-    def __init__(self, table: Table) -> None:
-        assert isinstance(table.links.target, Bags)
-        self._table, self._has_offsets = table, table.links.target.element is not None
-        self.longest = table.links.count if self._has_offsets else table.links.shape[-1]
+    def __init__(self, table: TableOperands) -> None:
+        assert isinstance(table.index_map.target, Bags)
+        self._table, self._has_offsets = table, table.index_map.target.dtype is not None
+        self.longest = table.index_map.count if self._has_offsets else table.index_map.shape[-1]
 
     def link_at(self, site: Site, place: Value) -> Value:
         return place
@@ -74,7 +77,9 @@ class BagRuns(Runs):
         stop = site.offset(link, bag + 1, exists) if self._has_offsets else (bag + 1) * site.bag_length()
         return bag, link.number + (end - begin) <= stop
 
-    def claim(self, program: Program, fold: Fold, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def claim(
+        self, program: GpuProgram, problem: GatherScatter, lanes: int
+    ) -> tuple[Site, int, Value, Value, Value]:
         site, threads, row = _row_threads(self._table, "fold_bags", self._table.rows("target"), lanes)
         if not self._has_offsets:
             return site, threads, row, row * site.bag_length(), (row + 1) * site.bag_length()
@@ -86,8 +91,8 @@ class BagRuns(Runs):
 class SortedRuns(Runs):
     piece, most_pieces, loads_in_flight = 32, 128, SHORT_RUN_LOADS
 
-    def __init__(self, program: Program, table: Table) -> None:
-        self._table, self._rows, self.longest = table, table.rows("target"), table.links.count
+    def __init__(self, program: GpuProgram, table: TableOperands) -> None:
+        self._table, self._rows, self.longest = table, table.rows("target"), table.index_map.count
 
         def key_of(k: Builder, flat: Value) -> Value:
             """Links that do not exist go last."""
@@ -105,21 +110,23 @@ class SortedRuns(Runs):
         first, last = (self._sorted.key(site.k, place) for place in (begin, end - 1))
         return site.unbatch(first, site.rows("target"))[1], first.eq(last) & (first < site.k.size(self._rows))
 
-    def claim(self, program: Program, fold: Fold, lanes: int) -> tuple[Site, int, Value, Value, Value]:
-        if fold.accumulates and len(fold.outputs) == 1 and self._rows > self._table.total:
+    def claim(
+        self, program: GpuProgram, problem: GatherScatter, lanes: int
+    ) -> tuple[Site, int, Value, Value, Value]:
+        if problem.accumulates and len(problem.outputs) == 1 and self._rows > self._table.total:
             return self._claim_by_link(lanes)
-        kind = self._sorted.kind
-        starts = program.temporary("starts", (self._rows + 1) * kind.size)
+        ty = self._sorted.type
+        starts = program.temporary("starts", (self._rows + 1) * ty.size)
         k = self._table.kernel("find_runs").k
         k.exit_unless(k.item <= k.size(self._rows))
         start = k.search(
             k.fixed(0), k.size(self._table.total), lambda place: self._sorted.key(k, place) < k.item
         )
-        k.buffer(starts, writable=True).at(k.item, kind.size).store(start.to(kind))
+        k.buffer(starts, writable=True).at(k.item, ty.size).store(start.to(ty))
         program.launches.append(k.launch_items(self._rows + 1))
 
         site, threads, row = _row_threads(self._table, "fold_rows", self._rows, lanes)
-        begin, end = site.k.buffer(starts).at(row, kind.size).load_run(kind, 2)
+        begin, end = site.k.buffer(starts).at(row, ty.size).load_run(ty, 2)
         return site, threads, row, site.k.as_index(begin), site.k.as_index(end)
 
     def _claim_by_link(self, lanes: int) -> tuple[Site, int, Value, Value, Value]:
@@ -140,10 +147,12 @@ class SortedRuns(Runs):
 class NoRuns(BagRuns):
     """There are no links to sort, and every row is empty."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TableOperands) -> None:
         self._table, self.longest = table, 0
 
-    def claim(self, program: Program, fold: Fold, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def claim(
+        self, program: GpuProgram, problem: GatherScatter, lanes: int
+    ) -> tuple[Site, int, Value, Value, Value]:
         site, threads, row = _row_threads(self._table, "fold_nothing", self._table.rows("target"), lanes)
         return site, threads, row, site.k.fixed(0), site.k.fixed(0)
 
@@ -154,11 +163,13 @@ class _Level:
 
     members: int  # links, or pieces of the level below
     links: int
-    parts: list[tuple[str, Kind]]
+    parts: list[tuple[str, ScalarType]]
 
-    def pointers(self, site: Site, piece: Value, width: Value, *, writable: bool = False) -> list[Pointer]:
+    def pointers(
+        self, site: Site, piece: Value, width: Value, *, writable: bool = False
+    ) -> list[DevicePointer]:
         k = site.k
-        sizes = [kind.size * site.lanes for _, kind in self.parts[:-1]] + [self.parts[-1][1].size]
+        sizes = [ty.size * site.lanes for _, ty in self.parts[:-1]] + [self.parts[-1][1].size]
         return [
             k.buffer(name, writable=writable).at(
                 piece * width + site.vector, Stride(size, alignment_of(size))
@@ -168,16 +179,16 @@ class _Level:
 
     def load(self, site: Site, piece: Value, width: Value) -> tuple[list[State], Value]:
         """The state of each of a thread's columns, and the links that they stand for."""
-        *parts, (count, count_kind) = zip(
-            self.pointers(site, piece, width), (kind for _, kind in self.parts), strict=True
+        *parts, (count, count_type) = zip(
+            self.pointers(site, piece, width), (ty for _, ty in self.parts), strict=True
         )
-        loaded = [pointer.load_run(kind, site.lanes) for pointer, kind in parts]
-        return list(zip(*loaded, strict=True)), site.k.as_index(count.load(count_kind))
+        loaded = [pointer.load_run(ty, site.lanes) for pointer, ty in parts]
+        return list(zip(*loaded, strict=True)), site.k.as_index(count.load(count_type))
 
 
-class RunFold:
-    def __init__(self, program: Program, table: Table, fold: Fold, runs: Runs) -> None:
-        self._program, self._table, self._fold, self._runs = program, table, fold, runs
+class RunReduction:
+    def __init__(self, program: GpuProgram, table: TableOperands, problem: GatherScatter, runs: Runs) -> None:
+        self._program, self._table, self._problem, self._runs = program, table, problem, runs
         self._lanes = table.lanes(["x", "out"], MOST_LANES)
         self._width = math.prod(table.vectors(self._lanes))
         self._levels: list[_Level] = []
@@ -188,13 +199,13 @@ class RunFold:
             members = PIECES_IN_A_PIECE if self._levels else runs.piece
             links *= members
             self._add_level(members, links)
-        site, threads, flat_row, begin, end = runs.claim(self._program, self._fold, self._lanes)
+        site, threads, flat_row, begin, end = runs.claim(self._program, self._problem, self._lanes)
         batch, row = site.unbatch(flat_row, site.rows("target"))
-        folder, place = Folder(site, self._fold), site.in_batch(batch)
-        old = folder.read_old(place, row, begin < end)
-        folder.start()
-        self._fold_run(folder, row, 0, begin, end)
-        folder.finish(place, row, old)
+        accumulator, place = RowAccumulator(site, self._problem), site.in_batch(batch)
+        old = accumulator.read_old(place, row, begin < end)
+        accumulator.start()
+        self._fold_run(accumulator, row, 0, begin, end)
+        accumulator.finish(place, row, old)
         self._program.launches.append(site.k.launch_items(threads))
         self._program.schedule = {
             "lanes": self._lanes,
@@ -202,37 +213,38 @@ class RunFold:
         }
 
     def _add_level(self, members: int, links: int) -> None:
-        pieces, count_kind = self._table.total // links, index_kind(self._table.total)
-        kinds = [(kind, self._lanes) for kind in state_kinds(self._fold)] + [(count_kind, 1)]
+        pieces, count_type = self._table.total // links, index_type(self._table.total)
+        types = [(ty, self._lanes) for ty in state_types(self._problem)] + [(count_type, 1)]
         parts = [
-            (self._program.temporary("pieces", pieces * self._width * n * kind.size), kind)
-            for kind, n in kinds
+            (self._program.temporary("pieces", pieces * self._width * n * ty.size), ty) for ty, n in types
         ]
         level = _Level(members, links, parts)
 
         site, threads, piece = _row_threads(self._table, "fold_pieces", pieces, self._lanes)
-        k, folder = site.k, Folder(site, self._fold)
+        k, accumulator = site.k, RowAccumulator(site, self._problem)
         length = k.size(links)
         row, is_whole = self._runs.row_of(site, piece * length, (piece + 1) * length)
         k.exit_unless(is_whole)
-        folder.start()
+        accumulator.start()
         self._fold_members(
-            folder, row, len(self._levels), piece * members, (piece + 1) * members, LOADS_IN_FLIGHT
+            accumulator, row, len(self._levels), piece * members, (piece + 1) * members, LOADS_IN_FLIGHT
         )
         *states, count = level.pointers(site, piece, k.size(self._width), writable=True)
         for pointer, values in zip(
-            states, zip(*(total.get() for total in folder.totals), strict=True), strict=True
+            states, zip(*(total.get() for total in accumulator.totals), strict=True), strict=True
         ):
             pointer.store_run(values)
-        count.store(folder.links.get().to(count_kind))
+        count.store(accumulator.links.get().to(count_type))
         self._program.launches.append(k.launch_items(threads))
         self._levels.append(level)
 
-    def _fold_run(self, folder: Folder, row: Value, depth: int, begin: Value, end: Value) -> None:
+    def _fold_run(
+        self, accumulator: RowAccumulator, row: Value, depth: int, begin: Value, end: Value
+    ) -> None:
         """Fold the members at one depth before the first whole piece, then the pieces, then the rest."""
-        k, in_flight = folder.k, self._runs.loads_in_flight
+        k, in_flight = accumulator.k, self._runs.loads_in_flight
         if depth == len(self._levels):
-            self._fold_members(folder, row, depth, begin, end, in_flight)
+            self._fold_members(accumulator, row, depth, begin, end, in_flight)
             return
         members = self._levels[depth].members
         first, last = (begin + (members - 1)) // members, end // members
@@ -240,17 +252,17 @@ class RunFold:
         with k.loop(0, k.select(has_pieces, k.fixed(2), 1)) as turn:  # a loop, to emit the members' code once
             is_rest = turn.eq(1)
             with k.when(is_rest):
-                self._fold_run(folder, row, depth + 1, first, last)
+                self._fold_run(accumulator, row, depth + 1, first, last)
             bounds = (
                 k.select(is_rest, last * members, begin),
                 k.select(has_pieces & ~is_rest, first * members, end),
             )
-            self._fold_members(folder, row, depth, *bounds, in_flight)
+            self._fold_members(accumulator, row, depth, *bounds, in_flight)
 
     def _fold_members(
-        self, folder: Folder, row: Value, depth: int, begin: Value, end: Value, in_flight: int
+        self, accumulator: RowAccumulator, row: Value, depth: int, begin: Value, end: Value, in_flight: int
     ) -> None:
-        k, site = folder.k, folder.site
+        k, site = accumulator.k, accumulator.site
         if depth:
             in_flight = SHORT_RUN_LOADS
         with k.loop(begin, end, in_flight) as first:
@@ -260,9 +272,9 @@ class RunFold:
             ]
             if depth == 0:
                 links = [(site.link(self._runs.link_at(site, place)), when) for place, when in places]
-                for link in folder.load(links, row):
-                    folder.add_link(link)
+                for link in accumulator.load(links, row):
+                    accumulator.add_link(link)
                 return
             level, width = self._levels[depth - 1], k.size(self._width)
             for (states, count), when in [(level.load(site, piece, width), when) for piece, when in places]:
-                folder.add(states, count, both(when, count > 0))
+                accumulator.add(states, count, both(when, count > 0))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import Builder, ceil_div, index_kind
-from poolkit.backends.gpu.emitter import Condition
-from poolkit.backends.gpu.memory import Pointer
-from poolkit.backends.gpu.program import Program, Setting
-from poolkit.formulas.emitter import I32, U32, Kind, Value
+from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type
+from poolkit.backends.gpu.codegen.emitter import Condition
+from poolkit.backends.gpu.codegen.memory import DevicePointer
+from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.formulas.emitter import I32, U32, ScalarType, Value
 
 KEYS_PER_THREAD = 8  # loads in flight; also leaves a million keys enough blocks for the largest devices
 BLOCKS_WORTH_A_SCAN = 48  # with fewer, each block adds up the others' counts sooner than a launch would
@@ -21,24 +21,24 @@ class Sorted:
     """A temporary of pairs in key order, and in number order within a key."""
 
     buffer: str
-    kind: Kind
+    type: ScalarType
 
-    def _at(self, k: Builder, place: Value) -> Pointer:
-        return k.buffer(self.buffer).at(place, 2 * self.kind.size)
+    def _at(self, k: Builder, place: Value) -> DevicePointer:
+        return k.buffer(self.buffer).at(place, 2 * self.type.size)
 
     def pair(self, k: Builder, place: Value) -> list[Value]:
-        return self._at(k, place).load_run(self.kind, 2)
+        return self._at(k, place).load_run(self.type, 2)
 
     def key(self, k: Builder, place: Value, *, when: Condition = True) -> Value:
         """-1 unless `when` holds."""
-        return k.as_index(self._at(k, place).load(self.kind, when=when, otherwise=-1))
+        return k.as_index(self._at(k, place).load(self.type, when=when, otherwise=-1))
 
     def number(self, k: Builder, place: Value) -> Value:
-        return k.as_index(self._at(k, place).at(1, self.kind.size).load(self.kind))
+        return k.as_index(self._at(k, place).at(1, self.type.size).load(self.type))
 
 
 def sort_by_key(
-    program: Program, setting: Setting, count: int, keys: int, key_of: Callable[[Builder, Value], Value]
+    program: GpuProgram, setting: Setting, count: int, keys: int, key_of: Callable[[Builder, Value], Value]
 ) -> Sorted:
     """Add the launches that sort the numbers below `count` by `key_of(k, number)`, which is below `keys`."""
     return _Sort(program, setting, count, keys, key_of).run()
@@ -49,7 +49,7 @@ class _Sort:
 
     def __init__(
         self,
-        program: Program,
+        program: GpuProgram,
         setting: Setting,
         count: int,
         keys: int,
@@ -57,17 +57,17 @@ class _Sort:
     ) -> None:
         self.program, self.setting, self.count, self.key_of = program, setting, count, key_of
         self.threads = max(setting.limits.threads, 2)
-        self.kind = index_kind(count, keys)
+        self.type = index_type(count, keys)
         self.blocks = ceil_div(count, self.threads * KEYS_PER_THREAD)
         self.digit_bits = self.threads.bit_length() - 1
         self.key_bits = max((keys - 1).bit_length(), 1)
 
     def run(self) -> Sorted:
-        temporaries, size = self.program.temporaries, self.kind.size
+        temporaries, size = self.program.temporaries, self.type.size
         temporaries |= {"histogram": self.threads * self.blocks * size, "digit_totals": self.threads * size}
         source = None
         for number, shift in enumerate(range(0, self.key_bits, self.digit_bits)):
-            target = Sorted(f"pairs{number % 2}", self.kind)
+            target = Sorted(f"pairs{number % 2}", self.type)
             temporaries[target.buffer] = 2 * size * self.count
             self._count_digits(source, shift)
             if self.blocks >= BLOCKS_WORTH_A_SCAN:
@@ -78,7 +78,7 @@ class _Sort:
         return source
 
     def _kernel(self, name: str) -> Builder:
-        return Builder(name, self.threads, self.kind, self.setting.alignments)
+        return Builder(name, self.threads, self.type, self.setting.alignments)
 
     def _read(self, k: Builder, source: Sorted | None, shift: int) -> list[tuple[Value, Value, list[Value]]]:
         """For each round of this block: whether the thread has a pair, its digit, and the pair."""
@@ -90,9 +90,9 @@ class _Sort:
             rounds.append((place < count, ((pair[0] >> amount) & (self.threads - 1)).to(I32), pair))
         return rounds
 
-    def _cell(self, k: Builder, digit: Value, block: Value, *, writable: bool = False) -> Pointer:
+    def _cell(self, k: Builder, digit: Value, block: Value, *, writable: bool = False) -> DevicePointer:
         cells = k.buffer("histogram", writable=writable)
-        return cells.at(digit.to(k.index) * k.size(self.blocks) + block, self.kind.size)
+        return cells.at(digit.to(k.index) * k.size(self.blocks) + block, self.type.size)
 
     def _count_digits(self, source: Sorted | None, shift: int) -> None:
         k = self._kernel("sort_count")
@@ -112,31 +112,31 @@ class _Sort:
     def _scan_histogram(self) -> None:
         """Block d turns digit d's counts into the number of such keys in earlier blocks."""
         k = self._kernel("sort_scan")
-        share = k.size(ceil_div(self.blocks, self.threads))
-        begin = k.thread.to(k.index) * share
-        end = k.minimum(begin + share, k.size(self.blocks))
+        factor = k.size(ceil_div(self.blocks, self.threads))
+        begin = k.thread.to(k.index) * factor
+        end = k.minimum(begin + factor, k.size(self.blocks))
         cells = self._cell(k, k.block_number, k.fixed(0), writable=True)
         own = k.variable(k.fixed(0))
         with k.loop(begin, end, unroll=4) as block:
-            own.set(own.get() + cells.at(block, self.kind.size).load(self.kind))
+            own.set(own.get() + cells.at(block, self.type.size).load(self.type))
         running = k.variable(_sum_before(k, own.get()))
         with k.loop(begin, end) as block:
-            cell = cells.at(block, self.kind.size)
-            here = cell.load(self.kind)
+            cell = cells.at(block, self.type.size)
+            here = cell.load(self.type)
             cell.store(running.get())
             running.set(running.get() + here)
-        total = k.buffer("digit_totals", writable=True).at(k.block_number, self.kind.size)
+        total = k.buffer("digit_totals", writable=True).at(k.block_number, self.type.size)
         total.store(running.get(), when=k.thread.eq(self.threads - 1))
         self.program.launches.append(k.launch(self.threads))
 
     def _digit_counts(self, k: Builder) -> tuple[Value, Value]:
         """How many keys have this thread's digit: in all, and in earlier blocks."""
         if self.blocks >= BLOCKS_WORTH_A_SCAN:
-            total = k.buffer("digit_totals").at(k.thread, self.kind.size).load(self.kind)
-            return total, self._cell(k, k.thread, k.block_number).load(self.kind)
+            total = k.buffer("digit_totals").at(k.thread, self.type.size).load(self.type)
+            return total, self._cell(k, k.thread, k.block_number).load(self.type)
         in_all, earlier = k.variable(k.fixed(0)), k.variable(k.fixed(0))
         with k.loop(0, k.size(self.blocks), unroll=8) as block:
-            here = self._cell(k, k.thread, block).load(self.kind)
+            here = self._cell(k, k.thread, block).load(self.type)
             in_all.set(in_all.get() + here)
             earlier.set(earlier.get() + k.select(block < k.block_number, here, 0))
         return in_all.get(), earlier.get()
@@ -144,7 +144,7 @@ class _Sort:
     def _place(self, source: Sorted | None, target: Sorted, shift: int) -> None:
         """Each round, every thread sets its bit in its digit's mask; the bits before it give its rank."""
         k = self._kernel("sort_place")
-        size, groups = self.kind.size, ceil_div(self.threads, GROUP)
+        size, groups = self.type.size, ceil_div(self.threads, GROUP)
         rounds = self._read(k, source, shift)
         total, earlier = self._digit_counts(k)
         next_place = _sum_before(k, total) + earlier
@@ -164,18 +164,18 @@ class _Sort:
                 mask = masks.at(k.thread, 4).at(number, 4 * self.threads).load(U32)
                 next_place = next_place + k.count_ones(mask).to(k.index)
             k.barrier()
-            place = starts.at(slot, size).load(self.kind) + rank
+            place = starts.at(slot, size).load(self.type) + rank
             k.buffer(target.buffer, writable=True).at(place, 2 * size).store_run(pair, when=exists)
         self.program.launches.append(k.launch(self.blocks))
 
 
 def _sum_before(k: Builder, own: Value) -> Value:
     """The sum of `own` over the block's earlier threads."""
-    size, total = own.kind.size, own
+    size, total = own.type.size, own
     sides = [k.shared(size * k.threads).at(k.thread, size) for _ in range(2)]  # so one barrier serves a step
     for step in range(k.threads.bit_length() - 1):
         side, distance = sides[step % 2], 1 << step
         side.store(total)
         k.barrier()
-        total = total + side.at(-distance, size).load(own.kind, when=k.thread >= distance)
+        total = total + side.at(-distance, size).load(own.type, when=k.thread >= distance)
     return total - own

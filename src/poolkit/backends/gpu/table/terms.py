@@ -1,50 +1,50 @@
-"""A fold's arithmetic in one kernel: a thread's running totals, one for each of its columns."""
+"""A gather-scatter's arithmetic in one kernel: a thread's running totals, one for each of its columns."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from poolkit.backends.gpu.builder import Builder
-from poolkit.backends.gpu.emitter import Condition, StateVariable, both
-from poolkit.backends.gpu.table.links import Place, Site
-from poolkit.formulas.emitter import F32, F64, I32, I64, Kind, Value
+from poolkit.backends.gpu.codegen.builder import Builder
+from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
+from poolkit.backends.gpu.table.operands import LinkIndex, Site
+from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value
 from poolkit.formulas.reductions import State
-from poolkit.formulas.table import Folding, Link
-from poolkit.spec.links import Own
-from poolkit.spec.table import Fold
+from poolkit.formulas.table import Link, TableSignature
+from poolkit.spec.index_map import Identity
+from poolkit.spec.table import GatherScatter
 
 
-def state_kinds(fold: Fold) -> list[Kind]:
-    return [part.kind for part in Folding.of(fold).start(Builder("unused", 1, I32, {}))]
+def state_types(problem: GatherScatter) -> list[ScalarType]:
+    return [part.type for part in TableSignature.of(problem).start(Builder("unused", 1, I32, {}))]
 
 
 @dataclass(frozen=True)
 class Loaded:
     """A link whose operands are on their way."""
 
-    place: Place
+    place: LinkIndex
     source: Value
     exists: Condition
     lanes: Sequence[Mapping[str, Value]]
 
 
-class Folder:
-    def __init__(self, site: Site, fold: Fold) -> None:
-        self.site, self.k, self.fold, self.folding = site, site.k, fold, Folding.of(fold)
-        kinds = self.folding.number_kinds
-        if kinds.get("fill") == F64 and fold.result.size <= 4:
-            kinds["fill"] = F32  # a device may have no float64
-        self._numbers = {
-            n: site.k.argument(number, kinds[n]) for n, number in self.folding.numbers(fold).items()
+class RowAccumulator:
+    def __init__(self, site: Site, problem: GatherScatter) -> None:
+        self.site, self.k, self.problem, self.formula = site, site.k, problem, TableSignature.of(problem)
+        types = self.formula.argument_types
+        if types.get("fill") == F64 and problem.result.size <= 4:
+            types["fill"] = F32  # a device may have no float64
+        self._arguments = {
+            n: site.k.argument(number, types[n]) for n, number in self.formula.arguments(problem).items()
         }
-        self._operands = [name for name in fold.inputs if name not in fold.links.inputs]
+        self._operands = [name for name in problem.inputs if name not in problem.index_map.inputs]
 
     def start(self) -> None:
-        self.totals = [StateVariable(self.k, self.folding.start(self.k)) for _ in range(self.site.lanes)]
+        self.totals = [StateVariable(self.k, self.formula.start(self.k)) for _ in range(self.site.lanes)]
         self.links = self.k.variable(self.k.fixed(0))
 
-    def load(self, places: Sequence[tuple[Place, Condition]], target: Value) -> list[Loaded]:
+    def load(self, places: Sequence[tuple[LinkIndex, Condition]], target: Value) -> list[Loaded]:
         """All ids first and then all rows, so that each group of loads is in flight together.
 
         Every place must be a real link. Even one that is not wanted is read: compilers move a guarded load
@@ -57,16 +57,16 @@ class Folder:
             for place, when, row, exists in sources
         ]
 
-    def load_from(self, place: Place, source: Value, exists: Condition, target: Value) -> Loaded:
+    def load_from(self, place: LinkIndex, source: Value, exists: Condition, target: Value) -> Loaded:
         lanes = self.site.read(self._operands, place, {"source": source, "target": target}, exists)
         return Loaded(place, source, exists, lanes)
 
     def add_link(self, link: Loaded) -> None:
-        k, folding = self.k, self.folding
-        source = link.place.number if isinstance(self.fold.links.source, Own) else link.source
-        factor = folding.factor(k, self._numbers, link.lanes[0].__getitem__)
+        k, formula = self.k, self.formula
+        source = link.place.number if isinstance(self.problem.index_map.source, Identity) else link.source
+        factor = formula.factor(k, self._arguments, link.lanes[0].__getitem__)
         states = [
-            folding.lift(k, Link(link.place.number, source, factor), lane.__getitem__) for lane in link.lanes
+            formula.lift(k, Link(link.place.number, source, factor), lane.__getitem__) for lane in link.lanes
         ]
         self.add(states, k.fixed(1), link.exists)
 
@@ -76,30 +76,32 @@ class Folder:
         for total, state in zip(self.totals, states, strict=True):
             old = total.get()
             total.set(
-                [k.where(when, *parts) for parts in zip(self.folding.merge(k, old, state), old, strict=True)]
+                [k.where(when, *parts) for parts in zip(self.formula.merge(k, old, state), old, strict=True)]
             )
         self.links.set(self.links.get() + k.where(when, links, 0))
 
-    def read_old(self, place: Place, row: Value, when: Condition = True) -> list[Value] | None:
-        for name in self.fold.outputs:
+    def read_old(self, place: LinkIndex, row: Value, when: Condition = True) -> list[Value] | None:
+        for name in self.problem.outputs:
             self.site.view(name, writable=True)
-        if not self.fold.accumulates:
+        if not self.problem.accumulates:
             return None
         return [lane["out"] for lane in self.site.read(["out"], place, {"target": row}, when)]
 
-    def finish(self, place: Place, row: Value, old: Sequence[Value] | None, when: Condition = True) -> None:
-        k, site, folding, links = self.k, self.site, self.folding, self.links.get()
+    def finish(
+        self, place: LinkIndex, row: Value, old: Sequence[Value] | None, when: Condition = True
+    ) -> None:
+        k, site, formula, index_map = self.k, self.site, self.formula, self.links.get()
         states = [total.get() for total in self.totals]
         if old is not None:
             states = [
-                folding.merge(k, folding.resume(k, before), state)
+                formula.merge(k, formula.resume(k, before), state)
                 for before, state in zip(old, states, strict=True)
             ]
-        results = [folding.finish(k, self._numbers, state, links.to(I64)) for state in states]
-        for name in self.fold.outputs:
+        results = [formula.finish(k, self._arguments, state, index_map.to(I64)) for state in states]
+        for name in self.problem.outputs:
             values, pointer = [result[name] for result in results], site.pointer(name, place, row)
-            if name == "counts" and not self.fold.skipna:
+            if name == "counts" and not self.problem.skipna:
                 pointer.store(values[0], when=both(when, *(column.eq(0) for column in site.columns)))
             else:
-                is_changed = links > 0 if name == "out" and old is not None else True
+                is_changed = index_map > 0 if name == "out" and old is not None else True
                 site.view(name).write(pointer, values, when=both(when, is_changed))

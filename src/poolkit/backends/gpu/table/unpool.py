@@ -10,18 +10,18 @@ from collections.abc import Sequence
 
 from poolkit.arrays.layout import dense_strides, memory_order
 from poolkit.backends.bad_indices import check_indices
-from poolkit.backends.gpu.builder import Builder, ceil_div, index_kind
-from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Check, Program, Setting
-from poolkit.backends.gpu.table.fold import add_fold
-from poolkit.backends.gpu.views import View, layout_of
-from poolkit.formulas.emitter import I64, U32, U64, Kind, Value, storage
-from poolkit.spec.elements import INT64, UINT32
-from poolkit.spec.links import Ids, Links, Own
-from poolkit.spec.table import Fold
+from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type
+from poolkit.backends.gpu.codegen.views import View, layout_of
+from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Check, GpuProgram, Setting
+from poolkit.backends.gpu.table.gather_scatter import add_gather_scatter
+from poolkit.formulas.emitter import I64, U32, U64, ScalarType, Value, storage
+from poolkit.spec.dtypes import INT64, UINT32
+from poolkit.spec.index_map import Identity, Ids, IndexMap
+from poolkit.spec.table import GatherScatter
 from poolkit.spec.unpool import Placement, Unpool
 
 
-def placement_program(problem: Placement, setting: Setting) -> Program:
+def placement_program(problem: Placement, setting: Setting) -> GpuProgram:
     return _Placer(problem, setting).program
 
 
@@ -30,7 +30,7 @@ class _Placer:
         self._problem, self._setting = problem, setting
         self._values, self._cells = math.prod(problem.shape), math.prod(problem.full_shape)
         self._strides = dict(setting.strides)
-        self.program = program = Program("unpool", "each cell has one writer")
+        self.program = program = GpuProgram("unpool", "each cell has one writer")
         if self._values:
             program.check = self._check()
         if isinstance(problem, Unpool) and self._cells:
@@ -43,22 +43,22 @@ class _Placer:
 
     def _kernel(self, name: str, shape: Sequence[int], leader: str) -> tuple[Builder, list[Value]]:
         """A thread for each element of `shape`, in the memory order of the operand `leader`."""
-        index = index_kind(self._values, self._cells)
+        index = index_type(self._values, self._cells)
         k = Builder(name, self._setting.limits.threads, index, self._setting.alignments)
         k.exit_unless(k.item < k.size(math.prod(shape)))
         order = memory_order(tuple(shape), self._strides[leader])
         digits = k.digits(k.item, [shape[axis] for axis in order])
         return k, [digits[order.index(axis)] for axis in range(len(shape))]
 
-    def _view(self, k: Builder, name: str, kind: Kind, *, writable: bool = False) -> View:
+    def _view(self, k: Builder, name: str, ty: ScalarType, *, writable: bool = False) -> View:
         return View(
-            k, layout_of(name, kind, self._strides[name], self._setting), k.buffer(name, writable=writable)
+            k, layout_of(name, ty, self._strides[name], self._setting), k.buffer(name, writable=writable)
         )
 
     def _index(self, k: Builder, place: Sequence[Value]) -> tuple[Value, Value]:
         """A value's index, and whether it names a cell."""
-        kind = storage(self._problem.index)
-        index = self._view(k, "indices", kind).at(place).load(kind).to(I64)
+        ty = storage(self._problem.index)
+        index = self._view(k, "indices", ty).at(place).load(ty).to(I64)
         return index, index.view(U64) < k.size(math.prod(self._problem.size)).to(U64)
 
     def _moved(self, k: Builder, place: Sequence[Value], flat: Value, sizes: Sequence[int]) -> list[Value]:
@@ -99,7 +99,7 @@ class _Placer:
         ballots = self.program.temporary("ballots", vectors * VECTOR_BYTES)
         order = memory_order(problem.full_shape, self._strides["full"])
         self._strides[ballots] = dense_strides(problem.full_shape, 4, order)
-        k = Builder("clear", self._setting.limits.threads, index_kind(vectors), {})
+        k = Builder("clear", self._setting.limits.threads, index_type(vectors), {})
         zeros = [k.constant(0, U32)] * 4
         k.buffer(ballots, writable=True).at(k.item, VECTOR_BYTES).store_run(
             zeros, when=k.item < k.size(vectors)
@@ -114,29 +114,29 @@ class _Placer:
         return ballots
 
     def _add_placing(self, ballots: str) -> None:
-        problem, kind = self._problem, storage(self._problem.element)
+        problem, ty = self._problem, storage(self._problem.dtype)
         k, cell = self._kernel("unpool", problem.full_shape, "full")
         ballot = self._view(k, ballots, U32).at(cell).load(U32)
         place = self._moved(k, cell, k.maximum(ballot, 1) - 1, [problem.shape[axis] for axis in problem.axes])
-        value = self._view(k, "values", kind).at(place).load(kind, when=ballot > 0)
-        self._view(k, "full", kind, writable=True).at(cell).store(value)
+        value = self._view(k, "values", ty).at(place).load(ty, when=ballot > 0)
+        self._view(k, "full", ty, writable=True).at(cell).store(value)
         self.program.launches.append(k.launch_items(self._cells))
 
     def _add_fetching(self, ballots: str | None) -> None:
-        kind = storage(self._problem.element)
+        ty = storage(self._problem.dtype)
         k, place = self._kernel("unpool_gradient", self._problem.shape, "values")
         cell, is_placed = self._cell(k, place)
         if ballots:
             is_placed = (
                 self._view(k, ballots, U32).at(cell).load(U32, when=is_placed).eq(self._ballot(k, place))
             )
-        value = self._view(k, "full", kind).at(cell).load(kind, when=is_placed)
-        self._view(k, "values", kind, writable=True).at(place).store(value)
+        value = self._view(k, "full", ty).at(cell).load(ty, when=is_placed)
+        self._view(k, "values", ty, writable=True).at(place).store(value)
         self.program.launches.append(k.launch_items(self._values))
 
     def _add_sum(self) -> None:
         """Turn indices into positions in the result, which is new and so dense, and scatter to those."""
-        problem, element = self._problem, self._problem.element
+        problem, dtype = self._problem, self._problem.dtype
         ids = self.program.temporary("cells", INT64.size * self._values)
         self._strides[ids] = dense_strides(problem.shape, INT64.size)
         if self._values:
@@ -144,15 +144,15 @@ class _Placer:
             cell, is_placed = self._cell(k, place)
             position = k.fixed(0)
             for coordinate, stride in zip(cell, self._strides["full"], strict=True):
-                position += coordinate * k.size(stride // element.size)
+                position += coordinate * k.size(stride // dtype.size)
             self._view(k, ids, I64, writable=True).at(place).store(k.select(is_placed, position, -1).to(I64))
             self.program.launches.append(k.launch_items(self._values))
-        fold = Fold(
-            Links(problem.shape, Own(), Ids(ids, INT64, self._cells, "skip")), "sum", element, element
+        gather_scatter = GatherScatter(
+            IndexMap(problem.shape, Identity(), Ids(ids, INT64, self._cells, "skip")), "sum", dtype, dtype
         )
         names = {"x": "values", "out": "full"}
-        strides = {"x": self._strides["values"], ids: self._strides[ids], "out": (element.size,)}
+        strides = {"x": self._strides["values"], ids: self._strides[ids], "out": (dtype.size,)}
         alignments = {own: self._setting.alignment(name) for own, name in names.items()}
         first = len(self.program.launches)
-        add_fold(self.program, fold, Setting(strides, self._setting.limits, alignments))
+        add_gather_scatter(self.program, gather_scatter, Setting(strides, self._setting.limits, alignments))
         self.program.launches[first:] = [launch.renamed(names) for launch in self.program.launches[first:]]

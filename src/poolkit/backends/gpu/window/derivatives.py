@@ -7,57 +7,55 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit.backends.gpu.builder import Builder, index_kind
-from poolkit.backends.gpu.emitter import Condition, both
+from poolkit.backends.gpu.codegen.builder import Builder, index_type
+from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.window.space import Windows
-from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, recipe_numbers
+from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, runtime_arguments
 from poolkit.formulas.convert import narrow, widen
-from poolkit.formulas.emitter import F32, F64, Kind, Value, storage
-from poolkit.formulas.recipe import LONGEST_FLOAT32_SUM, Recipe
+from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
 from poolkit.formulas.reductions import State, Total
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.windows import Reader, is_unmasked, is_winner, norm_share, output_divisor
-from poolkit.spec.elements import work_element
+from poolkit.spec.dtypes import work_dtype
 from poolkit.spec.window import PoolDerivative, PoolGradient, PoolTangent
 
 
-def work_kind(problem: PoolDerivative) -> Kind:
+def work_type(problem: PoolDerivative) -> ScalarType:
     pool = problem.pool
-    if Recipe.of(pool).has_steep_shares:
+    if WindowSignature.of(pool).has_steep_shares:
         return F64
-    return storage(
-        work_element(problem.seed, problem.result, *[pool.source, pool.result] * (pool.op == "lp"))
-    )
+    return storage(work_dtype(problem.seed, problem.result, *[pool.source, pool.result] * (pool.op == "lp")))
 
 
 def _known(condition: Value | None) -> Condition:
     return True if condition is None else condition
 
 
-def _norm_share(a: Arithmetic, read: Reader, kind: Kind) -> Value:
-    return norm_share(a.k, a.recipe, a.numbers, widen(a.k, read("x"), a.recipe.source, kind), read)
+def _norm_share(a: Arithmetic, read: Reader, ty: ScalarType) -> Value:
+    return norm_share(a.k, a.signature, a.arguments, widen(a.k, read("x"), a.signature.source, ty), read)
 
 
 def _divisor(
-    a: Arithmetic, kind: Kind, read: Reader, windows: Windows, output: Sequence[Value]
+    a: Arithmetic, ty: ScalarType, read: Reader, windows: Windows, output: Sequence[Value]
 ) -> tuple[Value | None, Condition]:
     divisor, is_tied = output_divisor(
         a.k,
-        a.recipe,
-        a.numbers,
-        kind,
+        a.signature,
+        a.arguments,
+        ty,
         read,
-        lambda which: windows.count(output, which).to(a.recipe.count_kind),
+        lambda which: windows.count(output, which).to(a.signature.count_type),
     )
     return divisor, _known(is_tied)
 
 
-def _summing(k: Builder, problem: PoolDerivative, kind: Kind) -> Arithmetic:
-    recipe = Recipe.of(problem.pool)
-    numbers = recipe_numbers(k, recipe, problem.pool, narrow=kind == F32)
+def _summing(k: Builder, problem: PoolDerivative, ty: ScalarType) -> Arithmetic:
+    signature = WindowSignature.of(problem.pool)
+    arguments = runtime_arguments(k, signature, problem.pool, narrow=ty == F32)
     if problem.pool.is_masked and "counts" not in problem.pool.saved:
         # Only an empty window is short then, and the mask already keeps it from every element.
-        recipe = replace(recipe, has_short_windows=False)
-    return Arithmetic(k, recipe, numbers, Total(problem.seed, kind))
+        signature = replace(signature, has_short_windows=False)
+    return Arithmetic(k, signature, arguments, Total(problem.seed, ty))
 
 
 class Summing(Method):
@@ -68,7 +66,7 @@ class Summing(Method):
         self.problem = problem
 
     def bind(self, k: Builder) -> Arithmetic:
-        return _summing(k, self.problem, work_kind(self.problem))
+        return _summing(k, self.problem, work_type(self.problem))
 
 
 class TangentTerms(Source):
@@ -80,11 +78,11 @@ class TangentTerms(Source):
     def lift(self, a: Arithmetic, read: Reader, present: Condition, tap: Value | int) -> State:
         (term,) = a.reduction.lift(a.k, read("dx"))
         assert isinstance(tap, Value)
-        if a.recipe.selects:
-            return a.only(both(present, is_winner(read("codes"), tap)), (term,))
-        if a.recipe.op == "lp":
-            term *= _norm_share(a, read, term.kind)
-        return a.only(both(present, _known(is_unmasked(a.k, a.recipe, read))), (term,))
+        if a.signature.selects:
+            return a.only(both(present, is_winner(read("argmax"), tap)), (term,))
+        if a.signature.op == "lp":
+            term *= _norm_share(a, read, term.type)
+        return a.only(both(present, _known(is_unmasked(a.k, a.signature, read))), (term,))
 
 
 class TangentResults(Sink):
@@ -98,8 +96,8 @@ class TangentResults(Sink):
         self, a: Arithmetic, state: State, read: Reader, windows: Windows, output: Sequence[Value]
     ) -> dict[str, Value]:
         (total,) = state
-        if not a.recipe.selects:
-            divisor, is_tied = _divisor(a, total.kind, read, windows, output)
+        if not a.signature.selects:
+            divisor, is_tied = _divisor(a, total.type, read, windows, output)
             total = a.k.where(is_tied, total if divisor is None else total / divisor, 0)
         return {"dy": narrow(a.k, total, self._problem.result)}
 
@@ -119,9 +117,9 @@ class Flow:
     is_blocked: bool = False  # no sum is long, however long the windows
 
     @property
-    def kind(self) -> Kind:
+    def type(self) -> ScalarType:
         longest = max((axis.most_readers for axis in self.problem.geometry.windows), default=1)
-        return F64 if longest > LONGEST_FLOAT32_SUM and not self.is_blocked else work_kind(self.problem)
+        return F64 if longest > LONGEST_FLOAT32_SUM and not self.is_blocked else work_type(self.problem)
 
     @property
     def gathered(self) -> Sequence[str]:
@@ -138,14 +136,14 @@ class Flow:
         return self.later or ["dx"]
 
     @property
-    def state_kinds(self) -> list[Kind]:
-        return [self.kind, *[index_kind(self.problem.geometry.taps)] * self.problem.pool.selects]
+    def state_types(self) -> list[ScalarType]:
+        return [self.type, *[index_type(self.problem.geometry.taps)] * self.problem.pool.selects]
 
     def bind(self, k: Builder) -> Arithmetic:
-        return _summing(k, self.problem, self.kind)
+        return _summing(k, self.problem, self.type)
 
     def start(self, k: Builder) -> State:
-        return (k.constant(0, self.kind), k.constant(-1, self.state_kinds[-1]))[: max(len(self.later), 1)]
+        return (k.constant(0, self.type), k.constant(-1, self.state_types[-1]))[: max(len(self.later), 1)]
 
     def add(self, a: Arithmetic, total: State, term: State) -> State:
         return (total[0] + term[0], *map(a.k.maximum, total[1:], term[1:]))
@@ -160,42 +158,44 @@ class Flow:
         output: Sequence[Value],
     ) -> State:
         """What one window gives to the element under its tap. Where none is `present`, `dy` reads as zero."""
-        k, kind = a.k, self.kind
-        value = read(self.earlier[0]) if self.earlier else widen(k, read("dy"), self.problem.seed, kind)
-        if a.recipe.selects:
-            code = read(self.gathered[1])
+        k, ty = a.k, self.type
+        value = read(self.earlier[0]) if self.earlier else widen(k, read("dy"), self.problem.seed, ty)
+        if a.signature.selects:
+            tap_number = read(self.gathered[1])
             if not self.later:
-                return (k.select(is_winner(code, tap), value, 0),)
-            rest = code.to(self.state_kinds[1]) - tap.to(self.state_kinds[1])
-            is_chosen = both(present, rest.view(rest.kind.unsigned) < self.tap_step)
+                return (k.select(is_winner(tap_number, tap), value, 0),)
+            rest = tap_number.to(self.state_types[1]) - tap.to(self.state_types[1])
+            is_chosen = both(present, rest.view(rest.type.unsigned) < self.tap_step)
             return k.where(is_chosen, value, 0), k.where(is_chosen, rest, -1)
         if self.earlier:
             return (value,)
         if self._shares_factor(a):
             return (value * self._share(a, windows, output),)
-        divisor, is_tied = _divisor(a, kind, read, windows, output)
+        divisor, is_tied = _divisor(a, ty, read, windows, output)
         if divisor is not None:
             value /= divisor
-        if a.recipe.op == "lp":
-            value *= _norm_share(a, read, kind)
+        if a.signature.op == "lp":
+            value *= _norm_share(a, read, ty)
         return (
-            value if a.recipe.op == "sum" and is_tied is True else k.where(both(present, is_tied), value, 0),
+            value
+            if a.signature.op == "sum" and is_tied is True
+            else k.where(both(present, is_tied), value, 0),
         )
 
     def _shares_factor(self, a: Arithmetic) -> bool:
         """Whether an average's share is a product over the axes, and is needed too often to divide for it."""
-        is_geometric = a.recipe.divisor in ("valid", "padded", "window") and not a.recipe.is_masked
+        is_geometric = a.signature.divisor in ("valid", "padded", "window") and not a.signature.is_masked
         overlaps = any(axis.overlaps for axis in self.problem.geometry.windows)
-        return is_geometric and overlaps and not a.recipe.has_short_windows
+        return is_geometric and overlaps and not a.signature.has_short_windows
 
     def _share(self, a: Arithmetic, windows: Windows, output: Sequence[Value]) -> Value:
-        counts = (axis.count(output[d], str(a.recipe.divisor)) for d, axis in windows.axes.items())
-        return functools.reduce(operator.mul, (1 / a.k.maximum(count, 1).to(self.kind) for count in counts))
+        counts = (axis.count(output[d], str(a.signature.divisor)) for d, axis in windows.axes.items())
+        return functools.reduce(operator.mul, (1 / a.k.maximum(count, 1).to(self.type) for count in counts))
 
     def finish(self, a: Arithmetic, total: State, read: Reader) -> dict[str, Value]:
         if self.later:
             return dict(zip(self.later, total, strict=True))
-        is_element = True if a.recipe.selects else _known(is_unmasked(a.k, a.recipe, read))
+        is_element = True if a.signature.selects else _known(is_unmasked(a.k, a.signature, read))
         return {"dx": narrow(a.k, a.k.where(is_element, total[0], 0), self.problem.result)}
 
 

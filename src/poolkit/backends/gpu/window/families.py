@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from poolkit.backends.gpu.program import VECTOR_BYTES, Declined, Program, Setting
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow, Summing, TangentResults, TangentTerms
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
 from poolkit.backends.gpu.window.separable import add_separable, check_overlap, overlap
 from poolkit.backends.gpu.window.separable_gradients import add_separable_gradient
 from poolkit.backends.gpu.window.space import Space
-from poolkit.backends.gpu.window.stages import Elements, Method, Results, pads_neutrally
+from poolkit.backends.gpu.window.stages import Elements, Method, PoolResults, pads_neutrally
 from poolkit.backends.gpu.window.teams import BUSY_THREADS, add_teams, schedule_teams
 from poolkit.backends.gpu.window.tiles import TilePass
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
@@ -19,13 +20,13 @@ from poolkit.spec.window import Pool, PoolGradient, PoolTangent
 TAPS_WORTH_A_TEAM = 32
 MOST_TILED_OVERLAP = 49  # windows over each element; beyond it, arithmetic costs more than a second pass
 
-Family = tuple[str, str, Callable[[Program], None]]  # its name, why it suits, and what adds its launches
+Family = tuple[str, str, Callable[[GpuProgram], None]]  # its name, why it suits, and what adds its launches
 
 
-def _first_willing(*families: Family) -> Program:
+def _first_willing(*families: Family) -> GpuProgram:
     declined: dict[str, str] = {}
     for name, reason, add in families:
-        program = Program(name, reason, declined=declined)
+        program = GpuProgram(name, reason, declined=declined)
         try:
             add(program)
         except Declined as refusal:
@@ -35,12 +36,12 @@ def _first_willing(*families: Family) -> Program:
     raise AssertionError(declined)
 
 
-def pool_program(pool: Pool, setting: Setting) -> Program:
+def pool_program(pool: Pool, setting: Setting) -> GpuProgram:
     space = Space.of(pool, setting, "x")
 
-    def tiles(program: Program) -> None:
+    def tiles(program: GpuProgram) -> None:
         method = Method(pool, neutral_padding=pads_neutrally(pool))
-        tile_pass = TilePass(space, method, Elements(method), Results(method))
+        tile_pass = TilePass(space, method, Elements(method), PoolResults(method))
         schedule = tile_pass.schedule(setting)
         is_few = math.prod(schedule.tiling.counts) < BUSY_THREADS and not any(a.overlaps for a in space.axes)
         if is_few and not schedule.staging and pool.geometry.taps >= TAPS_WORTH_A_TEAM:
@@ -53,17 +54,17 @@ def pool_program(pool: Pool, setting: Setting) -> Program:
             raise Declined("a team reads long, aligned rows in wider pieces")
         tile_pass.add_to(program, setting, schedule)
 
-    def teams(program: Program) -> None:
+    def teams(program: GpuProgram) -> None:
         method = Method(pool, any_order=True)
         if schedule_teams(space, method, Elements(method), setting).team == 1:
             method = Method(pool)  # which has no need to track positions
-        add_teams(program, setting, space, method, Elements(method), Results(method))
+        add_teams(program, setting, space, method, Elements(method), PoolResults(method))
 
-    def separable(program: Program) -> None:
+    def separable(program: GpuProgram) -> None:
         check_overlap(space)
         method = Method(pool)
         trimmed = space.with_axes([axis.trimmed() for axis in space.axes])
-        results = Results(method, pool.geometry.first_busy_tap)
+        results = PoolResults(method, pool.geometry.first_busy_tap)
         add_separable(program, setting, trimmed, method, Elements(method), results)
 
     unrolled = ("tiles", "a thread can hold its windows in registers", tiles)
@@ -73,7 +74,7 @@ def pool_program(pool: Pool, setting: Setting) -> Program:
     )
 
 
-def gradient_program(problem: PoolGradient, setting: Setting) -> Program:
+def gradient_program(problem: PoolGradient, setting: Setting) -> GpuProgram:
     space = Space.of(problem, setting, "dx")
     arguments = setting, space, Flow(problem)
     tiles = "gradient tiles", "few windows cover each element", lambda p: add_gradient_tiles(p, *arguments)
@@ -86,7 +87,7 @@ def _by_overlap(space: Space, tiles: Family, separable: Family) -> tuple[Family,
     return (separable, tiles) if overlap(space) > MOST_TILED_OVERLAP else (tiles, separable)
 
 
-def tangent_program(problem: PoolTangent, setting: Setting) -> Program:
-    program, space = Program("teams", "it takes any window"), Space.of(problem, setting, "dx")
+def tangent_program(problem: PoolTangent, setting: Setting) -> GpuProgram:
+    program, space = GpuProgram("teams", "it takes any window"), Space.of(problem, setting, "dx")
     add_teams(program, setting, space, Summing(problem), TangentTerms(problem), TangentResults(problem))
     return program

@@ -6,15 +6,16 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from poolkit.backends.gpu.builder import Builder, split
-from poolkit.backends.gpu.emitter import StateVariable
-from poolkit.backends.gpu.program import Declined, Program, Setting
-from poolkit.backends.gpu.views import View, open_views
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.builder import Builder, split
+from poolkit.backends.gpu.codegen.emitter import StateVariable
+from poolkit.backends.gpu.codegen.views import View, open_views
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow
 from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch
 from poolkit.backends.gpu.window.schedule import MOST_OUTPUTS, MOST_REGISTERS, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows, axis_values
-from poolkit.backends.gpu.window.tiling import Tiling
+from poolkit.backends.gpu.window.tiling import ThreadTiling
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
@@ -39,7 +40,7 @@ def _readers_on(axis: Axis, element: int) -> list[tuple[int, int]]:
     return _readers(_period(axis), axis.before, axis.window, axis.dilation, element)
 
 
-def add_gradient_tiles(program: Program, setting: Setting, space: Space, flow: Flow) -> None:
+def add_gradient_tiles(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     """A tile spans whole strides, so which tap of which window covers each element is known in advance."""
     axes = space.axes
     if any(axis.adaptive or axis.edge != "omit" for axis in axes):
@@ -53,7 +54,7 @@ def add_gradient_tiles(program: Program, setting: Setting, space: Space, flow: F
     ):
         raise Declined("the stride is too long to unroll")
 
-    def tiling_of(tile: Sequence[int]) -> Tiling:
+    def tiling_of(tile: Sequence[int]) -> ThreadTiling:
         own = tuple(Footprint.own(axis.size, length) for axis, length in zip(axes, tile, strict=True))
         reach = tuple(
             Footprint(
@@ -64,14 +65,14 @@ def add_gradient_tiles(program: Program, setting: Setting, space: Space, flow: F
             )
             for axis, footprint in zip(axes, own, strict=True)
         )
-        return Tiling(space, own, reach, flow.gathered, flow.beside, flow.written)
+        return ThreadTiling(space, own, reach, flow.gathered, flow.beside, flow.written)
 
     schedule = schedule_tiles(tiling_of, smallest, setting)
     schedule.add_to(program, "gradient", setting, functools.partial(_emit_tile, schedule.tiling, flow))
 
 
 def _emit_tile(
-    tiling: Tiling,
+    tiling: ThreadTiling,
     flow: Flow,
     k: Builder,
     tile: Sequence[Value],
@@ -116,7 +117,7 @@ def _emit_tile(
         own.write(written[name], values)
 
 
-def add_gradient_loops(program: Program, setting: Setting, space: Space, flow: Flow) -> None:
+def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     """Any geometry. A thread writes one vector of elements, having looped over the windows on each."""
     last = space.dimensions[-1]
     lanes = math.gcd(space.layouts[flow.written[0]].vector, last.axis.size, MOST_LANES)
@@ -186,7 +187,7 @@ def _for_each_reader(
     k: Builder, axis: AxisValues, element: Value, visit: Callable[[Value, Value], None]
 ) -> None:
     """Emit `visit(output, tap)` for every tap that reads an element, itself or through the padding."""
-    if axis.form.edge == "omit":
+    if axis.signature.edge == "omit":
         _for_each_window_over(k, axis, element, visit)
         return
     runs, run = axis.copies(element, element + 1)
@@ -200,11 +201,11 @@ def _for_each_reader(
 def _for_each_window_over(
     k: Builder, axis: AxisValues, position: Value, visit: Callable[[Value, Value], None]
 ) -> None:
-    if axis.form.whole:
+    if axis.signature.whole:
         visit(k.fixed(0), position)
         return
     first, end = axis.covering(position, position)
-    with k.when(position >= -axis.before if axis.form.shifted else True), k.loop(first, end) as output:
+    with k.when(position >= -axis.before if axis.signature.shifted else True), k.loop(first, end) as output:
         tap, between = split(position - axis.start(output), axis.dilation)
-        with k.when(True if axis.form.dilation == 1 else between.eq(0)):
+        with k.when(True if axis.signature.dilation == 1 else between.eq(0)):
             visit(output, tap)

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import Builder
-from poolkit.backends.gpu.emitter import Condition, both
-from poolkit.backends.gpu.memory import Pointer, alignment_of
-from poolkit.backends.gpu.views import View
+from poolkit.backends.gpu.codegen.builder import Builder
+from poolkit.backends.gpu.codegen.emitter import Condition, both
+from poolkit.backends.gpu.codegen.memory import DevicePointer, alignment_of
+from poolkit.backends.gpu.codegen.views import View
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.windows import source_position
 from poolkit.spec.axis import Edge
@@ -70,7 +70,7 @@ class Patch:
     def is_present(self, offsets: Offsets) -> Condition:
         return both(*itertools.starmap(self._is_on, enumerate(offsets)))
 
-    def _pointer(self, view: View, offsets: Offsets) -> Pointer:
+    def _pointer(self, view: View, offsets: Offsets) -> DevicePointer:
         coordinates, scales = list(self._tile), [footprint.step for footprint in self.footprints]
         for d, footprint in enumerate(self.footprints):
             if footprint.edge != "omit":
@@ -90,7 +90,7 @@ class Patch:
         width = 1
         if last.edge == "omit":
             width = min(
-                view.layout.vector, max(alignment_of(last.step * view.kind.size) // view.kind.size, 1)
+                view.layout.vector, max(alignment_of(last.step * view.type.size) // view.type.size, 1)
             )
         runs = []
         for _, group in itertools.groupby(last.offsets, lambda offset: offset // width):
@@ -110,11 +110,11 @@ class Patch:
             places = [(*row, offset) for offset in run]
             pointer, is_ragged = self._pointer(view, places[0]), self._is_ragged(run)
             whole = self.is_present(places[-1 if is_ragged else 0])
-            loaded = pointer.load_run(view.kind, len(run), when=whole, otherwise=filler)
+            loaded = pointer.load_run(view.type, len(run), when=whole, otherwise=filler)
             if is_ragged and isinstance(whole, Value):
                 for lane, place in enumerate(places[:-1]):
                     alone = both(self.is_present(place), ~whole)
-                    single = pointer.at(lane, view.kind.size).load(view.kind, when=alone, otherwise=filler)
+                    single = pointer.at(lane, view.type.size).load(view.type, when=alone, otherwise=filler)
                     loaded[lane] = self.k.select(whole, loaded[lane], single)
             values |= dict(zip(places, loaded, strict=True))
         return values
@@ -128,7 +128,7 @@ class Patch:
             if is_ragged and isinstance(whole, Value):
                 for lane, place in enumerate(places[:-1]):
                     alone = both(self.is_present(place), ~whole)
-                    pointer.at(lane, view.kind.size).store(values[place], when=alone)
+                    pointer.at(lane, view.type.size).store(values[place], when=alone)
 
     def __iter__(self) -> Iterator[Offsets]:
         return itertools.product(*(footprint.offsets for footprint in self.footprints))

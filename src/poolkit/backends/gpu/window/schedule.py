@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import ceil_div
-from poolkit.backends.gpu.program import VECTOR_BYTES, Declined, Program, Setting
-from poolkit.backends.gpu.window.tiling import Body, Staging, Tiling, launch_direct
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.builder import ceil_div
+from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
+from poolkit.backends.gpu.window.tiling import Body, Staging, ThreadTiling, launch_direct
 
 MOST_REGISTERS = 104  # of loaded data in the smallest tile; a 5x5 window over four channels fits
 GROWN_REGISTERS = 80  # a tile grows only within this, which leaves a multiprocessor 512 threads or more
@@ -22,10 +23,10 @@ MOST_WASTE = 1.15  # of work on a last, partial tile
 
 @dataclass(frozen=True)
 class TileSchedule:
-    tiling: Tiling
+    tiling: ThreadTiling
     staging: Staging | None = None
 
-    def add_to(self, program: Program, name: str, setting: Setting, body: Body) -> None:
+    def add_to(self, program: GpuProgram, name: str, setting: Setting, body: Body) -> None:
         tile = "x".join(map(str, self.tiling.tile))
         if self.staging:
             program.launches.append(self.staging.launch(f"{name}_staged", body))
@@ -37,7 +38,7 @@ class TileSchedule:
 
 
 def schedule_tiles(
-    tiling_of: Callable[[Sequence[int]], Tiling],
+    tiling_of: Callable[[Sequence[int]], ThreadTiling],
     smallest: Sequence[int],
     setting: Setting,
     *,
@@ -62,17 +63,19 @@ def schedule_tiles(
     return TileSchedule(wide if fixed is not None else _grow(tiling_of, wide, staged=False))
 
 
-def _registers(tiling: Tiling, *, packed: bool) -> int:
-    sizes = [tiling.space.layouts[name].kind.size for name in tiling.gathered]
+def _registers(tiling: ThreadTiling, *, packed: bool) -> int:
+    sizes = [tiling.space.layouts[name].type.size for name in tiling.gathered]
     return tiling.elements_read * sum(size if packed else max(size, 4) for size in sizes) // 4
 
 
-def _widen(tiling_of: Callable[[Sequence[int]], Tiling], smallest: Sequence[int]) -> tuple[Tiling, bool]:
+def _widen(
+    tiling_of: Callable[[Sequence[int]], ThreadTiling], smallest: Sequence[int]
+) -> tuple[ThreadTiling, bool]:
     """Lengthen the tile along the last dimension into vectors, and say whether memory allowed it in full."""
     tiling = tiling_of(smallest)
     source, target = (tiling.space.layouts[names[0]] for names in (tiling.gathered, tiling.written))
     while True:
-        read, written = tiling.reach[-1].step * source.kind.size, tiling.tile[-1] * target.kind.size
+        read, written = tiling.reach[-1].step * source.type.size, tiling.tile[-1] * target.type.size
         # A thread's stores should be one piece: two would each fill half of every 32-byte sector.
         if written % VECTOR_BYTES == 0 or (read % VECTOR_BYTES == 0 and written == VECTOR_BYTES // 2):
             break
@@ -81,8 +84,8 @@ def _widen(tiling_of: Callable[[Sequence[int]], Tiling], smallest: Sequence[int]
         if is_too_big or longer.elements_read > 2 * GROWN_ELEMENTS or _lanes(longer.tile[-1]) > target.vector:
             return tiling, False
         tiling = longer
-    is_aligned = _lanes(tiling.tile[-1]) <= target.vector or target.vector * target.kind.size == VECTOR_BYTES
-    is_read_wide = source.vector * source.kind.size >= math.gcd(read, VECTOR_BYTES) or read < written
+    is_aligned = _lanes(tiling.tile[-1]) <= target.vector or target.vector * target.type.size == VECTOR_BYTES
+    is_read_wide = source.vector * source.type.size >= math.gcd(read, VECTOR_BYTES) or read < written
     return tiling, is_aligned and is_read_wide and written <= VECTOR_BYTES
 
 
@@ -90,12 +93,14 @@ def _lanes(length: int) -> int:
     return length & -length
 
 
-def _grow(tiling_of: Callable[[Sequence[int]], Tiling], tiling: Tiling, *, staged: bool) -> Tiling:
+def _grow(
+    tiling_of: Callable[[Sequence[int]], ThreadTiling], tiling: ThreadTiling, *, staged: bool
+) -> ThreadTiling:
     """Lengthen the other dimensions: first where windows overlap, then until enough loads are in flight."""
     space, smallest = tiling.space, tiling.tile
-    written_size = space.layouts[tiling.written[0]].kind.size
+    written_size = space.layouts[tiling.written[0]].type.size
 
-    def longer(dimension: int, factor: int = 2) -> Tiling:
+    def longer(dimension: int, factor: int = 2) -> ThreadTiling:
         tile, size = list(tiling.tile), tiling.own[dimension].size
         tile[dimension] *= factor
         if (factor == 2 and tile[dimension] > LONGEST_SIDE) or math.prod(tile) > GROWN_OUTPUTS:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from poolkit.backends.gpu.builder import ceil_div
-from poolkit.backends.gpu.program import Declined, Program, Setting
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.builder import ceil_div
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.backends.gpu.window.teams import add_teams
@@ -29,7 +30,7 @@ def check_overlap(space: Space) -> None:
 
 
 def add_separable(
-    program: Program, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
+    program: GpuProgram, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
 ) -> None:
     """The array's last axis goes first, which keeps ties in row-major order."""
     axes, order = space.axes, space.active[::-1]
@@ -38,14 +39,14 @@ def add_separable(
         shape[d] = axes[d].outputs
         names: list[str] = []
         if d != order[-1]:
-            space, names = space.with_temporaries(program, method.state_kinds, shape)
+            space, names = space.with_temporaries(program, method.state_types, shape)
         space = space.along(d, axes[d], shape)
         _add_slide(program, setting, space, d, method, source, SaveStates(names) if names else sink)
         source = SavedStates(names)
 
 
 def _add_slide(
-    program: Program, setting: Setting, space: Space, d: int, method: Method, source: Source, sink: Sink
+    program: GpuProgram, setting: Setting, space: Space, d: int, method: Method, source: Source, sink: Sink
 ) -> None:
     """Pool along dimension d alone."""
     axis = space.axes[d]
@@ -64,7 +65,7 @@ def _add_slide(
 
 
 def _add_core(
-    program: Program, setting: Setting, space: Space, d: int, method: Method, source: Source, run: int
+    program: GpuProgram, setting: Setting, space: Space, d: int, method: Method, source: Source, run: int
 ) -> tuple[Space, Core]:
     """Reduce the data in blocks of one run's span, then slide a shorter window over the blocks."""
     dimension, axis = space.dimensions[d], space.axes[d]
@@ -79,7 +80,7 @@ def _add_core(
             *space.dimensions[d + 1 :],
         )
         space = replace(space, dimensions=dimensions)
-        space, names = space.with_temporaries(program, method.state_kinds, [a.outputs for a in space.axes])
+        space, names = space.with_temporaries(program, method.state_types, [a.outputs for a in space.axes])
         _add_slide(program, setting, space, d, method, source, SaveStates(names))
         return space, SavedStates(names)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from poolkit.backends.gpu.program import Declined, Program, Setting
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow, GradientResults, Summing
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
 from poolkit.backends.gpu.window.separable import add_separable, check_overlap
@@ -13,20 +14,20 @@ from poolkit.backends.gpu.window.stages import SavedStates
 from poolkit.spec.axis import Axis
 
 
-def add_separable_gradient(program: Program, setting: Setting, space: Space, flow: Flow) -> None:
+def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     check_overlap(space)
     pool, axes, order = flow.problem.pool, space.axes, space.active
     if pool.op in ("sum", "avg") and all(axis.stride == 1 and axis.edge == "omit" for axis in axes):
         _add_transposed(program, setting, space, replace(flow, is_blocked=True))
         return
-    if len(order) < 2 or pool.op == "lp" or pool.missing != "none":
+    if len(order) < 2 or pool.op == "lp" or pool.no_winner != "none":
         raise Declined("the shares do not factor into several axes")
     shape = [axis.outputs for axis in axes]
     for d in order:
         shape[d] = axes[d].size
         names: list[str] = []
         if d != order[-1]:
-            space, names = space.with_temporaries(program, flow.state_kinds, shape)
+            space, names = space.with_temporaries(program, flow.state_types, shape)
         space = space.along(d, axes[d], shape)
         flow = replace(flow, earlier=flow.later, later=names, tap_step=space.dimensions[d].tap_step)
         try:
@@ -35,11 +36,11 @@ def add_separable_gradient(program: Program, setting: Setting, space: Space, flo
             add_gradient_loops(program, setting, space, flow)
 
 
-def _add_transposed(program: Program, setting: Setting, space: Space, flow: Flow) -> None:
+def _add_transposed(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     """At stride 1 the windows over an element are a sliding window over the outputs' shares."""
     axes = space.axes
     outputs = [axis.outputs for axis in axes]
-    space, shares = space.with_temporaries(program, flow.state_kinds, outputs)
+    space, shares = space.with_temporaries(program, flow.state_types, outputs)
     add_gradient_tiles(
         program, setting, space.with_axes([*map(identity, outputs)]), replace(flow, later=shares)
     )

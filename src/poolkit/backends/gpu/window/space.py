@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.arrays.layout import memory_order
-from poolkit.backends.gpu.builder import Builder, ceil_div, index_kind, split
-from poolkit.backends.gpu.program import Program, Setting
-from poolkit.backends.gpu.views import Layout, layout_of
-from poolkit.formulas.axes import AxisForm, AxisValues
-from poolkit.formulas.emitter import I64, Kind, Value, storage
+from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type, split
+from poolkit.backends.gpu.codegen.views import ViewLayout, layout_of
+from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.formulas.axes import AxisSignature, AxisValues
+from poolkit.formulas.emitter import I64, ScalarType, Value, storage
 from poolkit.spec.axis import Axis
 from poolkit.spec.window import WindowProblem
 
@@ -38,7 +38,7 @@ class Dimension:
 @dataclass(frozen=True)
 class Space:
     dimensions: tuple[Dimension, ...]  # outermost first
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, ViewLayout]
 
     @classmethod
     def of(cls, problem: WindowProblem, setting: Setting, leader: str) -> Space:
@@ -64,7 +64,7 @@ class Space:
         if not dimensions:
             dimensions, strides = [Dimension(identity(1))], [dict.fromkeys(spread, 0)]
         layouts = {
-            name: layout_of(name, storage(spec.element), [own[name] for own in strides], setting)
+            name: layout_of(name, storage(spec.dtype), [own[name] for own in strides], setting)
             for name, spec in {**problem.inputs, **problem.outputs}.items()
         }
         return cls(tuple(dimensions), layouts)
@@ -79,7 +79,7 @@ class Space:
         pooling = [d for d, dimension in enumerate(self.dimensions) if not dimension.is_idle]
         return sorted(pooling, key=lambda d: self.dimensions[d].number)
 
-    def select(self, names: Sequence[str]) -> dict[str, Layout]:
+    def select(self, names: Sequence[str]) -> dict[str, ViewLayout]:
         return {name: self.layouts[name] for name in names}
 
     def with_axes(self, axes: Sequence[Axis]) -> Space:
@@ -91,21 +91,21 @@ class Space:
         return self.with_axes([axis if d == dimension else identity(size) for d, size in enumerate(shape)])
 
     def with_temporaries(
-        self, program: Program, kinds: Sequence[Kind], shape: Sequence[int]
+        self, program: GpuProgram, types: Sequence[ScalarType], shape: Sequence[int]
     ) -> tuple[Space, list[str]]:
-        """This space with a new array for each kind. Long rows are padded, to keep them aligned."""
+        """This space with a new array for each type. Long rows are padded, to keep them aligned."""
         padded = [*shape[:-1], ceil_div(shape[-1], 4) * 4 if shape[-1] > 8 else shape[-1]]
         steps = [math.prod(padded[d + 1 :]) * (size > 1) for d, size in enumerate(shape)]
         added = {
-            program.temporary("part", math.prod(padded) * kind.size): Layout(
-                kind, tuple(s * kind.size for s in steps)
+            program.temporary("part", math.prod(padded) * ty.size): ViewLayout(
+                ty, tuple(s * ty.size for s in steps)
             )
-            for kind in kinds
+            for ty in types
         }
         return replace(self, layouts={**self.layouts, **added}), list(added)
 
-    def index(self, *counts: int) -> Kind:
-        """The kind that holds `counts` and every position that geometry computes."""
+    def index(self, *counts: int) -> ScalarType:
+        """The type that holds `counts` and every position that geometry computes."""
         axes = [axis for d in self.dimensions for axis in (d.axis, d.pooled) if axis]
         reaches = [
             (a.size + 1) * (a.outputs + 1)
@@ -115,7 +115,7 @@ class Space:
         ]
         periods = [2 * axis.size for axis in axes if axis.edge != "omit"]
         taps = math.prod(d.pooled.window for d in self.dimensions if d.pooled)
-        return index_kind(*counts, *reaches, *periods, taps)
+        return index_type(*counts, *reaches, *periods, taps)
 
 
 def _join(outer: Dimension, inner: Dimension) -> Dimension | None:
@@ -131,8 +131,8 @@ def _join(outer: Dimension, inner: Dimension) -> Dimension | None:
 
 def axis_values(k: Builder, axis: Axis, *, unrolled: bool = False) -> AxisValues:
     """A kernel that has `unrolled` the windows has their shape in its text; for any other it is arguments."""
-    form = AxisForm.of(axis, LONGEST_UNROLLED if unrolled else 1)
-    return AxisValues(k, form, k.index, lambda name: k.size(getattr(axis, name)))
+    signature = AxisSignature.of(axis, LONGEST_UNROLLED if unrolled else 1)
+    return AxisValues(k, signature, k.index, lambda name: k.size(getattr(axis, name)))
 
 
 class Windows:
@@ -143,8 +143,8 @@ class Windows:
         pooled = sorted((dim.number, d) for d, dim in enumerate(space.dimensions) if dim.pooled)
         axes = {d: axis for _, d in pooled if (axis := space.dimensions[d].pooled)}
         self.axes = {d: axis_values(k, axis, unrolled=unrolled) for d, axis in axes.items()}
-        self._flat_kind = (
-            I64 if k.index == I64 else index_kind(math.prod(axis.size for axis in axes.values()))
+        self._flat_type = (
+            I64 if k.index == I64 else index_type(math.prod(axis.size for axis in axes.values()))
         )
 
     def count(self, outputs: Sequence[Value], which: str) -> Value:
@@ -167,7 +167,7 @@ class Windows:
         for d, axis in reversed(self.axes.items()):
             rest, tap = split(rest, axis.window) if len(positions) < len(self.axes) - 1 else (rest, rest)
             positions.append(axis.source(axis.start(outputs[d]) + tap * axis.dilation))
-        flat = self.k.constant(0, self._flat_kind)
+        flat = self.k.constant(0, self._flat_type)
         for axis in self.axes.values():
-            flat = flat * axis.size.to(flat.kind) + positions.pop().to(flat.kind)
+            flat = flat * axis.size.to(flat.type) + positions.pop().to(flat.type)
         return flat

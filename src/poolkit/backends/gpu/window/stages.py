@@ -1,4 +1,4 @@
-"""The two ends of a reducing pass: what a tap is lifted from, and what becomes of a window's state.
+"""The source and sink of a reducing pass: what a tap is lifted from, and what becomes of a window's state.
 
 Kernels know only these, so the same loops serve a pool, its tangent, and each pass of a separable one.
 """
@@ -9,30 +9,34 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit.backends.gpu.builder import Builder
-from poolkit.backends.gpu.emitter import Condition
+from poolkit.backends.gpu.codegen.builder import Builder
+from poolkit.backends.gpu.codegen.emitter import Condition
 from poolkit.backends.gpu.window.space import Windows
-from poolkit.formulas.emitter import F32, F64, I32, I64, Kind, Value
-from poolkit.formulas.recipe import LONGEST_FLOAT32_SUM, Recipe
+from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value
 from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, stored_extreme
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.widened import WidenedExtremum
 from poolkit.formulas.windows import Reader, finish_window, lift_tap
 from poolkit.spec.window import Pool
 
 
-def recipe_numbers(k: Builder, recipe: Recipe, pool: Pool, *, narrow: bool) -> dict[str, Value]:
-    """The recipe's run-time numbers, in float32 if `narrow`: a device may have no float64."""
-    kinds = recipe.number_kinds
+def runtime_arguments(
+    k: Builder, signature: WindowSignature, pool: Pool, *, narrow: bool
+) -> dict[str, Value]:
+    """The signature's runtime arguments, in float32 if `narrow`: a device may have no float64."""
+    types = signature.argument_types
     if narrow:
-        kinds |= {name: F32 for name in ("fill", "divisor") if kinds.get(name) == F64}
-    return {name: k.argument(number, kinds[name]) for name, number in recipe.numbers(pool).items()}
+        types |= {name: F32 for name in ("fill", "divisor") if types.get(name) == F64}
+    return {name: k.argument(number, types[name]) for name, number in signature.arguments(pool).items()}
 
 
 class Arithmetic:
     """A reduction, bound to one kernel."""
 
-    def __init__(self, k: Builder, recipe: Recipe, numbers: dict[str, Value], reduction: Reduction) -> None:
-        self.k, self.recipe, self.numbers, self.reduction = k, recipe, numbers, reduction
+    def __init__(
+        self, k: Builder, signature: WindowSignature, arguments: dict[str, Value], reduction: Reduction
+    ) -> None:
+        self.k, self.signature, self.arguments, self.reduction = k, signature, arguments, reduction
         inner = reduction.inner if isinstance(reduction, Counted) else reduction
         self.position = inner.position if isinstance(inner, Extremum) else None
 
@@ -65,20 +69,22 @@ class Method:
     neutral_padding: bool = False
 
     def bind(self, k: Builder) -> Arithmetic:
-        recipe = Recipe.of(self.pool)
-        numbers = recipe_numbers(k, recipe, self.pool, narrow=recipe.work == F32 and recipe.source.is_float)
+        signature = WindowSignature.of(self.pool)
+        arguments = runtime_arguments(
+            k, signature, self.pool, narrow=signature.work == F32 and signature.source.is_float
+        )
         chain = min(self.pool.geometry.taps, LONGEST_FLOAT32_SUM)  # the schedules keep to this
-        reduction = recipe.reduction(
-            numbers, any_order=self.any_order, gaps=not self.neutral_padding, chain=chain
+        reduction = signature.reduction(
+            arguments, any_order=self.any_order, gaps=not self.neutral_padding, chain=chain
         )
         inner = reduction.inner if isinstance(reduction, Counted) else reduction
         if isinstance(inner, Extremum):
             # Registers are 32 bits wide, and a tile numbers taps on beyond its first window.
             position = inner.position and (I32 if self.pool.geometry.taps < 2**24 else I64)
-            family = WidenedExtremum if inner.element.is_narrow_float else Extremum
-            inner = family(inner.element, inner.largest, position, inner.gaps)
+            family = WidenedExtremum if inner.dtype.is_narrow_float else Extremum
+            inner = family(inner.dtype, inner.largest, position, inner.gaps)
         reduction = replace(reduction, inner=inner) if isinstance(reduction, Counted) else inner
-        return Arithmetic(k, recipe, numbers, reduction)
+        return Arithmetic(k, signature, arguments, reduction)
 
     @property
     def is_ordered(self) -> bool:
@@ -89,13 +95,13 @@ class Method:
         )
 
     @property
-    def state_kinds(self) -> list[Kind]:
+    def state_types(self) -> list[ScalarType]:
         k = Builder("unused", 1, I32, {})
-        return [part.kind for part in self.bind(k).reduction.start(k)]
+        return [part.type for part in self.bind(k).reduction.start(k)]
 
 
 def pads_neutrally(pool: Pool) -> bool:
-    return not (pool.is_masked or pool.beyond is not None or pool.op == "lp")
+    return not (pool.is_masked or pool.threshold is not None or pool.op == "lp")
 
 
 class Source(ABC):
@@ -108,7 +114,7 @@ class Source(ABC):
 
     @abstractmethod
     def lift(self, a: Arithmetic, read: Reader, present: Condition, tap: Value | int) -> State:
-        """`read` gives the operands of both kinds, and `tap` is the tap's number."""
+        """`read` gives the operands of both sorts, and `tap` is the tap's number."""
 
 
 class Sink(ABC):
@@ -134,18 +140,18 @@ class Elements(Source):
             return 0
         extreme = pool.source.extreme(high=pool.op == "min")
         if pool.source.is_narrow_float:
-            return int(pool.source.dtype.type(extreme).view(f"u{pool.source.size}"))
+            return int(pool.source.numpy.type(extreme).view(f"u{pool.source.size}"))
         return extreme
 
     def lift(self, a: Arithmetic, read: Reader, present: Condition, tap: Value | int) -> State:
         position = None
         if a.position:
             position = tap.to(a.position) if isinstance(tap, Value) else a.k.constant(tap, a.position)
-        state = lift_tap(a.k, a.recipe, a.numbers, a.reduction, read, position)
+        state = lift_tap(a.k, a.signature, a.arguments, a.reduction, read, position)
         return state if self._method.neutral_padding else a.only(present, state)
 
 
-class Results(Sink):
+class PoolResults(Sink):
     """A pool's own outputs. The passes before have numbered the taps from `first_tap`."""
 
     def __init__(self, method: Method, first_tap: int = 0) -> None:
@@ -163,12 +169,12 @@ class Results(Sink):
             state = (*state[:-1], k.select(is_neutral, windows.first_tap(output).to(a.position), state[-1]))
         return finish_window(
             k,
-            a.recipe,
-            a.numbers,
+            a.signature,
+            a.arguments,
             a.reduction,
             state,
             read=read,
-            taps=lambda which: windows.count(output, which).to(a.recipe.count_kind),
+            taps=lambda which: windows.count(output, which).to(a.signature.count_type),
             locate=lambda tap: windows.locate(output, tap),
         )
 

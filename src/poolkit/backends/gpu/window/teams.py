@@ -6,15 +6,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from poolkit.backends.gpu.blocks import merge_team
-from poolkit.backends.gpu.builder import Builder, ceil_div, power_of_two_at_least, power_of_two_at_most
-from poolkit.backends.gpu.emitter import StateVariable, both
-from poolkit.backends.gpu.program import Program, Setting
-from poolkit.backends.gpu.views import open_views
+from poolkit.backends.gpu.codegen.blocks import merge_team
+from poolkit.backends.gpu.codegen.builder import (
+    Builder,
+    ceil_div,
+    power_of_two_at_least,
+    power_of_two_at_most,
+)
+from poolkit.backends.gpu.codegen.emitter import StateVariable, both
+from poolkit.backends.gpu.codegen.views import open_views
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Dimension, Space, Windows, axis_values, identity
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.recipe import LONGEST_FLOAT32_SUM
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.spec.axis import Axis
 
 BUSY_THREADS = 2**17  # about a thousand for each multiprocessor of a large device
@@ -40,7 +45,7 @@ def _most_taps(axis: Axis) -> int:
 
 def schedule_teams(space: Space, method: Method, source: Source, setting: Setting) -> TeamSchedule:
     threads, last = setting.limits.threads, space.axes[-1]
-    state_bytes = sum(kind.size for kind in method.state_kinds)
+    state_bytes = sum(ty.size for ty in method.state_types)
     vector = min(space.layouts[source.operands[0]].vector, MOST_LANES)
     lanes = tap_lanes = 1
     if space.dimensions[-1].is_idle:
@@ -72,7 +77,7 @@ def schedule_teams(space: Space, method: Method, source: Source, setting: Settin
 
 
 def add_teams(
-    program: Program, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
+    program: GpuProgram, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
 ) -> None:
     schedule = schedule_teams(space, method, source, setting)
     program.schedule = {
@@ -86,14 +91,14 @@ def add_teams(
     # Each part is a further outermost dimension of the first pass's outputs, which a second pass pools away.
     layouts = {name: replace(layout, strides=(0, *layout.strides)) for name, layout in space.layouts.items()}
     space = Space((Dimension(identity(schedule.parts)), *space.dimensions), layouts)
-    space, names = space.with_temporaries(program, method.state_kinds, [axis.outputs for axis in space.axes])
+    space, names = space.with_temporaries(program, method.state_types, [axis.outputs for axis in space.axes])
     _add_pass(program, setting, space, method, source, SaveStates(names), schedule)
     axes = [Axis.whole(schedule.parts), *(identity(axis.outputs) for axis in space.axes[1:])]
     add_teams(program, setting, space.with_axes(axes), method, SavedStates(names), sink)
 
 
 def _add_pass(
-    program: Program,
+    program: GpuProgram,
     setting: Setting,
     space: Space,
     method: Method,

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import Builder
-from poolkit.backends.gpu.program import Declined, Program, Setting
-from poolkit.backends.gpu.views import View
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.builder import Builder
+from poolkit.backends.gpu.codegen.views import View
+from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch
 from poolkit.backends.gpu.window.schedule import MOST_REGISTERS, TileSchedule, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, SavedStates, Sink, Source
-from poolkit.backends.gpu.window.tiling import Tiling
+from poolkit.backends.gpu.window.tiling import ThreadTiling
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
 
@@ -46,10 +47,12 @@ class TilePass:
         smallest = [run[1] if run and run[0] == d else 1 for d in range(len(self.space.axes))]
         return schedule_tiles(self._tiling, smallest, setting, fixed=run[0] if run else None)
 
-    def add_to(self, program: Program, setting: Setting, schedule: TileSchedule, name: str = "pool") -> None:
+    def add_to(
+        self, program: GpuProgram, setting: Setting, schedule: TileSchedule, name: str = "pool"
+    ) -> None:
         schedule.add_to(program, name, setting, functools.partial(self._emit, schedule.tiling))
 
-    def _tiling(self, tile: Sequence[int]) -> Tiling:
+    def _tiling(self, tile: Sequence[int]) -> ThreadTiling:
         own, reach = [], []
         for d, (axis, length) in enumerate(zip(self.space.axes, tile, strict=True)):
             own.append(Footprint.own(axis.outputs, length))
@@ -59,7 +62,9 @@ class TilePass:
                 Footprint(own[-1].tiles, length * axis.stride, offsets, axis.size, axis.edge, axis.padded[1])
             )
         beside = [*self.sink.operands, *(self.core.states.operands if self.core else ())]
-        return Tiling(self.space, tuple(own), tuple(reach), self.source.operands, beside, self.sink.outputs)
+        return ThreadTiling(
+            self.space, tuple(own), tuple(reach), self.source.operands, beside, self.sink.outputs
+        )
 
     def spots(self, dimension: int, output: int) -> list[int]:
         """Where an output's taps outside the core lie, counted from the tile's first tap."""
@@ -71,7 +76,7 @@ class TilePass:
 
     def _emit(
         self,
-        tiling: Tiling,
+        tiling: ThreadTiling,
         k: Builder,
         tile: Sequence[Value],
         read: Mapping[str, View],

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.builder import Builder, ceil_div, split
-from poolkit.backends.gpu.memory import Stride
-from poolkit.backends.gpu.program import VECTOR_BYTES, Declined, Launch, Setting
-from poolkit.backends.gpu.views import Layout, View, open_views
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, split
+from poolkit.backends.gpu.codegen.memory import Stride
+from poolkit.backends.gpu.codegen.views import View, ViewLayout, open_views
+from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch, Setting
 from poolkit.backends.gpu.window.patches import Footprint
 from poolkit.backends.gpu.window.space import Space
 from poolkit.formulas.emitter import I32, U32, Value
@@ -22,7 +23,7 @@ Body = Callable[[Builder, Sequence[Value], Mapping[str, View], Mapping[str, View
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ThreadTiling:
     """Each thread writes its `own` footprints, having read the `gathered` operands over `reach`."""
 
     space: Space
@@ -46,14 +47,14 @@ class Tiling:
 
     @property
     def bytes_read(self) -> int:
-        return self.elements_read * sum(self.space.layouts[name].kind.size for name in self.gathered)
+        return self.elements_read * sum(self.space.layouts[name].type.size for name in self.gathered)
 
     def views(self, k: Builder) -> tuple[dict[str, View], dict[str, View]]:
         written = open_views(k, self.space.select(self.written), writable=True)
         return open_views(k, self.space.select([*self.gathered, *self.beside])), written
 
 
-def launch_direct(name: str, tiling: Tiling, setting: Setting, body: Body) -> Launch:
+def launch_direct(name: str, tiling: ThreadTiling, setting: Setting, body: Body) -> GridLaunch:
     """Neighbouring threads take neighbouring tiles, and the L1 cache serves what their windows share."""
     *outer, lanes = tiling.counts
     threads, spots = setting.limits.threads, math.prod(outer)
@@ -86,7 +87,7 @@ class Staging:
     outermost pooled dimension of one plane. A block takes consecutive bands, across planes if need be.
     """
 
-    def __init__(self, tiling: Tiling, setting: Setting) -> None:
+    def __init__(self, tiling: ThreadTiling, setting: Setting) -> None:
         self._tiling, self._setting = tiling, setting
         if not tiling.space.active or setting.limits.threads < FEWEST_STAGING_THREADS:
             raise Declined("nothing is pooled, or the device's blocks are too small")
@@ -111,7 +112,7 @@ class Staging:
 
     def _is_dense(self, name: str, footprints: Sequence[Footprint]) -> bool:
         layout, rows = self._tiling.space.layouts[name], footprints[self._dimension]
-        span = layout.kind.size
+        span = layout.type.size
         for footprint, stride in zip(reversed(footprints), reversed(layout.strides), strict=True):
             if footprint.size > 1 and stride != span:
                 return False
@@ -124,7 +125,7 @@ class Staging:
 
     def _row_bytes(self, name: str) -> int:
         inner = self._rows[name][self._dimension + 1 :]
-        return self._tiling.space.layouts[name].kind.size * math.prod(footprint.size for footprint in inner)
+        return self._tiling.space.layouts[name].type.size * math.prod(footprint.size for footprint in inner)
 
     def _capacity(self, name: str, bands: int) -> int:
         """Bytes for the longest stretch, rounded up so that nearby sizes share a kernel."""
@@ -145,7 +146,7 @@ class Staging:
         turns = fitting * self._band_tiles // threads
         return min(max(turns * threads // self._band_tiles, 1) if turns else fitting, self._bands)
 
-    def launch(self, name: str, body: Body) -> Launch:
+    def launch(self, name: str, body: Body) -> GridLaunch:
         tiling, d = self._tiling, self._dimension
         k = Builder(name, self.threads, I32, self._setting.alignments)
         per_block, band_tiles = k.size(self.bands_per_block), k.size(self._band_tiles)
@@ -186,9 +187,9 @@ class _Stretch:
     """Bytes [begin, end) of an operand, mirrored in shared memory at the same offset modulo 16."""
 
     def __init__(
-        self, k: Builder, name: str, layout: Layout, begin: Value, end: Value, capacity: int
+        self, k: Builder, name: str, layout: ViewLayout, begin: Value, end: Value, capacity: int
     ) -> None:
-        self._kind, origin = layout.kind, begin & -VECTOR_BYTES
+        self._type, origin = layout.type, begin & -VECTOR_BYTES
         self._shared, self._global = k.shared(capacity), k.buffer(name).at(origin, Stride(1, VECTOR_BYTES))
         self.view = View(k, layout, self._shared, origin)
         begin, end = begin - origin, end - origin
@@ -198,18 +199,18 @@ class _Stretch:
             (turn, self._first < tail - turn) for turn in range(0, capacity, k.threads * VECTOR_BYTES)
         ]
         # The first threads each take an element before the whole vectors, and the next ones one after them.
-        ahead = k.thread * self._kind.size
+        ahead = k.thread * self._type.size
         is_head = ahead < VECTOR_BYTES
         self._odd = k.select(is_head, begin + ahead, k.maximum(head, tail) + ahead - VECTOR_BYTES)
         self._has_odd = self._odd < k.select(is_head, k.minimum(head, end), end)
 
     def _move(self, *, inward: bool) -> Callable[[], None]:
         source, target = (self._global, self._shared) if inward else (self._shared, self._global)
-        whole, single = Stride(1, VECTOR_BYTES), Stride(1, self._kind.size)
+        whole, single = Stride(1, VECTOR_BYTES), Stride(1, self._type.size)
         vectors = [
             source.at(self._first, whole).at(turn, 1).load_run(U32, 4, when=on) for turn, on in self._vectors
         ]
-        odd = source.at(self._odd, single).load(self._kind, when=self._has_odd)
+        odd = source.at(self._odd, single).load(self._type, when=self._has_odd)
 
         def deposit() -> None:
             for (turn, on), vector in zip(self._vectors, vectors, strict=True):

@@ -1,0 +1,150 @@
+"""What the forward loops compute at a tap and at an output: a pooling, or the tangent of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from poolkit.backends.cpu.window.direct.fast_max import FastMax, FastMaxNarrow, FastMaxWide
+from poolkit.backends.cpu.window.direct.plans import Forward
+from poolkit.backends.cpu.window.nest import NestValues
+from poolkit.formulas.convert import narrow, widen
+from poolkit.formulas.emitter import F32, F64, I32, ScalarType, Value
+from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
+from poolkit.formulas.windows import (
+    Reader,
+    finish_window,
+    is_unmasked,
+    is_winner,
+    lift_tap,
+    norm_share,
+    output_divisor,
+)
+from poolkit.spec.dtypes import FLOAT32, FLOAT64
+
+Counter = Callable[[str], Value]
+
+
+class Pooling:
+    """Taps are folded with `folding`. `finalize` turns its state into one of `reduction`, which is exact."""
+
+    lifts_elements_alone = True  # a tap's state does not depend on the output that it is for
+
+    def __init__(self, nest: NestValues, plan: Forward) -> None:
+        self.k, self.nest, self.plan, self.signature = nest.k, nest, plan, plan.signature
+        self.reduction = self.folding = self._reduction()
+        inner = self.reduction.inner if isinstance(self.reduction, Counted) else self.reduction
+        self.position: ScalarType | None = inner.position if isinstance(inner, Extremum) else None
+        # Whether a position has to be raised to that of the first element; see `Extremum.gaps`.
+        self.skips_gaps = isinstance(inner, Extremum) and inner.position is not None and not inner.gaps
+
+    def _reduction(self) -> Reduction:
+        # Only a fold that sees a whole window in order can name its first element beforehand.
+        any_order = not self.plan.in_order
+        gaps = any_order or self.plan.sweeps
+        return self.signature.reduction(
+            self.nest.arguments, any_order=any_order, gaps=gaps, chain=self.plan.chain
+        )
+
+    def merge(self, earlier: State, later: State) -> State:
+        merge = self.folding.merge if self.plan.in_order else self.folding.merge_any_order
+        return merge(self.k, earlier, later)
+
+    def lift(self, read: Reader, position: Value | None) -> State:
+        return lift_tap(self.k, self.signature, self.nest.arguments, self.folding, read, position)
+
+    def watch(self, states: Sequence[State]) -> None:
+        """Takes the states of single taps, which between them hold every element that is folded."""
+
+    def finalize(self, state: State) -> State:
+        return state
+
+    def needs_exact(self) -> Value | None:
+        return None
+
+    def finish(
+        self, state: State, read: Reader, taps: Counter, locate: Callable[[Value], Value]
+    ) -> dict[str, Value]:
+        signature, arguments = self.signature, self.nest.arguments
+        return finish_window(
+            self.k, signature, arguments, self.reduction, state, read=read, taps=taps, locate=locate
+        )
+
+
+class FastMaxPooling(Pooling):
+    folding: FastMax
+
+    def __init__(self, nest: NestValues, plan: Forward) -> None:
+        super().__init__(nest, plan)
+        k, signature, lanes = self.k, self.signature, plan.lanes
+        self.position = self.position if signature.reports_winner else None
+        self.skips_gaps = False
+        ty = k, signature.source, signature.op == "max", lanes.count * plan.tap_cells
+        if signature.source.is_narrow_float:
+            self.folding = FastMaxNarrow(*ty)
+        else:
+            self.folding = FastMaxWide(
+                *ty, position=self.position, in_order=plan.in_order, gaps=self._has_gaps
+            )
+
+    @property
+    def _has_gaps(self) -> bool:
+        """Whether a fold can meet an absent tap, or begin from the state of no elements."""
+        plan = self.plan
+        is_looped = plan.method != "unrolled" or len(plan.unrolled_axes) < sum(
+            number < plan.lanes.dim for number in self.nest.pooled
+        )
+        return is_looped or any(axis.clipped for axis in plan.nest.axes)
+
+    def watch(self, states: Sequence[State]) -> None:
+        self.folding.watch([state[0] for state in states])
+
+    def finalize(self, state: State) -> State:
+        k, lanes, is_result = self.k, self.plan.lanes, None
+        if lanes.fit == "short":
+            is_result = lanes.spread(k, range(lanes.cells), I32) < self.nest.axes[lanes.dim].outputs.to(I32)
+        best, *position = self.folding.finalize(state, is_result)
+        # An exact fold in any order has a position that nothing reads afterwards.
+        return self.reduction.lift(
+            k, best, position[0] if position else k.constant(0, self.signature.position_type)
+        )
+
+    def needs_exact(self) -> Value | None:
+        return self.folding.needs_exact()
+
+
+class Tangent(Pooling):
+    lifts_elements_alone = False
+
+    def __init__(self, nest: NestValues, plan: Forward) -> None:
+        is_long = plan.chain > LONGEST_FLOAT32_SUM and not plan.signature.selects
+        is_wide = plan.signature.has_steep_shares or FLOAT64 in nest.dtypes.values()
+        self.type = F64 if is_long or is_wide else F32
+        super().__init__(nest, plan)
+        self.position = self.signature.position_type if self.signature.selects else None
+
+    def _reduction(self) -> Reduction:
+        return Total(FLOAT64 if self.type == F64 else FLOAT32, self.type)
+
+    def _float(self, name: str, read: Reader) -> Value:
+        return widen(self.k, read(name), self.nest.dtypes[name], self.type)
+
+    def lift(self, read: Reader, position: Value | None) -> State:
+        k, signature = self.k, self.signature
+        term = self._float("dx", read)
+        tied = (
+            is_winner(read("argmax"), position) if position is not None else is_unmasked(k, signature, read)
+        )
+        if signature.op == "lp":
+            term *= norm_share(k, signature, self.nest.arguments, self._float("x", read), read)
+        return (term if tied is None else k.select(tied, term, 0),)
+
+    def finish(
+        self, state: State, read: Reader, taps: Counter, locate: Callable[[Value], Value]
+    ) -> dict[str, Value]:
+        total = state[0]
+        if not self.signature.selects:
+            divisor, tied = output_divisor(self.k, self.signature, self.nest.arguments, self.type, read, taps)
+            total = total if divisor is None else total / divisor
+            total = total if tied is None else self.k.select(tied, total, 0)
+        return {"dy": narrow(self.k, total, self.nest.dtypes["dy"])}

@@ -1,0 +1,245 @@
+"""How a direct kernel cuts its rows into tasks, and how it treats memory. Threads play no part in it."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from poolkit.backends.cpu.codegen.rows import spacing
+from poolkit.backends.cpu.target import CACHE_LINE, has_fast_streaming_stores
+from poolkit.backends.cpu.window.direct.plans import Fit, Lanes
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.spec.axis import Axis
+
+LARGEST_KNOWN = 12  # windows, strides and dilations up to this are constants in the code
+LARGEST_SHUFFLED_STRIDE = 8  # beyond it a vector of outputs takes more shuffles than it saves
+MOST_CHANNELS = 7  # an innermost axis this short may be folded into the one outside it
+ENOUGH_TASKS = 512  # eight for each of 64 threads
+SEGMENT_BYTES = (2048, 65536)  # of a row's source: enough to pay for a task, and little enough for L2
+GROUP_BYTES = 32 << 10  # what is done again after `needs_exact`, while it is still in the cache
+SHORT_ROW_BYTES = 2048  # a band of such rows is a tile that L1 holds, along with the next one
+TILE_BYTES = 8192
+LONG_BAND = 4  # each long row is a stream of addresses, and the hardware follows few
+SWEPT_LANES = 2048  # whose states stay in L1 between sweeps
+PREFETCH_BYTES = 2048
+PREFETCHED_FROM = 1 << 20  # bytes moved; less is usually in the cache
+STREAMED_FROM = 16 << 20  # a result this large would leave the cache before anything read it
+
+
+def lane_axis(nest: Nest, lead: str) -> tuple[int, int]:
+    """The axis along which vectors lie, and the channels in each of its cells."""
+    last = len(nest.dims) - 1
+    inner = nest.dims[last]
+    is_short = inner.axis.size <= 4 or inner.axis.size * nest.dtypes[lead].size < 16
+    if last and inner.rank is None and is_short and inner.axis.size <= MOST_CHANNELS:
+        outer = nest.dims[last - 1].axis
+        if outer.dilation == 1 and outer.size and spacing(nest, lead, last - 1) == "dense":
+            return last - 1, inner.axis.size
+    return last, 1
+
+
+def widest_step(per_register: int, registers: int, channels: int) -> int:
+    """In cells."""
+    return max(per_register * registers // (1 if channels == 1 else 2 if channels < 4 else 4), 1)
+
+
+def step_cells(length: int, per_register: int, registers: int, channels: int, *, may_overhang: bool) -> int:
+    """The step that covers a row soonest, where a step costs one register's work beyond its own."""
+    widest = widest_step(per_register, registers, channels)
+    per_register = max(per_register // channels, 1)
+    longest = 2 * length - 1 if may_overhang and length < per_register else length
+    choices = [1 << bits for bits in range(max(min(longest, widest), 1).bit_length())]
+    if length >= 8 * choices[-1]:
+        return choices[-1]  # long rows share one kernel whatever their length
+    return min(choices, key=lambda cells: -(-length // cells) * (max(cells / per_register, 1) + 1))
+
+
+def is_small(axis: Axis) -> bool:
+    """Whether shuffles can bring each tap of a vector of windows into place."""
+    is_known = max(axis.window, axis.dilation) <= LARGEST_KNOWN and not axis.adaptive
+    return is_known and axis.stride <= LARGEST_SHUFFLED_STRIDE
+
+
+def can_roll(axis: Axis) -> bool:
+    """Whether the rows under a window can wait in registers for the next."""
+    is_regular = not axis.adaptive and axis.dilation == 1 and axis.edge == "omit"
+    return is_regular and max(axis.window, axis.stride) <= LARGEST_KNOWN and axis.before >= 0
+
+
+def has_short_rows(nest: Nest, lead: str, number: int) -> bool:
+    return number >= 0 and 0 < abs(nest.dims[number].strides[lead]) <= SHORT_ROW_BYTES
+
+
+@dataclass(frozen=True)
+class Level:
+    """One axis of the grid of tasks: `count` parts of `size` cells, the last of which ends at `length`."""
+
+    length: int
+    size: int
+    count: int
+
+    @classmethod
+    def single(cls, length: int) -> Level:
+        return cls(length, 1, length)
+
+    def cells(self, part: int) -> tuple[int, int]:
+        return part * self.size, self.length if part == self.count - 1 else (part + 1) * self.size
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """Loads that run off their rows, by up to `cells` at either end."""
+
+    operands: list[str]
+    cells: int
+    reads: Callable[[int, int, int], tuple[int, int]]  # the positions that cells [a, b) of axis n depend on
+
+
+class TaskLayout:
+    """`lengths` are the cells that the kernel writes along each walked axis, and then along the lanes'.
+
+    `lead` is the operand that is as large as the source, and `spans` its elements for each of those cells.
+    """
+
+    def __init__(
+        self,
+        nest: Nest,
+        lead: str,
+        lengths: list[int],
+        spans: list[int],
+        channels: int,
+        cells: int,
+        band_axis: int | None,
+        *,
+        sweeps: bool = False,
+    ) -> None:
+        self._nest, self._lead, self._spans = nest, lead, spans
+        self._dim, self._channels, self._cells, self._band_axis = len(lengths) - 1, channels, cells, band_axis
+        self._levels = [
+            self._bands(number, length) if number == band_axis else Level.single(length)
+            for number, length in enumerate(lengths[:-1])
+        ]
+        self._levels.append(self._segments(lengths[-1], sweeps))
+        self.tasks = math.prod(level.count for level in self._levels)
+        first, last = self._levels[-1].cells(self._levels[-1].count - 1)
+        self.steps = -(-(last - first) // cells)  # the most in any task
+
+    def _bands(self, number: int, length: int) -> Level:
+        most = LONG_BAND
+        if has_short_rows(self._nest, self._lead, number):
+            row_bytes = abs(self._nest.dims[number].strides[self._lead]) * self._spans[number]
+            most = max(TILE_BYTES // row_bytes, most)
+        size = -(-length // -(-length // most))
+        return Level(length, size, -(-length // size))
+
+    def _segments(self, length: int, sweeps: bool) -> Level:
+        cell_bytes = self._nest.dtypes[self._lead].size * self._channels * self._spans[-1]
+        fewest, most = (size // cell_bytes for size in SEGMENT_BYTES)
+        rows = math.prod(level.count for level in self._levels)
+        tasks = ENOUGH_TASKS
+        if sweeps:  # each row of taps is a new stream of addresses, which must be long to pay
+            tasks, most = ENOUGH_TASKS // 8, min(most, SWEPT_LANES // self._channels)
+        size = min(max(length * rows // tasks, fewest), most)
+        size = max(size // self._cells, 1) * self._cells
+        return Level(length, size, max(length // size, 1))
+
+    def finish(self, overrun: Overrun | None) -> tuple[Lanes, dict[str, int]]:
+        """What the kernel is generated for, and the runtime arguments that it is given."""
+        nest, row = self._nest, self._levels[-1]
+        spacings = {name: spacing(nest, name, self._dim) for name in nest.dtypes}
+        dense = [name for name in nest.dtypes if spacings[name] == "dense"]
+        unchecked = [name for name in dense if overrun and name in overrun.operands]
+        safe = self._safe_tasks(overrun, unchecked) if overrun else range(self.tasks)
+        if 8 * len(safe) < 7 * self.tasks:  # checking every load is then cheaper than so much careful work
+            unchecked, safe = [], range(self.tasks)
+        fit: Fit = "segments" if row.count > 1 else "steps" if row.length > self._cells else "step"
+        streamed = [name for name in dense if self._can_stream(name) and has_fast_streaming_stores()]
+        ahead = self._prefetches([name for name in dense if name not in streamed])
+        band = Level.single(1) if self._band_axis is None else self._levels[self._band_axis]
+        has_few_steps = self._band_axis is not None and row.length <= 4 * self._cells
+        lanes = Lanes(
+            self._dim,
+            self._channels,
+            self._cells,
+            "short" if row.length < self._cells else fit,
+            self._band_axis,
+            row.length <= self._cells or has_few_steps or band.size > LONG_BAND,
+            tuple(spacings.items()),
+            tuple(unchecked),
+            tuple(ahead),
+            tuple(streamed),
+        )
+        return lanes, {
+            "tasks": self.tasks,
+            "group": max(GROUP_BYTES * self.tasks // max(nest.bytes_of(self._lead), 1), 1),
+            "safe_begin": safe.start,
+            "safe_end": safe.stop,
+            "band": band.size,
+            "bands": band.count,
+            "segment": row.size,
+            "segments": row.count,
+            "steps": self.steps,
+            **{f"{name}.ahead": distance for name, distance in ahead.items()},
+        }
+
+    def _safe_tasks(self, overrun: Overrun, names: list[str]) -> range:
+        """Tasks that are far enough from both ends of each operand along at least one axis."""
+        begin, end = 0, self.tasks
+        for name in names:
+            cell_bytes = self._channels * self._nest.dtypes[name].size
+            strides = [dim.strides[name] for dim in self._nest.dims[: self._dim]] + [cell_bytes]
+            last_near_front = first_near_back = 0
+            for number, (level, stride) in enumerate(zip(self._levels, strides, strict=True)):
+                front, back = 0, 0
+                if level.count > 1 or stride < 0:
+                    if stride <= 0:
+                        return range(0)
+                    margin = -(-overrun.cells * cell_bytes // stride)
+                    front, back = self._parts_near_ends(overrun, name, number, margin)
+                last_near_front = last_near_front * level.count + front
+                first_near_back = first_near_back * level.count + back
+            begin, end = max(begin, last_near_front + 1), min(end, first_near_back)
+        return range(begin, end)
+
+    def _parts_near_ends(self, overrun: Overrun, name: str, number: int, margin: int) -> tuple[int, int]:
+        """The last part that reads within `margin` positions of an axis's start; the first near its end."""
+        level, length = self._levels[number], self._nest.length(name, self._nest.dims[number])
+        parts = range(level.count)
+
+        def reads(part: int) -> tuple[int, int]:
+            low, high = overrun.reads(number, *level.cells(part))
+            return min(low, length - 1), max(high, 1)
+
+        front = bisect.bisect_left(parts, margin, key=lambda part: reads(part)[0])
+        back = bisect.bisect_right(parts, length - margin, key=lambda part: reads(part)[1])
+        return max(front - 1, 0), min(back, level.count - 1)
+
+    def _can_stream(self, name: str) -> bool:
+        """Whether a large result is written in whole cache lines. Streaming a part of one is very slow."""
+        nest = self._nest
+        if name != next(iter(nest.problem.outputs)) or nest.bytes_of(name) < STREAMED_FROM:
+            return False
+        cell_bytes = self._channels * nest.dtypes[name].size
+        step = self._cells * cell_bytes * (self._spans[-1] if name == self._lead else 1)
+        row = nest.length(name, nest.dims[self._dim]) * cell_bytes
+        sizes = [step, row, *(dim.strides[name] for dim in nest.dims[: self._dim])]
+        is_read = any(step.reads_out for step in nest.pool.post)
+        return not is_read and all(size % CACHE_LINE == 0 for size in sizes)
+
+    def _prefetches(self, names: list[str]) -> dict[str, int]:
+        """For each operand that comes from memory, how many bytes to look ahead."""
+        nest, number, whole = self._nest, self._band_axis, self._nest.bytes_of(self._lead)
+        if nest.bytes_moved < PREFETCHED_FROM or not whole:
+            return {}
+        distance = PREFETCH_BYTES
+        if number is not None and has_short_rows(nest, self._lead, number):
+            # Steps cross a tile in any order, so each asks for its own place in a later tile.
+            rows = min(self._levels[number].size * self._spans[number], nest.dims[number].axis.size)
+            tile = max(rows, 1) * abs(nest.dims[number].strides[self._lead])
+            distance = -(-2 * distance // tile) * tile
+        sizes = {name: nest.bytes_of(name) for name in names}
+        return {
+            name: max(distance * size // whole, 512) for name, size in sizes.items() if 32 * size >= whole
+        }

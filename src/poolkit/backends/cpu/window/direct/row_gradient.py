@@ -1,0 +1,323 @@
+"""What a step of gradient elements gathers from one row of outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
+from poolkit.backends.cpu.codegen.rows import Row
+from poolkit.backends.cpu.window.direct.plans import Backward
+from poolkit.backends.cpu.window.nest import NestValues
+from poolkit.formulas.axes import AxisValues, taps_between
+from poolkit.formulas.convert import widen
+from poolkit.formulas.emitter import I32, U64, ScalarType, Value
+from poolkit.formulas.reductions import State
+from poolkit.formulas.windows import Reader, both, norm_share, output_divisor
+from poolkit.spec.window import WindowProblem
+
+Counter = Callable[[str], Value]
+
+
+@dataclass(frozen=True)
+class WindowRow:
+    """A row of outputs, and the tap along the walked axes that ties it to the row being written."""
+
+    pointers: Mapping[str, Pointer]
+    tap_number: Value
+    outputs: Mapping[int, Value] = field(default_factory=dict)
+    weight: Value | None = None  # under `divides_last`: the whole window over these outputs' divisor
+
+
+class TargetRow(NamedTuple):
+    """A row of the gradient that is being added to."""
+
+    totals: Variable[State]  # one for each phase
+    pointers: Mapping[str, Pointer]
+    tap_number: Index  # what its place along the band adds to the tap number
+
+
+@contextlib.contextmanager
+def images(k: VectorEmitter, axis: AxisValues, first: Value, cells: int) -> Iterator[tuple[Value, Value]]:
+    """Loop over `first`, and then each padding position that stands for one of `cells` elements from it.
+
+    Yields the position, and the element's distance from `first`, or -1 the first time.
+    """
+    padding = axis.before + k.maximum(axis.after, 0)
+    is_near_an_end = (first <= padding) | (first + cells >= axis.size - padding)
+    runs, run = axis.copies(first, first + cells)
+    with k.loop(-1, k.select(is_near_an_end, runs, 0), entered=True) as number:
+        low, high = run(number)
+        with k.loop(k.select(number < 0, first, low), k.select(number < 0, first + 1, high)) as position:
+            distance = k.variable(number)
+            with k.when(number >= 0):
+                distance.set(axis.source(position) - first)
+            yield position, distance.get()
+
+
+class RowGradient(ABC):
+    """The running totals of one step, from cell `first`. If `inside`, it reads no clipped window."""
+
+    def __init__(
+        self,
+        nest: NestValues,
+        plan: Backward,
+        rows: Mapping[str, Row],
+        first: Value,
+        inside: bool,
+    ) -> None:
+        self.k, self.nest, self.plan, self.lanes, self.signature = (
+            nest.k,
+            nest,
+            plan,
+            plan.lanes,
+            plan.signature,
+        )
+        self.rows, self.first, self.inside = rows, first, inside
+        self.axis = nest.axes[plan.lanes.dim]
+        self.type = plan.sum_type
+        is_pooled = plan.lanes.dim in nest.pooled
+        self.tap_weight = nest.tap_weight(plan.lanes.dim) if is_pooled else self.k.index(1)
+        self.phases = (self.axis.signature.stride or 1) if plan.method == "phases" else 1
+        self.zeros = (self.k.constant(0, self.type),) * self.phases
+
+    @classmethod
+    def cases(cls, nest: NestValues, plan: Backward, first: Value, *, careful: bool) -> Iterator[bool]:
+        """Emits a branch for each value that `inside` can take at run time."""
+        yield True
+
+    @abstractmethod
+    def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None: ...
+
+    def new_totals(self) -> Variable[State]:
+        return self.k.variable(self.zeros, self.lanes.count)
+
+    def finished(self, total: Value) -> Value:
+        if not self.plan.divides_last:
+            return total
+        divisor = self.nest.arguments.get("divisor")
+        if divisor is None:
+            divisor = self.nest.tap_weight(self.nest.pooled[0]) * self.nest.axes[self.nest.pooled[0]].window
+        return total / divisor.to(self.type)
+
+    def source_reader(self, pointers: Mapping[str, Pointer]) -> Reader:
+        first, cells, inside = self.first * self.phases, self.lanes.cells * self.phases, not self.plan.ragged
+        return lambda name: self.rows[name].span(pointers[name], first, cells, inside=inside).load(0, cells)
+
+    def _is_weighed(self, axis: AxisValues) -> bool:
+        return (
+            self.plan.divides_last
+            and axis.signature.clipped
+            and self.signature.divisor in ("valid", "padded")
+        )
+
+    def weighed(self, weight: Value | None, number: int, output: Value) -> Value | None:
+        """`weight`, with the factor of one more axis. Away from the ends that is 1, and costs no division."""
+        k, axis = self.k, self.nest.axes[number]
+        if not self._is_weighed(axis):
+            return weight
+        product = k.variable(k.constant(1, self.type) if weight is None else weight)
+        with k.when(
+            (output - k.parameter(f"interior{number}")).to(U64) >= k.parameter(f"interiors{number}", U64)
+        ):
+            count = axis.count(output, self.signature.divisor or "")
+            product.set(product.get() * (axis.window.to(self.type) / count.to(self.type)))
+        return product.get()
+
+    def _float(self, name: str, stored: Value) -> Value:
+        return widen(self.k, stored, self.nest.dtypes[name], self.type)
+
+    def _seed(self, windows: WindowRow, read: Reader, count: Counter) -> tuple[Value, Value | None]:
+        """What outputs pass to each of their taps, and whether they do (None for true)."""
+        k, signature = self.k, self.signature
+        dy = self._float("dy", read("dy"))
+        if signature.selects:
+            return dy, None
+        if self.plan.divides_last:
+            if self._is_weighed(self.axis) and not (self.inside and self.plan.method == "phases"):
+                dy *= self.axis.window.to(self.type) / count(signature.divisor or "").to(self.type)
+            return dy if windows.weight is None else dy * windows.weight, None
+
+        def taps(counted: str) -> Value:
+            total = k.index(1)
+            for number, output in windows.outputs.items():
+                total *= self.nest.axes[number].count(output, counted)
+            return count(counted).to(signature.count_type) * total.to(signature.count_type)
+
+        divisor, tied = output_divisor(k, signature, self.nest.arguments, self.type, read, taps)
+        return dy if divisor is None else dy / divisor, tied
+
+    def _argmax(self, windows: WindowRow, read: Reader) -> Value:
+        """The winners' tap numbers less the walked axes' share, in lanes as wide as the totals."""
+        ty = ScalarType("i", max(self.type.bits, self.signature.position_type.bits))
+        return read("argmax").to(ty) - windows.tap_number.to(ty)
+
+    def _share(self, target: TargetRow, phase: int, term: Value, tied: Value | None, read: Reader) -> Value:
+        k = self.k
+        if self.signature.op == "lp":
+            cells = range(phase, self.lanes.cells * self.phases, self.phases)
+            x = self._float("x", self.lanes.pick(k, self.source_reader(target.pointers)("x"), cells))
+            term *= norm_share(k, self.signature, self.nest.arguments, x, read)
+        # AVX-512 can mask an addition, and LLVM sees one only in adding the true neutral number.
+        return term if tied is None else k.select(tied, term, -0.0 if k.target.name == "avx512" else 0.0)
+
+    def _accumulate(self, target: TargetRow, shares: Sequence[tuple[int, Value]]) -> None:
+        totals = list(target.totals.get())
+        for phase in range(self.phases):
+            terms = [share for number, share in shares if number == phase]
+            if terms and not self.signature.selects:
+                terms = [sum(terms[1:], terms[0])]  # which is the same for every target
+            totals[phase] = sum(terms, totals[phase])
+        target.totals.set(tuple(totals))
+
+
+class Phases(RowGradient):
+    """Element `stride * cell + phase` reads outputs at fixed distances from `cell`: plain vector loads."""
+
+    @staticmethod
+    def _shifts(plan: Backward) -> dict[int, list[tuple[int, int]]]:
+        """For each distance from a cell to an output, the phases that it reaches and their taps."""
+        signature = plan.nest.axes[plan.lanes.dim]
+        assert (
+            signature.window is not None and signature.stride is not None and signature.dilation is not None
+        )
+        shifts: dict[int, list[tuple[int, int]]] = {}
+        for tap in reversed(range(signature.window)):
+            cell, phase = divmod(tap * signature.dilation - plan.lead, signature.stride)
+            shifts.setdefault(-cell, []).append((phase, tap))
+        return shifts
+
+    @staticmethod
+    def _lowest_output(nest: NestValues, plan: Backward, first: Value) -> Value:
+        axis = nest.axes[plan.lanes.dim]
+        return first + (axis.before - plan.lead) // axis.stride + min(Phases._shifts(plan))
+
+    @classmethod
+    def cases(cls, nest: NestValues, plan: Backward, first: Value, *, careful: bool) -> Iterator[bool]:
+        k, number = nest.k, plan.lanes.dim
+        if plan.always_inside or careful or plan.lanes.keeps_masks:
+            yield plan.always_inside
+            return
+        shifts = cls._shifts(plan)
+        offset = cls._lowest_output(nest, plan, first) - k.parameter(f"interior{number}")
+        reach = plan.lanes.cells + max(shifts) - min(shifts)
+        yield from k.branches((offset >= 0) & (offset + reach <= k.parameter(f"interiors{number}")))
+
+    def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None:
+        k, lanes, shifts = self.k, self.lanes, self._shifts(self.plan)
+        lowest = self._lowest_output(self.nest, self.plan, self.first)
+        reach = lanes.cells + max(shifts) - min(shifts)
+        spans = {
+            name: row.span(windows.pointers[name], lowest, reach, inside=self.inside)
+            for name, row in self.rows.items()
+            if WindowProblem.is_pooled(name)
+        }
+        for name in spans:
+            self.rows[name].prefetch(windows.pointers[name], lowest, lanes.cells)
+        shares: list[list[tuple[int, Value]]] = [[] for _ in targets]
+        for shift, taps in shifts.items():
+            offset = shift - min(shifts)
+
+            def read(name: str, offset: int = offset) -> Value:
+                return spans[name].load(offset, lanes.cells)
+
+            def count(counted: str, offset: int = offset) -> Value:
+                return self._count(lowest + offset, counted)
+
+            term, tied = self._seed(windows, read, count)
+            if not self.inside:
+                tied = both(tied, self._exist(lowest + offset))
+            argmax = self._argmax(windows, read) if self.signature.selects else None
+            if argmax is not None and tied is not None:
+                term = k.select(tied, term, 0)
+            for (target, found), (phase, tap) in itertools.product(zip(targets, shares, strict=True), taps):
+                if argmax is not None:
+                    tied = self._is_argmax(argmax, self.tap_weight * tap + target.tap_number)
+                found.append((phase, self._share(target, phase, term, tied, read)))
+        for target, found in zip(targets, shares, strict=True):
+            self._accumulate(target, found)
+
+    def _is_argmax(self, argmax: Value, tap_number: Value) -> Value:
+        # Beside a constant, LLVM compares the bytes and then widens every answer, unless it has AVX-512.
+        return argmax.eq(
+            (tap_number if self.k.target.name == "avx512" else self.k.opaque(tap_number)).to(argmax.type)
+        )
+
+    def _exist(self, first: Value) -> Value:
+        """Which of a step's outputs from `first` are in the row."""
+        k, ty, cells = self.k, self.type.signed, self.lanes.cells
+        low, high = (
+            k.minimum(k.maximum(bound - first, 0), cells) for bound in (self.axis.zero, self.axis.outputs)
+        )
+        half = 1 << (ty.bits - 1)
+        return self.lanes.spread(k, range(cells), ty) - low.to(ty) + half < (high - low).to(ty) + half
+
+    def _count(self, first: Value, counted: str) -> Value:
+        k, axis = self.k, self.axis
+        if self.inside or counted == "window" or not axis.signature.clipped:
+            return axis.window
+        reach = axis.window * axis.dilation + self.lanes.cells * self.phases
+        low, high = (
+            k.minimum(k.maximum(bound - axis.start(first), 0), reach) for bound in axis.bounds(counted)
+        )
+        starts = self.lanes.spread(k, range(0, self.lanes.cells * self.phases, self.phases), I32)
+        taps = taps_between(k, starts, *(value.to(I32) for value in (low, high, axis.window, axis.dilation)))
+        return taps[1] - taps[0]
+
+
+class Spread(RowGradient):
+    """Each output near the step is repeated across the lanes, and kept in those that are its taps."""
+
+    def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None:
+        k, cells, ty = self.k, self.lanes.cells, self.plan.offset_type
+        distances = self.lanes.spread(k, range(cells), ty)
+        if self.axis.signature.edge == "omit":
+            self._add_outputs(windows, targets, self.first, self.first + (cells - 1), distances, None)
+            return
+        with images(k, self.axis, self.first, cells) as (position, element):
+            is_padding = element >= 0
+            last = k.select(is_padding, position, position + (cells - 1))
+            reached = ~is_padding | distances.eq(element.to(ty))
+            self._add_outputs(windows, targets, position, last, k.select(is_padding, 0, distances), reached)
+
+    def _add_outputs(
+        self,
+        windows: WindowRow,
+        targets: Sequence[TargetRow],
+        first: Value,
+        last: Value,
+        distances: Value,
+        reached: Value | None,
+    ) -> None:
+        k, axis, lanes = self.k, self.axis, self.lanes
+        with (
+            contextlib.nullcontext(axis.zero)
+            if axis.signature.whole
+            else k.loop(*axis.covering(first, last)) as output
+        ):
+
+            def read(name: str) -> Value:
+                return lanes.pick(
+                    k, self.rows[name].load(windows.pointers[name], output, 1), [0] * lanes.cells
+                )
+
+            term, tied = self._seed(windows, read, lambda counted: axis.count(output, counted))
+            ty = distances.type.unsigned
+            tap = distances.to(ty) + (first - axis.start(output)).to(ty)
+            if not axis.signature.whole:
+                extent = (axis.length(output) - 1) * axis.dilation + 1
+                tied = both(both(tied, reached), tap < extent.to(ty))
+            if axis.signature.dilation != 1:
+                tied = both(tied, (tap % axis.dilation.to(ty)).eq(0))
+                tap //= axis.dilation.to(ty)
+            argmax = self._argmax(windows, read) if self.signature.selects else None
+            for target in targets:
+                wins = None
+                if argmax is not None:
+                    own = k.index(target.tap_number).to(argmax.type)
+                    wins = argmax.eq(tap.to(argmax.type) * self.tap_weight.to(argmax.type) + own)
+                self._accumulate(target, [(0, self._share(target, 0, term, both(tied, wins), read))])

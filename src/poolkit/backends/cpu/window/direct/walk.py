@@ -1,0 +1,144 @@
+"""The loops that every direct kernel shares: over its tasks, and along a row in vector steps."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.codegen.rows import Row
+from poolkit.backends.cpu.window.direct.plans import Direct
+from poolkit.backends.cpu.window.nest import NestValues
+from poolkit.formulas.emitter import TRUTH, U64, Value
+
+RowT = TypeVar("RowT")
+
+
+class VectorStep(NamedTuple):
+    first: Value  # cell
+    repeated: Value  # leading cells that the previous step did as well
+    number: Value  # within the task
+
+
+class DirectKernel(ABC):
+    """Takes its tasks a group at a time, through loops that hold no rare case.
+
+    Those lean loops read past the ends of rows, and may guess. The groups at the ends of an operand, and any
+    whose guess may be wrong, go through a second, careful copy of the loops, which is small and slower.
+    """
+
+    def __init__(self, k: VectorEmitter, plan: Direct) -> None:
+        self.k, self.lanes = k, plan.lanes
+        self.nest = NestValues(k, plan.nest, plan.signature)
+        self._guesses = plan.guesses
+
+    @abstractmethod
+    def run(self, begin: Value, end: Value, *, careful: bool) -> Value | None:
+        """Do a range of tasks. A pass that guesses returns whether it needs the exact loops."""
+
+    def emit(self) -> None:
+        if self.lanes.unchecked or self._guesses:
+            self._in_groups()
+        else:
+            self.run(self.k.begin, self.k.end, careful=False)
+        if self.lanes.streamed:
+            self.k.fence()
+
+    def _in_groups(self) -> None:
+        k = self.k
+        safe_begin, safe_end = k.parameter("safe_begin"), k.parameter("safe_end")
+        position = k.variable(k.begin)
+        with k.repeat() as groups:
+            begin = position.get()
+            is_safe = (begin >= safe_begin) & (begin < safe_end)
+            limit = k.select(is_safe, k.minimum(begin + k.parameter("group"), safe_end), k.end)
+            end = k.minimum(k.select(begin < safe_begin, safe_begin, limit), k.end)
+            needs_care = k.variable(~is_safe)
+            with k.when(is_safe):
+                needs_exact = self.run(begin, end, careful=False)
+                needs_care.set(k.constant(False, TRUTH) if needs_exact is None else needs_exact)
+            with k.when(needs_care.get(), rarely=True):
+                self.run(begin, end, careful=True)
+            position.set(end)
+            groups.leave_if(end >= k.end)
+
+    def rows(self, *, careful: bool) -> dict[str, Row]:
+        lanes = self.lanes
+        return {
+            name: Row(
+                self.nest,
+                name,
+                lanes.dim,
+                lanes.channels,
+                spacing,
+                checked=careful or name not in lanes.unchecked,
+                prefetched=name in lanes.prefetched and not careful,
+                streamed=name in lanes.streamed and not careful,
+            )
+            for name, spacing in lanes.spacings
+        }
+
+    def band(self, number: Value, length: Value) -> tuple[Value, Value]:
+        low = number * self.k.parameter("band")
+        return low, self.k.minimum(low + self.k.parameter("band"), length)
+
+    @contextlib.contextmanager
+    def steps(self, segment: Value | None, length: Value) -> Iterator[VectorStep]:
+        """Cover a task's cells in whole steps. The last is moved back to end with them, and needs no mask."""
+        k, cells = self.k, self.lanes.cells
+        low, high = k.index(0), length
+        if self.lanes.is_one_step:
+            yield VectorStep(low, low, low)
+            return
+        if segment is not None:
+            # A row's last segment takes the remainder too, so each holds a whole step.
+            low = segment * k.parameter("segment")
+            high = k.select(segment.eq(k.parameter("segments") - 1), length, low + k.parameter("segment"))
+        with k.loop(low, high, cells, entered=True) as at:
+            first = at if cells == 1 else k.minimum(at, high - cells)
+            yield VectorStep(first, at - first, (at - low) >> (cells.bit_length() - 1))
+
+
+@contextlib.contextmanager
+def walk(
+    begin: Value,
+    end: Value,
+    lengths: Sequence[Value],
+    root: RowT,
+    descend: Callable[[RowT, int, Value], RowT],
+) -> Iterator[tuple[RowT, Value]]:
+    """Visit tasks, which are the points of a grid in row-major order; yields a place and a task.
+
+    `descend(place, level, coordinate)` is emitted for the outer levels once per run of the last.
+    """
+    if not lengths:
+        yield root, begin
+        return
+    k = begin.k
+    assert isinstance(k, VectorEmitter)
+    rest, coordinates = begin.to(U64), []
+    for length in reversed(lengths[1:]):
+        coordinates.append(k.variable(k.index(rest % length.to(U64))))
+        rest //= length.to(U64)
+    *outer, last = k.variable(k.index(rest)), *reversed(coordinates)
+    task = k.variable(begin)
+    with k.repeat() as runs:
+        place = root
+        for level, coordinate in enumerate(outer):
+            place = descend(place, level, coordinate.get())
+        first = last.get()
+        origin = task.get() - first
+        stop = k.minimum(lengths[-1], end - origin)
+        with k.loop(first, stop, entered=True) as position:
+            yield descend(place, len(outer), position), origin + position
+        task.set(origin + stop)
+        runs.leave_if(task.get() >= end)
+        last.set(k.index(0))
+        carry = k.index(1)
+        for coordinate, length in reversed(list(zip(outer, lengths, strict=False))):
+            advanced = coordinate.get() + carry
+            wraps = advanced.eq(length)
+            coordinate.set(k.select(wraps, 0, advanced))
+            carry = k.index(wraps)

@@ -1,0 +1,182 @@
+"""A window problem's axes in the order of memory, merged where they can be: the loops that a kernel runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter, word
+from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature, AxisValues
+from poolkit.formulas.emitter import F32, F64, I64, ScalarType, Value
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
+from poolkit.spec.axis import Axis
+from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
+from poolkit.spec.problem import Strides
+from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
+
+
+def unpooled(size: int) -> Axis:
+    return Axis(size, 1, 1, size)
+
+
+@dataclass(frozen=True)
+class Dim:
+    axis: Axis
+    rank: int | None  # the place of a pooled axis in row-major order; None for any other
+    strides: Mapping[str, int]  # in bytes, by operand
+
+
+@dataclass(frozen=True)
+class Nest:
+    problem: WindowProblem
+    pool: Pool  # the problem itself, or the one that it is a derivative of
+    dtypes: Mapping[str, DType]  # of the operands, in launch order
+    dims: tuple[Dim, ...]  # outermost first
+
+    @classmethod
+    def of(cls, problem: WindowProblem, strides: Mapping[str, Strides]) -> Nest:
+        pool = problem.pool if isinstance(problem, PoolDerivative) else problem
+        assert isinstance(pool, Pool)
+        geometry, spread = problem.geometry, problem.spread(strides)
+        windows = dict(zip(geometry.axes, geometry.windows, strict=True))
+        dims = []
+        for number, size in enumerate(geometry.shape):
+            axis = windows.get(number, unpooled(size))
+            counts_in_indices = number in windows and pool.indices is not None and problem is pool
+            rank = number if counts_in_indices or not axis.is_identity else None
+            if not (axis.is_identity and size == 1):
+                dims.append(Dim(axis, rank, {name: steps[number] for name, steps in spread.items()}))
+        lead = "dx" if "dx" in spread else "x"
+        # An axis along which the source repeats goes outermost, where it needs no vectors.
+        dims.sort(key=lambda dim: -abs(dim.strides[lead]) or -math.inf)
+        dtypes = {name: spec.dtype for name, spec in {**problem.inputs, **problem.outputs}.items()}
+        return cls(problem, pool, dtypes, _ranked(_merged(_ranked(dims), ordered=pool.selects)))
+
+    def with_unit_dim(self) -> Nest:
+        """With one more innermost axis, of length 1."""
+        return replace(self, dims=(*self.dims, Dim(unpooled(1), None, dict.fromkeys(self.dtypes, 0))))
+
+    def with_rows_joined(self) -> Nest:
+        """If the last axis is pooled whole, with its rows end to end as one long row of windows."""
+        if len(self.dims) < 2 or "indices" in self.dtypes:
+            return self
+        *dims, rows, inner = self.dims
+        size, strides = inner.axis.size, dict(inner.strides)
+        if rows.rank is not None or inner.rank is None or not inner.axis.is_whole:
+            return self
+        for name, stride in rows.strides.items():
+            if self.problem.is_pooled(name):
+                strides[name] = stride
+            elif stride != strides[name] * size:
+                return self
+        return replace(
+            self, dims=(*dims, Dim(Axis.sliding(rows.axis.size * size, size, size), inner.rank, strides))
+        )
+
+    def length(self, name: str, dim: Dim) -> int:
+        return dim.axis.outputs if self.problem.is_pooled(name) else dim.axis.size
+
+    def span(self, name: str) -> tuple[int, int]:
+        """The offset of an operand's lowest byte from its address, and the bytes from there to its end."""
+        reaches = [dim.strides[name] * max(self.length(name, dim) - 1, 0) for dim in self.dims]
+        return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.dtypes[name].size
+
+    def bytes_of(self, name: str) -> int:
+        lengths = (self.length(name, dim) for dim in self.dims if dim.strides[name])
+        return math.prod(lengths) * self.dtypes[name].size
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(map(self.bytes_of, self.dtypes))
+
+    def sum_type(self, axes: Iterable[Axis]) -> ScalarType:
+        """For adding up the gradients of the outputs over an element, along these axes."""
+        is_long = math.prod(axis.most_readers for axis in axes) > LONGEST_FLOAT32_SUM
+        return F64 if is_long or work_dtype(self.dtypes["dy"], self.dtypes["dx"]) == FLOAT64 else F32
+
+    def parameters(self, signature: WindowSignature) -> dict[str, int]:
+        """Every size, stride and runtime argument, under the names that `NestValues` reads."""
+        types = signature.argument_types
+        arguments = {
+            name: word(number, types[name]) for name, number in signature.arguments(self.pool).items()
+        }
+        for number, dim in enumerate(self.dims):
+            arguments |= {f"{name}{number}": getattr(dim.axis, name) for name in AXIS_ARGUMENTS}
+            arguments |= {f"{name}.stride{number}": stride for name, stride in dim.strides.items()}
+        for name in self.dtypes:
+            arguments[f"{name}.low"], arguments[f"{name}.bytes"] = self.span(name)
+        return arguments
+
+    def signature(self, largest_known: int) -> NestSignature:
+        return NestSignature(
+            tuple(self.dtypes.items()),
+            tuple(AxisSignature.of(dim.axis, largest_known) for dim in self.dims),
+            tuple(dim.rank for dim in self.dims),
+        )
+
+
+def _ranked(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:
+    ranks = sorted(dim.rank for dim in dims if dim.rank is not None)
+    return tuple(dim if dim.rank is None else replace(dim, rank=ranks.index(dim.rank)) for dim in dims)
+
+
+def _merged(dims: tuple[Dim, ...], *, ordered: bool) -> list[Dim]:
+    """Neighbours become one axis if both are unpooled, or both pooled whole, and every operand allows."""
+    merged: list[Dim] = []
+    for inner in dims:
+        outer = merged[-1] if merged else None
+        if outer and all(
+            outer.strides[name] == step * inner.axis.size for name, step in inner.strides.items()
+        ):
+            size = outer.axis.size * inner.axis.size
+            if outer.rank is None or inner.rank is None:
+                if outer.rank is inner.rank:
+                    merged[-1] = replace(inner, axis=unpooled(size))
+                    continue
+            elif (
+                outer.axis.is_whole and inner.axis.is_whole and (inner.rank == outer.rank + 1 or not ordered)
+            ):
+                merged[-1] = replace(inner, axis=Axis.whole(size))
+                continue
+        merged.append(inner)
+    return merged
+
+
+@dataclass(frozen=True)
+class NestSignature:
+    """The part of a nest that a kernel is specialised on."""
+
+    operands: tuple[tuple[str, DType], ...]
+    axes: tuple[AxisSignature, ...]
+    ranks: tuple[int | None, ...]
+
+
+class _FastAxis(AxisValues):
+    def quotient(self, distance: Value, step: Value) -> Value:
+        # Several times quicker than an integer division. With the half added, it is exact below 2**50.
+        return ((distance.to(F64) + 0.5) * (1 / step.to(F64))).to(I64)
+
+
+class NestValues:
+    """A nest inside its kernel. Axes are known by their number in it."""
+
+    def __init__(self, k: VectorEmitter, signature: NestSignature, pooling: WindowSignature) -> None:
+        self.k = k
+        self.dtypes = dict(signature.operands)
+        self.addresses = {name: k.operand(position) for position, name in enumerate(self.dtypes)}
+        self.arguments = {name: k.parameter(name, ty) for name, ty in pooling.argument_types.items()}
+        self.axes = [self._axis(number, axis) for number, axis in enumerate(signature.axes)]
+        ranked = sorted((rank, number) for number, rank in enumerate(signature.ranks) if rank is not None)
+        self.pooled = [number for _, number in ranked]  # in row-major order
+
+    def _axis(self, number: int, signature: AxisSignature) -> AxisValues:
+        return _FastAxis(self.k, signature, I64, lambda name: self.k.parameter(f"{name}{number}"))
+
+    def stride(self, name: str, number: int) -> Value:
+        return self.k.parameter(f"{name}.stride{number}")
+
+    def tap_weight(self, number: int) -> Value:
+        """What one step along a pooled axis adds to the tap number."""
+        later = self.pooled[self.pooled.index(number) + 1 :]
+        return math.prod((self.axes[each].window for each in later), start=self.k.index(1))

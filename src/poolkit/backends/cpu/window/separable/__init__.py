@@ -1,0 +1,67 @@
+"""Kernels for overlapping windows whose time hardly depends on their size.
+
+Pooling is separable, so `sliding` reduces one axis after another inside a tile: along the row by `doubling`
+passes, and along every other axis by a `van_herk` pass of prefixes and suffixes. Neither ever subtracts, so
+sums do not drift, and a NaN stays in its own windows. The gradient of a sum is the same pass run over the
+outputs; that of a maximum is a `scatter`. Many small planes go in `groups`, to `planes` and `plane_scatter`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.window.direct.layout import LARGEST_KNOWN
+from poolkit.backends.cpu.window.separable.tiling import with_channels
+
+if TYPE_CHECKING:
+    from poolkit.backends.cpu.target import Target
+    from poolkit.backends.cpu.window.nest import Nest
+
+# Measured crossovers with the direct kernels, whose time follows the taps.
+LEAST_OVERLAP = 2  # windows over an element
+LEAST_GROUPED_TAPS = 25
+LEAST_TRACKED_TAPS = {1: 80, 2: 40}  # by element size: direct kernels keep positions in such narrow lanes
+ROW_COST = 12_000  # of starting the passes over a row, in bytes of taps
+
+
+def prepare(nest: Nest, target: Target) -> Kernel:
+    axes = nest.pool.geometry.windows
+    taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in axes)
+    overlap = math.prod(min(axis.window / axis.stride, axis.outputs) for axis in axes)
+    if overlap >= LEAST_OVERLAP:
+        if taps >= least_taps(nest):
+            return prepare_any(nest, target)
+        if taps >= LEAST_GROUPED_TAPS:
+            from poolkit.backends.cpu.window.separable.choice import grouped_kernel
+
+            if kernel := grouped_kernel(nest, target):
+                return kernel
+    raise Declined(f"windows of {taps} taps, {overlap:.3g} over each element, share too little work")
+
+
+def least_taps(nest: Nest) -> float:
+    """In a window, for sliding or scattering to beat the direct kernels."""
+    pool, is_gradient = nest.pool, nest.problem is not nest.pool
+    axes = [dim.axis for dim in nest.dims if dim.rank is not None]
+    if all(axis.stride == 1 for axis in axes):
+        least = 20 if len(axes) > 1 else 15 if is_gradient and pool.selects else 9
+    elif len(axes) == 1:
+        least = 15 if is_gradient else 30
+    else:  # a pass along the row also finds the windows that its stride skips
+        least = (35 if pool.selects == is_gradient else 75) * (len(axes) - 1) ** 2
+    if not is_gradient and (pool.indices or pool.argmax):
+        least = max(least, LEAST_TRACKED_TAPS.get(pool.source.size, 0))
+    row, channels = (dim.axis for dim in with_channels(nest).dims[-2:])
+    if row.window > LARGEST_KNOWN:  # direct kernels then loop over the taps, and suffer more from short rows
+        return least
+    row_bytes = row.size * channels.size * pool.source.size
+    return least + ROW_COST / (1 + is_gradient) / max(row_bytes, 1)
+
+
+def prepare_any(nest: Nest, target: Target) -> Kernel:
+    """`prepare`, even where the direct kernels would be faster."""
+    from poolkit.backends.cpu.window.separable.choice import kernel_for
+
+    return kernel_for(nest, target)

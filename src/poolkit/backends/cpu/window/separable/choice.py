@@ -1,0 +1,76 @@
+"""Which of this family's kernels serves a problem."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.program import JobStep, Program
+from poolkit.backends.cpu.target import Target
+from poolkit.backends.cpu.window.families import KernelLaunch
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.separable.padding_gradient import padding_gradient_launches
+from poolkit.backends.cpu.window.separable.plane_scatter import plane_scatter_launch
+from poolkit.backends.cpu.window.separable.planes import planes_launch
+from poolkit.backends.cpu.window.separable.scatter import scatter_launch
+from poolkit.backends.cpu.window.separable.schedule import Schedule
+from poolkit.backends.cpu.window.separable.tiling import with_channels
+from poolkit.spec.window import Pool, PoolGradient
+
+_REASONS = {
+    "passes": "windows overlap widely, so one pass for each axis shares their work",
+    "passes, then a fold": "windows overlap widely; the padding's gradient is folded back afterwards",
+    "planes": "windows overlap widely in many small planes, so a vector spans several planes",
+    "scatter": "windows overlap widely, so each output adds to its winner in a tile that one thread owns",
+    "scatter in planes": "windows overlap widely in many small planes, so each output adds to its winner",
+}
+
+
+def kernel_for(nest: Nest, target: Target) -> Kernel:
+    if grouped := grouped_kernel(nest, target):
+        return grouped
+    is_gradient = isinstance(nest.problem, PoolGradient)
+    if is_gradient and nest.pool.selects:
+        return _kernel("scatter", scatter_launch(with_channels(nest), target))
+    if is_gradient and any(dim.axis.edge != "omit" for dim in nest.dims):
+        steps = padding_gradient_launches(nest, target)
+        return replace(
+            _kernel("passes, then a fold", steps[0][0]),
+            source=lambda: "\n".join(launch.source() for launch, _ in steps),
+            load=lambda: Program(*(JobStep(launch.job(), operands) for launch, operands in steps)),
+        )
+    return _kernel("passes", Schedule(with_channels(nest), target).launch())
+
+
+def grouped_kernel(nest: Nest, target: Target) -> Kernel | None:
+    _check_covered(nest)
+    if isinstance(nest.problem, Pool):
+        method, launch = "planes", planes_launch(nest, target)
+    else:
+        method, launch = "scatter in planes", plane_scatter_launch(nest, target)
+    return _kernel(method, launch) if launch else None
+
+
+def _kernel(method: str, launch: KernelLaunch) -> Kernel:
+    tile = tuple(size for name, size in launch.parameters.items() if re.fullmatch(r"tile\d+", name))
+    schedule = {
+        "target": launch.target.name,
+        "tile": tile,
+        "tasks": launch.tasks,
+        "scratch": launch.scratch_bytes,
+    }
+    return Kernel(
+        f"large windows ({method})", _REASONS[method], launch.source, lambda: launch.job().launch, schedule
+    )
+
+
+def _check_covered(nest: Nest) -> None:
+    if not isinstance(nest.problem, Pool | PoolGradient):
+        raise Declined("only pooling and its gradient have these kernels")
+    if any(dim.axis.adaptive for dim in nest.dims):
+        raise Declined("adaptive windows vary in length")
+    if 0 in nest.pool.geometry.shape or all(dim.rank is None for dim in nest.dims):
+        raise Declined("there is nothing to slide over")
+    if isinstance(nest.problem, PoolGradient) and nest.pool.op == "lp":
+        raise Declined("an element's share in a norm differs from window to window")

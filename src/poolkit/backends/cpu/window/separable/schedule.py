@@ -1,0 +1,384 @@
+"""The choices behind a sliding kernel: lanes, passes, tiles and scratch, from an estimate of its cycles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from poolkit.backends.base import Declined
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.target import CACHE_LINE, Target, has_fast_streaming_stores
+from poolkit.backends.cpu.window.families import KernelLaunch
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.separable.doubling import (
+    MOST_TERMS,
+    Stages,
+    doubling_cost,
+    doublings_for,
+    fused_stages_for,
+    longest_delays,
+)
+from poolkit.backends.cpu.window.separable.fused_doubling import buffer_slots
+from poolkit.backends.cpu.window.separable.sliding import SlidingSignature, emit_sliding
+from poolkit.backends.cpu.window.separable.source_sink import sliding_reduction, tap_counts_needed
+from poolkit.backends.cpu.window.separable.tiling import (
+    MOST_SCRATCH,
+    ScratchLayout,
+    TileSignature,
+    Tiling,
+    bundle_of,
+    ceil_divide,
+    cheapest_tiling,
+    check_scratch,
+    imbalance_factor,
+    lanes_for,
+    prefetch_distances,
+    round_up,
+    spill_factor,
+)
+from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature
+from poolkit.formulas.emitter import F32, F64, I16, I32, I64, ScalarType
+from poolkit.formulas.reductions import Extremum, Norm
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
+from poolkit.spec.axis import Axis
+from poolkit.spec.dtypes import FLOAT64, work_dtype
+from poolkit.spec.window import PoolGradient
+from poolkit.system.machine import usable_cores
+from poolkit.system.threads import get_num_threads
+
+ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
+VAN_HERK_BYTES = 192 << 10  # and the second
+FUSED_VECTORS = 6  # in a row; with fewer, filling the delay lines outweighs the passes saved
+STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
+MOST_LANES = 256
+# Estimates in cycles: for a register of states in a van Herk pass, for a term of a doubling pass, and to
+# start a loop.
+VAN_HERK_CYCLES, TERM_CYCLES, LOOP_CYCLES = 4.0, 0.6, 25.0
+BREAK_CYCLES = 120.0  # lost wherever a stream of addresses breaks off, and its hardware prefetch with it
+
+
+# Plans outlive `set_num_threads`, so tiles suit at least every core.
+_cores = functools.cache(usable_cores)
+
+
+def transposed(axis: Axis) -> Axis:
+    """The windows of outputs over each element, with the outputs spread `axis.stride` apart."""
+    size, before = (axis.outputs - 1) * axis.stride + 1, axis.extent - 1 - axis.before
+    after = axis.size + axis.extent - 1 - before - size
+    return Axis(size, axis.window, 1, axis.size, axis.dilation, before, after)
+
+
+def coordinate_type(nest: Nest) -> ScalarType:
+    """Wide enough for flat positions, and for tap numbers counted on across the whole array."""
+    axes = [dim.axis for dim in nest.dims if dim.rank is not None]
+    reach = math.prod(
+        axis.size + abs(axis.before) + abs(axis.after) + axis.extent + axis.stride for axis in axes
+    )
+    return I32 if reach < 2**29 else I64
+
+
+class Schedule:
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest = nest
+        self.target = target
+        self.signature = WindowSignature.of(nest.pool)
+        self.is_gradient = isinstance(nest.problem, PoolGradient)
+        *dims, channels = nest.dims
+        self.channels = channels.axis.size
+        self.slides = [(transposed(dim.axis) if self.is_gradient else dim.axis).trimmed() for dim in dims]
+        self.spreads = [dim.axis.stride if self.is_gradient else 1 for dim in dims]
+        self.van_herk_axes = [number for number, dim in enumerate(dims[:-1]) if dim.rank is not None]
+        if any(
+            self.spreads[number] > 1 and self.slides[number].dilation > 1 for number in self.van_herk_axes
+        ):
+            raise Declined("under both stride and dilation, the outputs over an element are not neighbours")
+        check_scratch(self.slides[-1].extent * self.channels, nest.bytes_moved)
+        self.has_row_buffer = dims[-1].rank is not None
+        self.bundle = bundle_of(nest)
+        tiled = (*self.van_herk_axes, self.bundle, len(dims) - 1)
+        self.largest = [axis.outputs if number in tiled else 1 for number, axis in enumerate(self.slides)]
+        self._choose_state()
+        self._choose_lanes()
+        self.stages = self._choose_fused_stages()
+        # Another family would round differently, so whether this one declines must not depend on the threads.
+        self.tiling = self._choose_tiling(threads=1)
+        scratch = self._scratch(TileSignature.of(nest, self.signature, self.lanes, self.bundle)).bytes
+        check_scratch(scratch, nest.bytes_moved)
+        self._check_worthwhile()
+        # The passes group their terms by position, so tiles change no bits. Each thread has its own scratch.
+        if scratch <= MOST_SCRATCH:
+            self.tiling = self._choose_tiling(max(get_num_threads(), _cores()))
+
+    def _choose_state(self) -> None:
+        signature, dtypes = self.signature, self.nest.dtypes
+        # A doubling pass adds a few terms, but a van Herk pass adds up to a window of them one after another.
+        chain = (
+            sum(self.slides[n].window for n in self.van_herk_axes) + 2 * self.slides[-1].window.bit_length()
+        )
+        self.chain = 1 if chain <= LONGEST_FLOAT32_SUM else LONGEST_FLOAT32_SUM + 1
+        ranks = [dim.rank for dim in self.nest.dims if dim.rank is not None]
+        needs_order = signature.selects and signature.source.is_float and ranks != sorted(ranks)
+        self.position = self.shares = None
+        if signature.reports_winner or needs_order:
+            self.position = I64 if signature.source.size == 8 else coordinate_type(self.nest)
+            if signature.source.size <= 2 and (sizes := self._sizes_for_short_positions()):
+                self.position, self.largest = I16, sizes
+        self.may_overlap, self.is_heavy = False, False
+        if self.is_gradient:
+            is_wide = self.chain > 1 or work_dtype(dtypes["dy"], dtypes["dx"]) == FLOAT64
+            self.shares = F64 if is_wide else F32
+            self.types = [self.shares]
+        else:
+            k = VectorEmitter(self.target)
+            reduction = sliding_reduction(signature, {"p": k.constant(1, F64)}, self.chain, self.position)
+            self.types = [part.type for part in reduction.start(k)]
+            self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), isinstance(reduction, Norm)
+        most_terms = 3 if self.is_heavy else MOST_TERMS
+        self.doublings = doublings_for(
+            self.slides[-1].window, may_overlap=self.may_overlap, most_terms=most_terms
+        )
+        self.state_bytes = sum(ty.size for ty in self.types)
+
+    def _sizes_for_short_positions(self) -> list[int] | None:
+        """Tiles across which positions fit in 16 bits, unless such tiles are too small."""
+        ranks = {number: dim.rank for number, dim in enumerate(self.nest.dims) if dim.rank is not None}
+        sizes, weight = list(self.largest), 1
+        if self.nest.pool.geometry.taps >= 2**15:
+            return None
+        for number in sorted(ranks, key=ranks.__getitem__, reverse=True):
+            axis, is_row = self.slides[number], number == len(self.slides) - 1
+            fitting = (2**15 // len(ranks) // weight - axis.window) // axis.stride - is_row * MOST_LANES
+            if fitting < min(axis.outputs, max(3 * axis.window // axis.stride, 1, is_row * 1024)):
+                return None
+            sizes[number], weight = min(sizes[number], fitting), weight * self.nest.dims[number].axis.window
+        return sizes
+
+    def _choose_lanes(self) -> None:
+        row, signature = self.slides[-1], self.signature
+        low, high = row.present
+        if self.bundle is not None:
+            # A run that is lengthened to a vector would reach into the next member of its bundle.
+            low, high = max(low, row.start(0)), min(high, row.stop(row.outputs - 1))
+        run = min(row.outputs, ceil_divide(high - low, self.spreads[-1])) * self.channels
+        if run < 1:
+            raise Declined("no window reaches the data")
+        widest = max(ty.size for ty in self.types)
+        is_plain = len(self.types) == 1 and not signature.post
+        is_plain &= all(dtype.size <= widest for dtype in self.nest.dtypes.values())
+        unroll = 1 if self.is_heavy or len(self.types) > 2 else 4 if is_plain else 2
+        self.lanes = lanes_for(run, self.target.vector_bytes // widest, unroll)
+        self.least = ceil_divide(self.lanes, self.channels)
+
+    def _choose_fused_stages(self) -> Stages:
+        """No stages where the row buffer does better, or alone can do it."""
+        row = self.slides[-1]
+        if self.bundle is not None or self.is_heavy or row.stride * self.spreads[-1] > 1:
+            return ()
+        if row.outputs * self.channels < FUSED_VECTORS * self.lanes:
+            return ()
+        stages = fused_stages_for(
+            row.window, row.dilation * self.channels, self.lanes, may_overlap=self.may_overlap
+        )
+        width = self.target.vector_bytes // max(ty.size for ty in self.types)
+        kept = sum(ceil_divide(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
+        return stages if kept * len(self.types) <= 1.5 * self.target.registers else ()
+
+    def _choose_tiling(self, threads: int) -> Tiling:
+        lengths = tuple(axis.outputs for axis in self.slides)
+        row = len(lengths) - 1
+        row_grain = (
+            lengths[-1] if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
+        )
+        whole, elapsed = (
+            Tiling(lengths, tuple(self.largest), self.least),
+            functools.partial(self.elapsed, threads),
+        )
+        return cheapest_tiling(whole, [*[1] * row, row_grain], elapsed)
+
+    def _check_worthwhile(self) -> None:
+        taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
+        if self.cycles(self.tiling) > 2 * taps * math.prod(self.tiling.lengths) * self.channels + 1e7:
+            raise Declined("windows span far more positions than they have elements")
+
+    # Sizes under a tiling
+
+    def _members(self, tiling: Tiling) -> int:
+        return 1 if self.bundle is None else tiling.sizes[self.bundle]
+
+    def _row_buffer_cells(self, tiling: Tiling) -> int:
+        return (tiling.longest_row - 1) * self.slides[-1].stride + self.slides[-1].extent
+
+    def _slice_bytes(self, tiling: Tiling) -> list[int]:
+        """For each van Herk pass."""
+        row = (
+            round_up(tiling.longest_row * self.channels, self.lanes)
+            * self._members(tiling)
+            * self.state_bytes
+        )
+        return [
+            row * math.prod(tiling.sizes[n] for n in self.van_herk_axes[at + 1 :])
+            for at in range(len(self.van_herk_axes))
+        ]
+
+    def _slots(self, number: int) -> int:
+        axis, spread = self.slides[number], self.spreads[number]
+        low, high = axis.present
+        held = min(axis.window, ceil_divide(max(high - low, 0), axis.dilation))
+        return ceil_divide(held, spread) if axis.overlaps else 0
+
+    def _slices_read(self, number: int, outputs: int) -> float:
+        axis = self.slides[number]
+        spanned = min((outputs - 1) * axis.stride + axis.extent, axis.present[1] - axis.present[0])
+        return max(min(spanned, outputs * axis.window) / self.spreads[number], 1)
+
+    def cycles(self, tiling: Tiling) -> float:
+        """An estimate for all tiles together."""
+        registers = self.state_bytes / self.target.vector_bytes * self.channels * self._members(tiling)
+        row = self.slides[-1]
+        cells = (tiling.sizes[-1] - 1) * row.stride + row.extent
+        row_buffer = (
+            cells
+            * registers
+            * self.target.vector_bytes
+            * (1 + any(doubling.taps for doubling in self.doublings))
+        )
+        if self.stages:
+            steps, passes = (2 + len(self.stages)) * spill_factor(row_buffer, 4 * ROW_BUFFER_BYTES, 0.05), 4
+        else:
+            steps = (2 + doubling_cost(self.doublings) * TERM_CYCLES) * spill_factor(
+                row_buffer, ROW_BUFFER_BYTES, 0.3
+            )
+            passes = len(self.doublings) + 2
+        work = cells * registers * steps + LOOP_CYCLES * passes
+        if tiling.counts[-1] > 1 and self.van_herk_axes:
+            work += 2 * BREAK_CYCLES * self._members(tiling)
+        outputs = tiling.sizes[-1] * registers
+        held: float = sum(
+            size * (self._slots(n) + 2)
+            for n, size in zip(self.van_herk_axes, self._slice_bytes(tiling), strict=True)
+        )
+        for number in reversed(self.van_herk_axes):
+            work += outputs * VAN_HERK_CYCLES + LOOP_CYCLES * 2
+            work *= self._slices_read(number, tiling.sizes[number])
+            outputs *= tiling.sizes[number]
+        work += outputs * VAN_HERK_CYCLES + LOOP_CYCLES * 8
+        tiles = math.prod(length / size for length, size in zip(tiling.lengths, tiling.sizes, strict=True))
+        if self.bundle is not None:
+            held += 2 * self.nest.bytes_moved / tiles  # this bundle, and the next one on its way in
+        return tiles * work * spill_factor(held, VAN_HERK_BYTES, 0.15)
+
+    def elapsed(self, threads: int, tiling: Tiling) -> float:
+        cycles = self.cycles(tiling)
+        return cycles * imbalance_factor(cycles, tiling.tasks, threads)
+
+    # The launch
+
+    def launch(self) -> KernelLaunch:
+        nest, tiling = self.nest, self.tiling
+        tile = TileSignature.of(nest, self.signature, self.lanes, self.bundle)
+        scratch = self._scratch(tile)
+        distances = prefetch_distances(nest, tile, tiling)
+        result = "dx" if self.is_gradient else "out"
+        if result in distances and self._streams(result):
+            tile = replace(tile, streamed=result)
+            del distances[result]
+        paces = self._paces(name for name in distances if name in ("x", "out", "dy", "dx"))
+        signature = SlidingSignature(
+            replace(tile, prefetched=tuple(name for name in distances if name not in paces)),
+            tuple(AxisSignature.of(axis, largest_known=1) for axis in self.slides),
+            tuple((len(doubling.windows), len(doubling.taps)) for doubling in self.doublings)
+            if self.has_row_buffer and not self.stages
+            else None,
+            self.stages,
+            tuple((name, ceil_divide(pace, CACHE_LINE)) for name, pace in paces.items()),
+            self.chain,
+            self.position,
+            coordinate_type(nest) if self.signature.indices else I32,
+            self.shares,
+        )
+        interior = nest.dims[-2].axis.interior
+        arguments = nest.parameters(self.signature) | tiling.parameters() | scratch.parameters
+        arguments |= {f"{name}.ahead": distance for name, distance in distances.items()}
+        arguments |= {f"{name}.pace": pace for name, pace in paces.items()}
+        arguments |= {
+            "least cells": self.least,
+            "interior.start": interior.start,
+            "interior.stop": interior.stop,
+        }
+        for number, axis in enumerate(self.slides):
+            arguments |= {f"slide.{name}{number}": getattr(axis, name) for name in AXIS_ARGUMENTS}
+            arguments[f"van_herk{number}.period"] = axis.dilation // math.gcd(axis.stride, axis.dilation)
+        arguments["first tap"] = nest.pool.geometry.first_busy_tap
+        step, reach = self.slides[-1].dilation * self.channels, 0
+        for number, doubling in enumerate(self.doublings):
+            arguments |= {
+                f"doubling{number}.{term}": tap * step
+                for term, tap in enumerate(doubling.windows + doubling.taps)
+            }
+            reach = doubling.taps[-1] if doubling.taps else doubling.windows[-1] + reach
+            arguments[f"doubling{number}.reach"] = reach * step
+        cost = max(nest.bytes_moved, 4 * self.cycles(tiling))
+        return KernelLaunch(
+            emit_sliding, signature, arguments, self.target, tiling.tasks, cost, scratch.bytes
+        )
+
+    def _scratch(self, tile: TileSignature) -> ScratchLayout:
+        tiling, scratch, members = self.tiling, ScratchLayout(), self._members(self.tiling)
+        cells = self._row_buffer_cells(tiling)
+        margin = (self.least + 1) * self.channels
+        pitch = round_up(cells * self.channels, self.lanes)
+        scratch.parameters |= {"row buffer pitch": pitch, "row buffer cells": cells + 2 * self.least}
+        in_place = self.spreads[-1] == 1 and not any(doubling.taps for doubling in self.doublings)
+        for part, ty in enumerate(self.types if self.has_row_buffer and not self.stages else ()):
+            scratch.add(f"taps{part}", pitch * members * ty.size, margin * ty.size)
+            if in_place:
+                scratch.parameters[f"windows{part}.at"] = scratch.parameters[f"taps{part}.at"]
+            else:
+                scratch.add(f"windows{part}", pitch * members * ty.size, margin * ty.size)
+
+        for source, delay in longest_delays(self.stages, self.lanes)[1].items():
+            scratch.add(f"delay{source}", buffer_slots(delay, self.lanes) * self.lanes * self.state_bytes)
+
+        slices = self._slice_bytes(tiling)
+        for number, size in zip(self.van_herk_axes, slices, strict=True):
+            # An odd number of lines, so that slices do not compete for the same sets of the cache.
+            slice_pitch = scratch.parameters[f"van_herk{number}.pitch"] = (
+                ceil_divide(size, CACHE_LINE) | 1
+            ) * CACHE_LINE
+            scratch.add(f"van_herk{number}", slice_pitch * (self._slots(number) + 1))
+        if slices:
+            scratch.parameters["empty bytes"] = slices[0]
+            scratch.add("empty slice", slices[0])
+
+        run = (cells + 2 * self.least) * self.channels
+        tables = dict.fromkeys(tap_counts_needed(self.signature), self.signature.count_type)
+        if self.position and self.has_row_buffer:
+            tables |= dict.fromkeys(("positions", "origins", "cells"), self.position)
+        for name, ty in tables.items():
+            scratch.add(name, run * ty.size, margin * ty.size)
+        scratch.add_stages(
+            self.nest, [name for name in self.nest.dtypes if tile.is_staged(name)], run, members
+        )
+        if "accumulate" in self.signature.post:
+            scratch.parameters["out.pitch"] = run * self.signature.result.size
+            scratch.add("old out", run * self.signature.result.size * members)
+        return scratch
+
+    def _streams(self, result: str) -> bool:
+        if self.nest.bytes_moved < STREAMED_BYTES or self.bundle is not None or self.nest.pool.updates:
+            return False
+        is_aligned = all(dim.strides[result] % self.target.vector_bytes == 0 for dim in self.nest.dims[:-2])
+        return is_aligned and has_fast_streaming_stores()
+
+    def _paces(self, names: Iterable[str]) -> dict[str, int]:
+        """The bytes to prefetch at each step of each pass, of operands that are read a long row at a time."""
+        if self.bundle is not None or len(self.van_herk_axes) > 1:
+            return {}
+        passes = (
+            1
+            + max(len(self.doublings), 1) * (self.has_row_buffer and not self.stages)
+            + len(self.van_herk_axes)
+        )
+        return {name: ceil_divide(self.lanes * self.nest.dtypes[name].size, passes) for name in names}

@@ -1,0 +1,312 @@
+"""The source and sink of a sliding pass: where its states come from, and what becomes of its windows.
+
+Pooling is one such pass. The gradient of a sum or an average is another, which adds up the shares of
+the outputs over each element.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from poolkit.backends.cpu.window.separable.tiles import (
+    CellRuns,
+    CellTable,
+    Lookahead,
+    OuterIndex,
+    Spot,
+    Tile,
+    divide,
+    divide_up,
+)
+from poolkit.formulas.axes import AxisValues
+from poolkit.formulas.convert import narrow, widen
+from poolkit.formulas.emitter import I16, I32, ScalarType, Value
+from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
+from poolkit.formulas.signature import Arguments, WindowSignature
+from poolkit.formulas.windows import finish_window, is_unmasked, lift_tap, output_divisor, tap_numbers
+from poolkit.spec.window import WindowProblem
+
+Lift = Callable[[Spot], State]
+Finish = Callable[[Spot, State], None]
+
+
+def sliding_reduction(
+    signature: WindowSignature, arguments: Arguments, chain: int, position: ScalarType | None
+) -> Reduction:
+    """The signature's reduction, with positions that span a tile and counts no wider than they must be."""
+    reduction = signature.reduction(arguments, chain=chain)
+    inner = reduction.inner if isinstance(reduction, Counted) else reduction
+    if isinstance(inner, Extremum):
+        inner = replace(inner, position=position)
+    if isinstance(reduction, Counted):
+        return Counted(inner, I16 if signature.most_taps < 2**15 else reduction.type)
+    return inner
+
+
+def tap_counts_needed(signature: WindowSignature) -> list[str]:
+    """The ways of counting taps, of "valid" and "padded", that vary along a clipped axis."""
+    needed = {
+        "valid": signature.needs_count and not signature.is_masked,
+        "padded": signature.divisor == "padded",
+    }
+    return [name for name in needed if needed[name]]
+
+
+class SourceSink(ABC):
+    """`axes` and `spreads` describe the pass; `tile.nest.axes` stay those of the pooling."""
+
+    reduction: Reduction
+
+    def __init__(self, tile: Tile, axes: list[AxisValues], paced: tuple[tuple[str, int], ...]) -> None:
+        self.k, self.tile, self.nest, self.signature = tile.k, tile, tile.nest, tile.signature.pooling
+        self.axes = axes
+        self._lookaheads = {name: Lookahead(self.k, name, lines) for name, lines in paced}
+        counted = tap_counts_needed(self.signature) if self.nest.axes[tile.row].signature.clipped else []
+        self._row_counts = {name: CellTable(tile, name, self.signature.count_type) for name in counted}
+
+    @abstractmethod
+    def begin_tile(self) -> None: ...
+
+    @abstractmethod
+    def open(self, place: OuterIndex, first: Value, cells: Value, shift: Value) -> Lift:
+        """Get ready to read a run, whose first element is `shift` after the first that the tile spans."""
+
+    @abstractmethod
+    def close(self, place: OuterIndex, fetch: Lift) -> None:
+        """Turn the windows of the tile's run at `place` into results."""
+
+    def tick(self) -> None:
+        for lookahead in self._lookaheads.values():
+            lookahead.tick()
+
+    def _runs(
+        self, place: OuterIndex, first: Value, cells: Value, read: Sequence[str], written: Sequence[str]
+    ) -> CellRuns:
+        runs = CellRuns(self.tile, place, first, cells)
+        runs.fetch(read, written)
+        for name in {*read, *written} & set(self._lookaheads):
+            self._lookaheads[name].aim(runs)
+        return runs
+
+    def _count_row_taps(self, first: Value, cells: Value) -> None:
+        """Tabulate the taps of outputs [first, first + cells). Tiles in the interior share one table."""
+        k, axis = self.k, self.nest.axes[self.tile.row]
+        is_interior = (first >= k.parameter("interior.start")) & (
+            first + cells <= k.parameter("interior.stop")
+        )
+        for name, table in self._row_counts.items():
+            count = functools.partial(lambda name, cell: axis.count(first + cell, name), name)
+            table.fill(cells, count, key=k.select(is_interior, -1, first))
+
+    def _taps(self, place: OuterIndex) -> Callable[[Value, str], Value]:
+        """Counts the taps of the outputs at an element of the row's tables."""
+        ty, row = self.signature.count_type, self.tile.row
+        outer = [(self.nest.axes[number], place[number]) for number in self.nest.pooled if number != row]
+        counts = {
+            name: math.prod((axis.count(output, name) for axis, output in outer), start=self.k.index(1)).to(
+                ty
+            )
+            for name in ("valid", "padded", "window")
+        }
+
+        def taps(element: Value, name: str) -> Value:
+            if name in self._row_counts:
+                return self._row_counts[name].read(element) * counts[name]
+            return self.nest.axes[row].window.to(ty) * counts[name]
+
+        return taps
+
+
+class PoolSourceSink(SourceSink):
+    """A winner's position is the sum over the axes of its tap number in the tile's first window, however far
+    outside that it lies. Less the position of a window's own first tap, that is its tap number there,
+    counted from the first tap that the pass has not trimmed away."""
+
+    def __init__(
+        self,
+        tile: Tile,
+        axes: list[AxisValues],
+        paced: tuple[tuple[str, int], ...],
+        chain: int,
+        position: ScalarType | None,
+        coordinate: ScalarType,
+    ) -> None:
+        super().__init__(tile, axes, paced)
+        self.reduction = sliding_reduction(self.signature, self.nest.arguments, chain, position)
+        self._position = position
+        self._coordinate = coordinate
+        self._slides_along_row = tile.row in self.nest.pooled
+        names = ("positions", "origins", "cells") if position and self._slides_along_row else ()
+        self._tables = {name: CellTable(tile, name, position or I32) for name in names}
+
+    def begin_tile(self) -> None:
+        k, tile, axis = self.k, self.tile, self.axes[self.tile.row]
+        longest = k.parameter("longest row")
+        self._count_row_taps(tile.first[tile.row], longest)
+        if not self._tables:
+            return
+        self._tables["positions"].fill(
+            k.parameter("row buffer cells"), lambda cell: self._weigh(tile.row, cell)
+        )
+        if self.signature.reports_winner:
+            self._tables["origins"].fill(longest, lambda cell: self._weigh(tile.row, cell * axis.stride))
+        if self.signature.indices:
+            self._tables["cells"].fill(longest, lambda cell: cell)
+
+    def _weigh(self, number: int, distance: Value) -> Value:
+        return divide(distance, self.axes[number].dilation) * self.nest.tap_weight(number)
+
+    def _outer_position(self, positions: OuterIndex) -> Value:
+        assert self._position
+        distances = {n: at - self.axes[n].start(self.tile.first[n]) for n, at in positions.items()}
+        return sum((self._weigh(*each) for each in distances.items()), start=self.k.index(0)).to(
+            self._position
+        )
+
+    def open(self, place: OuterIndex, first: Value, cells: Value, shift: Value) -> Lift:
+        sources = {number: self.axes[number].source(position) for number, position in place.items()}
+        names = [name for name in self.nest.dtypes if not WindowProblem.is_pooled(name)]
+        runs = self._runs(sources, first, cells, names, [])
+        outer = self._outer_position(place) if self._position else None
+
+        def lift(spot: Spot) -> State:
+            position = outer
+            if outer is not None and self._tables:
+                position = self._tables["positions"].read(spot.element + shift) + outer
+            read = functools.partial(runs.read, spot=spot)
+            return lift_tap(self.k, self.signature, self.nest.arguments, self.reduction, read, position)
+
+        return lift
+
+    def close(self, place: OuterIndex, fetch: Lift) -> None:
+        k, tile, signature = self.k, self.tile, self.signature
+        pooled = [name for name in self.nest.dtypes if WindowProblem.is_pooled(name)]
+        read = [name for name in pooled if name.startswith("post")]
+        written = [name for name in pooled if name not in read]
+        read += ["out"] * ("accumulate" in signature.post)
+        runs = self._runs(place, tile.first[tile.row], tile.count[tile.row], read, written)
+        taps = self._taps(place)
+        starts = {number: self.axes[number].start(output) for number, output in place.items()}
+        outer = self._outer_position(starts) if signature.reports_winner else None
+        if outer is not None:
+            outer -= k.parameter("first tap").to(outer.type)
+        with tile.spots(runs.cells) as spot:
+            self.tick()
+            state = fetch(spot)
+            if isinstance(self.reduction, Counted):
+                state = (state[0].to(signature.count_type), *state[1:])
+            if outer is not None:
+                origin = self._tables["origins"].read(spot.element) + outer if self._tables else outer
+                state = (*state[:-1], k.maximum(state[-1] - origin, -1))
+            outputs = finish_window(
+                k,
+                signature,
+                self.nest.arguments,
+                self.reduction,
+                state,
+                read=functools.partial(runs.read, spot=spot),
+                taps=functools.partial(taps, spot.element),
+                locate=functools.partial(self._locate, place, spot),
+            )
+            for name, value in outputs.items():
+                runs.write(name, spot, value)
+        runs.flush(written)
+
+    def _locate(self, place: OuterIndex, spot: Spot, tap_number: Value) -> Value:
+        tile, ty = self.tile, self._coordinate
+        axes = {number: narrowed(tile, number, ty) for number in self.nest.pooled}
+        origins = {number: self.nest.axes[number].start(output).to(ty) for number, output in place.items()}
+        if self._tables:
+            output = self._tables["cells"].read(spot.element).to(ty) + tile.first[tile.row].to(ty)
+            origins[tile.row] = axes[tile.row].start(output)
+        flat = self.k.constant(0, ty)
+        for number, position in tap_positions(tile, tap_number.to(ty), axes, origins).items():
+            flat = flat * axes[number].size + position
+        return flat
+
+
+def narrowed(tile: Tile, number: int, ty: ScalarType) -> AxisValues:
+    """An axis of the pooling, in a type that suits vectors."""
+    k = tile.k
+    return AxisValues(
+        k, tile.signature.nest.axes[number], ty, lambda name: k.parameter(f"{name}{number}", ty)
+    )
+
+
+def tap_positions(
+    tile: Tile,
+    tap_number: Value,
+    axes: dict[int, AxisValues],
+    starts: OuterIndex,
+    corner: OuterIndex | None = None,
+) -> dict[int, Value]:
+    """Along each pooled axis, the element that a tap reads from `starts`, counted from `corner`."""
+    k, ty = tile.k, tap_number.type
+    taps = tap_numbers(k, tile.signature.pooling, tap_number, [axis.window for axis in axes.values()], ty)
+    positions = {}
+    for (number, axis), tap in zip(axes.items(), taps, strict=True):
+        zero = corner[number] if corner else axis.zero
+        if axis.signature.edge == "omit":
+            positions[number] = starts[number] - zero + tap * axis.dilation
+            continue
+        position = starts[number] + tap * axis.dilation
+        source = k.variable(position)
+        # Vector units have no remainder, so it is worth a branch to avoid one.
+        with k.when(k.any(position.view(ty.unsigned) >= axis.size.view(ty.unsigned)), rarely=True):
+            source.set(axis.source(position))
+        positions[number] = source.get() - zero
+    return positions
+
+
+class GradientSourceSink(SourceSink):
+    def __init__(
+        self, tile: Tile, axes: list[AxisValues], paced: tuple[tuple[str, int], ...], ty: ScalarType
+    ) -> None:
+        super().__init__(tile, axes, paced)
+        self._type = ty
+        self.reduction = Total(self.nest.dtypes["dy"], ty)
+
+    def _first_tabulated(self) -> Value:
+        k, row = self.k, self.tile.row
+        reached = divide_up(
+            k.maximum(self.axes[row].start(self.tile.first[row]), 0), self.nest.axes[row].stride
+        )
+        return k.maximum(reached - k.parameter("least cells"), 0)
+
+    def begin_tile(self) -> None:
+        self._count_row_taps(self._first_tabulated(), self.k.parameter("row buffer cells"))
+
+    def open(self, place: OuterIndex, first: Value, cells: Value, shift: Value) -> Lift:
+        k, ty = self.k, self._type
+        runs = self._runs(
+            place, first, cells, [name for name in ("dy", "counts") if name in self.nest.dtypes], []
+        )
+        taps, skipped = self._taps(place), (first - self._first_tabulated()) * self.tile.channels
+
+        def lift(spot: Spot) -> State:
+            read = functools.partial(runs.read, spot=spot)
+            count = functools.partial(taps, spot.element + skipped)
+            divisor, is_tied = output_divisor(k, self.signature, self.nest.arguments, ty, read, count)
+            share = widen(k, read("dy"), self.nest.dtypes["dy"], ty)
+            share = share if divisor is None else share / divisor
+            return (share if is_tied is None else k.select(is_tied, share, 0),)
+
+        return lift
+
+    def close(self, place: OuterIndex, fetch: Lift) -> None:
+        k, tile = self.k, self.tile
+        masks = [name for name in ("x", "where") if name in self.nest.dtypes]
+        runs = self._runs(place, tile.first[tile.row], tile.count[tile.row], masks, ["dx"])
+        with tile.spots(runs.cells) as spot:
+            self.tick()
+            (total,) = fetch(spot)
+            present = (
+                is_unmasked(k, self.signature, functools.partial(runs.read, spot=spot)) if masks else None
+            )
+            total = total if present is None else k.select(present, total, 0)
+            runs.write("dx", spot, narrow(k, total, self.nest.dtypes["dx"]))
+        runs.flush(["dx"])

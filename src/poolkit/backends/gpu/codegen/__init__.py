@@ -1,0 +1,1 @@
+"""Writing one C-like source for CUDA and OpenCL."""

@@ -1,0 +1,162 @@
+"""One kernel under construction: its arguments, its threads and its shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from poolkit.backends.gpu.codegen.emitter import CEmitter, Index, bits_of
+from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
+from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch
+from poolkit.formulas.emitter import I32, I64, U32, ScalarType, Value
+
+MOST_BLOCKS = 2**31 - 1
+NARROW_INDEX_LIMIT = 2**31 - 2**20  # the margin lets a last block or tile run past the end
+
+
+def index_type(*sizes: int) -> ScalarType:
+    return I32 if all(abs(size) < NARROW_INDEX_LIMIT for size in sizes) else I64
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_at_least(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def power_of_two_at_most(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1
+
+
+def split(value: Value, divisor: Value) -> tuple[Value, Value]:
+    quotient = value // divisor
+    return quotient, value - quotient * divisor
+
+
+def magic_number(divisor: int) -> tuple[int, int]:
+    """m and s for which n // divisor == (high 32 bits of n * m, plus n) >> s, for every n below 2^31."""
+    shift = (divisor - 1).bit_length()
+    return (1 << 32) * ((1 << shift) - divisor) // divisor + 1, shift
+
+
+class Builder(CEmitter):
+    """Sizes, strides and constants enter as arguments, so that they never cause a recompile."""
+
+    def __init__(
+        self,
+        name: str,
+        threads: int,
+        index: ScalarType,
+        alignments: Mapping[str, int],
+        *,
+        roomy: bool = False,
+    ) -> None:
+        """`alignments` has the operands whose address is not a multiple of 16.
+
+        A `roomy` kernel would rather keep its loads in flight than save registers for more threads.
+        """
+        super().__init__()
+        self.threads, self.index = threads, index
+        self._name, self._alignments = name, alignments
+        self._kernel = "ROOMY_KERNEL" if roomy else "KERNEL"
+        self._buffers: dict[str, bool] = {}
+        self._arguments: list[tuple[ScalarType, float]] = []
+        self._shared: list[str] = []
+        self._sizes: dict[str, int] = {}  # by the text of each value that is a size
+        self._magic: dict[str, list[str]] = {}
+        self.thread = Index(self, I32, self.name("const i32", "THREAD"))
+        self.block_number = Index(self, index, self.name(f"const {index}", "BLOCK"))
+
+    @property
+    def item(self) -> Value:
+        """This thread's number in the whole grid."""
+        return self.block_number * self.threads + self.thread.to(self.index)
+
+    def fixed(self, number: int) -> Value:
+        """An index that is part of the text."""
+        return Index(self, self.index, self.constant(number, self.index).text)
+
+    def as_index(self, value: Value) -> Value:
+        return Index(self, self.index, value.to(self.index).text)
+
+    def argument(self, number: float, ty: ScalarType) -> Value:
+        self._arguments.append((ty, number))
+        return Value(self, ty, f"n{len(self._arguments) - 1}")
+
+    def size(self, number: int) -> Value:
+        """An index that is an argument. Only what is not negative may be divided by one."""
+        value = Index(self, self.index, self.argument(number, self.index).text)
+        self._sizes[value.text] = number
+        return value
+
+    def cast(self, value: Value, ty: ScalarType) -> Value:
+        result = super().cast(value, ty)
+        if value.text in self._sizes and ty == self.index.unsigned:
+            self._sizes[result.text] = self._sizes[value.text]
+        return result
+
+    def binary(self, operator: str, a: Value, b: Value) -> Value:
+        if operator != "/" or b.text not in self._sizes or b.type.bits != 32:
+            return super().binary(operator, a, b)
+        # GPUs have no divide instruction, but a size is known at launch.
+        if b.text not in self._magic:
+            parts = magic_number(max(self._sizes[b.text], 1))
+            self._magic[b.text] = [self.argument(part, U32).text for part in parts]
+        unsigned, (multiplier, shift) = f"(u32){a.text}", self._magic[b.text]
+        return self.define(
+            a.type, f"(HIGH_PRODUCT({unsigned}, {multiplier}) + {unsigned}) >> {shift}", like=b
+        )
+
+    def stride(self, step: int) -> Stride:
+        if 0 <= step <= VECTOR_BYTES:
+            return Stride(step, alignment_of(step))
+        return Stride(self.argument(step, index_type(step)), alignment_of(step))
+
+    def buffer(self, name: str, *, writable: bool = False) -> DevicePointer:
+        writable = self._buffers.setdefault(name, writable)
+        return DevicePointer(self, f"{name}_", self._alignments.get(name, VECTOR_BYTES), writable=writable)
+
+    def shared(self, size: int) -> DevicePointer:
+        name = self.fresh_name("shared")
+        self._shared.append(f"    SHARED_ARRAY u32x4 {name}[{ceil_div(size, VECTOR_BYTES)}];")
+        return DevicePointer(self, f"(SHARED char*){name}", VECTOR_BYTES, "SHARED", writable=True)
+
+    def radix(self, sizes: Sequence[int]) -> Callable[[Value], list[Value]]:
+        """What turns a row-major number into coordinates. The outermost that can vary is left unbounded."""
+        varying = [place for place, size in enumerate(sizes) if size > 1]
+        divisors = {place: self.size(sizes[place]) for place in reversed(varying[1:])}
+
+        def digits(value: Value) -> list[Value]:
+            found = [self.fixed(0)] * len(sizes)
+            for place, divisor in divisors.items():
+                value, found[place] = split(value, divisor)
+            if varying:
+                found[varying[0]] = value
+            return found
+
+        return digits
+
+    def digits(self, value: Value, sizes: Sequence[int]) -> list[Value]:
+        return self.radix(sizes)(value)
+
+    def launch(self, blocks: int) -> GridLaunch:
+        if blocks > MOST_BLOCKS:
+            raise ValueError(
+                f"The call needs {blocks} blocks, more than one launch can have. Split the array."
+            )
+        buffers = [f"{'OUTPUT' if writes else 'INPUT'}({name}_)" for name, writes in self._buffers.items()]
+        arguments = [f"{ty} n{place}" for place, (ty, _) in enumerate(self._arguments)]
+        header = f"{self._kernel}({self.threads}) {self._name}({', '.join(buffers + arguments)}) {{"
+        opening = [f"    OPEN({name}_);" for name in self._buffers]
+        return GridLaunch(
+            self._name,
+            "\n".join([header, *self._shared, *opening, *self.lines, "}\n"]),
+            blocks,
+            self.threads,
+            tuple(self._buffers),
+            tuple(bits_of(number, ty).to_bytes(ty.size, "little") for ty, number in self._arguments),
+        )
+
+    def launch_items(self, items: int) -> GridLaunch:
+        return self.launch(ceil_div(items, self.threads))

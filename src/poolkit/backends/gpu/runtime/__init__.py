@@ -1,0 +1,1 @@
+"""Compiling and launching GPU kernels, through CUDA or OpenCL."""

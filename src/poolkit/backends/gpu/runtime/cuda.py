@@ -1,0 +1,170 @@
+"""The CUDA runtime: loads programs on a device and launches them on the caller's stream."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+from poolkit.arrays.cuda import driver
+from poolkit.arrays.cuda.device import CudaDevice
+from poolkit.arrays.cuda.foreign import driver_device
+from poolkit.backends.base import Kernel
+from poolkit.backends.gpu.codegen.dialects import spell
+from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
+from poolkit.backends.gpu.runtime import nvrtc
+from poolkit.backends.gpu.runtime.runner import host_kernel
+from poolkit.spec.problem import Problem, Strides
+
+MOST_ARGUMENTS = 512  # of 8 bytes: a kernel's arguments may fill 4 KiB
+SCRATCH_ALIGNMENT = 256
+PORTABLE_AND_MAPPED = 0x01 | 0x02  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+
+
+class _KernelParams(threading.local):
+    """`kernelParams` for every launch of one thread: pointer i always leads to word i.
+
+    The driver copies the words before `cuLaunchKernel` returns, in a graph capture too, and reads as many
+    bytes of each as the kernel declares.
+    """
+
+    def __init__(self) -> None:
+        self.words = (ctypes.c_uint64 * MOST_ARGUMENTS)()
+        first = ctypes.addressof(self.words)
+        self.pointers = (ctypes.c_void_p * MOST_ARGUMENTS)(*range(first, first + 8 * MOST_ARGUMENTS, 8))
+        self.address = ctypes.addressof(self.pointers)
+
+
+_arguments = _KernelParams()
+
+
+class _Flag:
+    """A word of host memory that kernels can write, so that a check needs no memset and no copy."""
+
+    def __init__(self) -> None:
+        host = int(driver.call("cuMemHostAlloc", 4, PORTABLE_AND_MAPPED))
+        self.word = ctypes.c_uint32.from_address(host)
+        self.pointer = int(driver.call("cuMemHostGetDevicePointer", host, 0))
+        self.written = driver.call("cuEventCreate", driver.EVENT_DISABLE_TIMING)
+
+
+class CudaRuntime:
+    limits = Limits()
+
+    def __init__(self, device: int) -> None:
+        nvrtc.check_driver(driver.call("cuDriverGetVersion"))
+        self.device = device
+        self.context = driver.primary_context(device)
+        major, minor = (driver.attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._architecture = nvrtc.architecture_for(10 * major + minor)
+        # Modules stay loaded, since a captured graph may outlive every plan.
+        self._functions: dict[str, Any] = {}
+        self.spare_flags: list[_Flag] = []
+
+    def function(self, launch: GridLaunch) -> Any:
+        if launch.text not in self._functions:
+            image = nvrtc.image(spell(launch.text, "cuda"), self._architecture)
+            with driver.on_device(self.device):
+                module = driver.call("cuModuleLoadData", image)
+                self._functions[launch.text] = driver.call(
+                    "cuModuleGetFunction", module, launch.name.encode()
+                )
+        return self._functions[launch.text]
+
+    def take_flag(self) -> _Flag:
+        try:
+            return self.spare_flags.pop()
+        except IndexError:
+            return _Flag()
+
+    def load(self, program: GpuProgram, operands: Sequence[str]) -> CudaExecutable:
+        return CudaExecutable(self, program, operands)
+
+
+class _Bound:
+    """A launch with everything but its pointers and its stream worked out."""
+
+    def __init__(self, runtime: CudaRuntime, launch: GridLaunch, slots: Sequence[str]) -> None:
+        if len(launch.buffers) + len(launch.arguments) > MOST_ARGUMENTS:
+            raise ValueError(
+                f"The call needs over {MOST_ARGUMENTS} kernel arguments. Use fewer post-ops or axes."
+            )
+        self.function, self.blocks, self.threads = runtime.function(launch), launch.blocks, launch.threads
+        self.arguments = b"".join(number.ljust(8, b"\0") for number in launch.arguments)
+        self.pack = struct.Struct(f"<{len(launch.buffers)}Q{len(self.arguments)}s").pack_into
+        first, *others = (slots.index(name) for name in launch.buffers)
+        self.pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+
+
+class CudaExecutable:
+    def __init__(self, runtime: CudaRuntime, program: GpuProgram, operands: Sequence[str]) -> None:
+        self._runtime, self._api, self._context = runtime, driver.api(), int(runtime.context)
+        self._offsets, self._scratch_bytes = [], 0
+        for size in program.temporaries.values():
+            self._offsets.append(self._scratch_bytes)
+            self._scratch_bytes += -(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        slots = [*operands, *program.temporaries]
+        self._launches = [_Bound(runtime, launch, slots) for launch in program.launches]
+        self._check = [_Bound(runtime, program.check.launch, [*slots, FLAG])] if program.check else []
+        self._refusal = program.check.refusal if program.check else None
+        self._before_check = program.launches_before_check
+
+    def _launch(self, launches: list[_Bound], addresses: list[int], stream: int) -> None:
+        words, pointers, launch = _arguments.words, _arguments.address, self._api.cuLaunchKernel
+        for bound in launches:
+            bound.pack(words, 0, *bound.pick(addresses), bound.arguments)
+            (status,) = launch(
+                bound.function, bound.blocks, 1, 1, bound.threads, 1, 1, 0, stream, pointers, 0
+            )
+            if status:
+                raise driver.failure("cuLaunchKernel", status)
+
+    def run(self, device: CudaDevice, arrays: Sequence[Any], addresses: list[int]) -> bool:
+        status, context = self._api.cuCtxGetCurrent()
+        if status:
+            raise driver.failure("cuCtxGetCurrent", status)
+        if int(context) != self._context:
+            with driver.on_device(self._runtime.device):
+                return self.run(device, arrays, addresses)
+        stream, passed = device.stream(arrays), True
+        is_checked = bool(self._check) and not driver.is_capturing(stream)
+        if self._refusal and not is_checked:
+            raise ValueError(self._refusal)
+        if self._scratch_bytes:
+            _owner, scratch = device.scratch(self._scratch_bytes, stream)  # held until all are queued
+            addresses = addresses + [scratch + offset for offset in self._offsets]
+        if is_checked:
+            passed = self._launch_checked(addresses, stream)
+        else:
+            self._launch(self._launches, addresses, stream)
+        device.queued(arrays, stream)
+        return passed
+
+    def _launch_checked(self, addresses: list[int], stream: int) -> bool:
+        """The host waits for the check alone, and the device meanwhile goes on with what is harmless."""
+        flag = self._runtime.take_flag()
+        flag.word.value = 0
+        self._launch(self._check, [*addresses, flag.pointer], stream)
+        driver.call("cuEventRecord", flag.written, stream)
+        self._launch(self._launches[: self._before_check], addresses, stream)
+        driver.call("cuEventSynchronize", flag.written)
+        passed = not flag.word.value
+        self._runtime.spare_flags.append(flag)  # only now is it certain that no kernel will write to it
+        if passed:
+            self._launch(self._launches[self._before_check :], addresses, stream)
+        return passed
+
+
+runtime_for = functools.cache(CudaRuntime)
+
+
+def default_device() -> CudaDevice:
+    return driver_device(driver.current_device())
+
+
+def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
+    return host_kernel(problem, strides, "cuda", default_device, runtime_for)

@@ -1,0 +1,237 @@
+"""Bags, segments and scatters.
+
+Each shard of the source reduces its own links, and sends on one row for each target that they reach.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import List
+
+from poolkit.backends.reference.rounding import rounded
+from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, auto_chunks, blocks, named, solve, spans
+from poolkit.frameworks.dask.partials import Partial, add, combine, solve_partial
+from poolkit.frameworks.dask.routing import (
+    Route,
+    Router,
+    column_spans,
+    distinct,
+    local_index_map,
+    local_winners,
+)
+from poolkit.spec.dtypes import INT64, DType, dtype_of
+from poolkit.spec.index_map import Bags, Identity, Ids
+from poolkit.spec.table import GatherScatter
+
+
+class Lane(NamedTuple):
+    """Links that read one block of source rows, sorted by target."""
+
+    route: Node
+    rows: list[range]
+    targets: Sequence[int]  # the blocks of target rows that they may reach
+
+
+class Reduced(NamedTuple):
+    targets: Array  # ascending
+    partial: Partial  # a row for each
+
+
+def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish: Chunks | None) -> list[Any]:
+    index_map, axis = problem.index_map, problem.index_map.axis
+    assert "means" not in problem.inputs  # only a tangent has them, and shards could not subtract them
+    per_axis = column_spans(index_map, wish or arrays["x"].chunks)
+    router = Router(graph, index_map, arrays)
+
+    def chunks_with(row_chunks: Any, columns: Sequence[Sequence[range]] = per_axis) -> Any:
+        column_chunks = [tuple(map(len, each)) for each in columns]
+        return (*column_chunks[:axis], row_chunks, *column_chunks[axis:])
+
+    if _has_bag_a_row(problem):
+        targets = router.spans
+    else:
+        fixed = {number: each for number, each in enumerate(chunks_with(None)) if each}
+        targets = spans((wish or auto_chunks(problem.outputs["out"].shape, problem.result.size, fixed))[axis])
+    lanes = list(_lanes(graph, problem, router, arrays["x"], len(targets)))
+
+    def read(side: str, columns: Sequence[range], rows: Sequence[range]) -> Node:
+        names = [name for name in arrays if problem.sides.get(name) == side]
+        return named({name: router.read_rows(arrays[name], columns, rows) for name in names})
+
+    results = {}
+    for index, columns in blocks(per_axis):
+        partials: list[list[Node]] = [[] for _ in targets]
+        for lane in lanes:
+            sources = read("source", columns, lane.rows)
+            for number in lane.targets:
+                partials[number].append(
+                    graph.add(_fold_shard, problem, columns, targets[number], lane.route, sources)
+                )
+        for number, span in enumerate(targets):
+            whole = graph.merged(_merge, problem, partials[number])
+            block = (*index[:axis], number, *index[axis:])
+            results[block] = graph.add(
+                _finish, problem, columns, span, whole, read("target", columns, [span])
+            )
+
+    row_chunks = tuple(map(len, targets))
+    layouts = {name: (chunks_with(row_chunks), spec.dtype.numpy) for name, spec in problem.outputs.items()}
+    if problem.counts and not problem.skipna:
+        layouts["counts"] = (chunks_with(row_chunks, [[range(1)]] * len(per_axis)), layouts["counts"][1])
+    return graph.arrays(results, list(layouts.values()))
+
+
+def _has_bag_a_row(problem: GatherScatter) -> bool:
+    """Then each block of links makes one block of the result."""
+    return isinstance(problem.index_map.target, Bags) and problem.index_map.target.dtype is None
+
+
+def _lanes(graph: Graph, problem: GatherScatter, router: Router, x: Any, targets: int) -> Iterator[Lane]:
+    routes = [router.route(span) for span in router.spans]
+    reach = [[n] if _has_bag_a_row(problem) else range(targets) for n in range(len(routes))]
+    if isinstance(problem.index_map.source, Identity):
+        for route, span, reached in zip(routes, router.spans, reach, strict=True):
+            yield Lane(graph.add(_links_of_shard, route, None), router.region(span), reached)
+        return
+    shards = router.shards(x, "source", router.spans)
+    for shard in shards:
+        own = [graph.add(_links_of_shard, route, shard) for route in routes]
+        if len(shards) > 1 and targets > 1 and len(routes) > 1 and not _has_bag_a_row(problem):
+            # Or there would be a task for every block of links, shard and block of targets.
+            yield Lane(graph.add(_join_links, List(*own)), [shard], range(targets))
+        else:
+            yield from (Lane(route, [shard], reached) for route, reached in zip(own, reach, strict=True))
+
+
+def _links_of_shard(route: Route, shard: range | None) -> Route:
+    """Adds "row", the source's place in the shard. Without a shard, links have a row each."""
+    if shard is None:
+        rows, is_kept = np.arange(len(route["source"])), route["target"] >= 0
+    else:
+        rows = route["source"] - shard.start
+        is_kept = (route["target"] >= 0) & (rows >= 0) & (rows < len(shard))
+    return _join_links([{name: each[is_kept] for name, each in (route | {"row": rows}).items()}])
+
+
+def _join_links(routes: Sequence[Route]) -> Route:
+    order = np.argsort(np.concatenate([route["target"] for route in routes]), kind="stable")
+    return {name: np.concatenate([route[name] for route in routes])[order] for name in routes[0]}
+
+
+def _partial_dtype(problem: GatherScatter) -> DType:
+    return problem.compared if problem.selects else problem.arithmetic
+
+
+def _keeps_negative_zero(problem: GatherScatter) -> bool:
+    """Then partial sums start at -0.0, the one number whose addition changes no old contents."""
+    return problem.accumulates and not problem.selects and problem.arithmetic.is_float
+
+
+def _fold_shard(
+    problem: GatherScatter, columns: Sequence[range], span: range, route: Route, rows: dict[str, Array]
+) -> Reduced:
+    first, last = np.searchsorted(route["target"], (span.start, span.stop))
+    route = {name: each[first:last] for name, each in route.items()}
+    starts = np.flatnonzero(np.diff(route["target"], prepend=-1))
+    source = Ids("row", INT64, rows["x"].shape[problem.index_map.axis], "skip")
+    local = GatherScatter(
+        local_index_map(problem.index_map, columns, int(last - first), source, Bags(len(starts), INT64)),
+        problem.op if problem.selects else "sum",
+        problem.source,
+        _partial_dtype(problem),
+        problem.weights,
+        problem.scale,
+        skipna=problem.skipna,
+        factors=tuple(factor for factor in problem.factors if factor.side == "source"),
+        winners=problem.selects,
+        counts=not problem.selects and (problem.op == "mean" or problem.skipna),
+        divisor=problem.divisor,
+    )
+    arrays = route | rows | {"offsets": np.append(starts, last - first)}
+    if "winners" in rows:
+        arrays["winners"] = local_winners(rows["winners"], route["number"])
+    if _keeps_negative_zero(problem):
+        start = np.full(local.outputs["out"].shape, -0.0, local.result.numpy)
+        partial = solve(replace(local, accumulates=True), arrays, start)
+    else:
+        partial = solve_partial(local, arrays, is_sum=not problem.selects)
+    if "counts" in partial:
+        partial["counts"] = partial["counts"].astype(problem.count_dtype.numpy, copy=False)
+    if problem.selects:
+        winners = partial.pop("winners")
+        partial["rank"] = np.append(route["number"], -1).astype(problem.number_dtype.numpy)[winners]
+        if problem.indices:
+            partial["indices"] = np.append(route["source"], -1)[winners]
+    return Reduced(route["target"][starts], partial)
+
+
+def _merge(problem: GatherScatter, parts: Sequence[Reduced]) -> Reduced:
+    targets = distinct(np.concatenate([part.targets for part in parts]))
+    total = _blank(problem, parts[0].partial, len(targets))
+    for part in parts:
+        rows = _rows(problem, np.searchsorted(targets, part.targets))
+        combined = combine(problem.op, {name: each[rows] for name, each in total.items()}, part.partial)
+        for name, each in combined.items():
+            total[name] = total[name].astype(each.dtype, copy=False)  # huge sums turn into Python integers
+            total[name][rows] = each
+    return Reduced(targets, total)
+
+
+def _finish(
+    problem: GatherScatter, columns: Sequence[range], span: range, whole: Reduced, own: dict[str, Array]
+) -> list[Array]:
+    """A last fold, with one link for each row that was reached, rounds once and meets the old contents."""
+    values, targets = whole.partial["out"], whole.targets - span.start
+    if problem.accumulates and not len(targets) and not problem.winners:
+        return [own["out"].astype(problem.result.numpy, copy=False)]
+    if problem.op == "mean":
+        counts = whole.partial["counts"]
+        with np.errstate(all="ignore"):
+            values = values.astype(np.float64) / np.where(counts == 0, 1, counts)
+    old = own["out"].astype(problem.result.numpy) if problem.accumulates else None
+    if values.dtype == object:  # no kernel takes these, so the old contents join them here
+        if old is not None:
+            values, old[_rows(problem, targets)] = add(values, old[_rows(problem, targets)]), 0
+        values = rounded(values, problem.result)
+    last = GatherScatter(
+        local_index_map(
+            problem.index_map, columns, len(targets), Identity(), Ids("target", INT64, len(span), "skip")
+        ),
+        problem.op if problem.selects else "sum",
+        dtype_of(values.dtype),
+        problem.result,
+        accumulates=problem.accumulates,
+        fill=problem.fill,
+        factors=tuple(factor for factor in problem.factors if factor.side == "target"),
+        winners=problem.winners and problem.accumulates,
+    )
+    outputs = solve(last, own | {"x": values, "target": targets}, old)
+
+    records = _blank(
+        problem, {name: each for name, each in whole.partial.items() if name != "out"}, len(span)
+    )
+    for name, each in records.items():
+        each[_rows(problem, targets)] = whole.partial[name]
+    if problem.skipna or problem.divisor == "weights":
+        is_empty = records["rank"] < 0 if problem.selects else records["counts"] == 0
+        np.copyto(outputs["out"], np.array(problem.fill, problem.result.numpy), where=is_empty)
+    if problem.winners:
+        records["winners"] = np.where(outputs.get("winners", 0) < 0, -1, records["rank"])
+    return [outputs["out"], *(records[name] for name in list(problem.outputs)[1:])]
+
+
+def _blank(problem: GatherScatter, like: Partial, rows: int) -> dict[str, Array]:
+    axis = problem.index_map.axis
+    nothing = {"rank": -1, "indices": -1, "out": -0.0 if _keeps_negative_zero(problem) else 0}
+    return {
+        name: np.full((*each.shape[:axis], rows, *each.shape[axis + 1 :]), nothing.get(name, 0), each.dtype)
+        for name, each in like.items()
+    }
+
+
+def _rows(problem: GatherScatter, rows: Array) -> tuple[Any, ...]:
+    return (*[slice(None)] * problem.index_map.axis, rows)

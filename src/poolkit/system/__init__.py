@@ -1,0 +1,1 @@
+"""Cores, memory and threads: what the process has from the operating system."""

@@ -1,0 +1,1 @@
+"""Seeded generators of calls, and the comparisons that many tests share."""
