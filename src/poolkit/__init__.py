@@ -15,7 +15,7 @@ from poolkit.api.pool import (
 )
 from poolkit.api.table import gather, gather_pool, scatter, segment_pool
 from poolkit.arrays.recycling import release_memory, set_recycling
-from poolkit.dispatch.plan import use_backend
+from poolkit.backends.choice import use_backend
 from poolkit.system.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"

@@ -1,6 +1,7 @@
 """Runs a formula over arrays on the CPU, and measures floats in units in the last place."""
 
 import numpy as np
+from backends.cpu.runtime.probes import launch
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.runtime import Job, compile_kernel
@@ -28,7 +29,7 @@ def evaluate(target, formula, arrays, results):
             k.store(address, value)
     source = k.text()
     compiled = compile_kernel(source, lambda: source, TARGETS[target])
-    Job(compiled, [], len(padded[0]) // LANES, cost=size * 64).launch(*padded, *outputs)
+    launch(Job(compiled, [], len(padded[0]) // LANES, cost=size * 64), *padded, *outputs)
     return [output[:size] for output in outputs]
 
 

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 
 import poolkit as pk
-from poolkit.dispatch import plan
-from poolkit.dispatch.call import describe_call
+from poolkit.api.public import describe_call
+from poolkit.frameworks import host
 from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.post import PostOp
 
@@ -50,8 +50,8 @@ class Tangent(Case):
         x = self.arguments["x"]
         problem = describe_call(getattr(pk, self.function), **self.arguments).problem.recording(["x"])
         step = problem.tangent("x", dtype_of(x.dtype))
-        operands = dict(zip(problem.outputs, plan.execute(problem, [x]), strict=True), x=x, seed=x + 1)
-        return plan.execute(step.problem, [operands[name] for name in step.sources])
+        operands = dict(zip(problem.outputs, host.solve(problem, [x]), strict=True), x=x, seed=x + 1)
+        return host.solve(step.problem, [operands[name] for name in step.sources])
 
 
 def check(case, guards, sides=("front", "back", None)):

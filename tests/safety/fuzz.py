@@ -19,6 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from cases.targets import use_target
 from safety.cases import REFUSALS, check, outcome_of
 from safety.guards import Guards
 from safety.miniature import miniature_schedules
@@ -26,9 +27,9 @@ from safety.processes import PATIENCE_S
 from safety.random_calls import CallGenerator
 
 import poolkit as pk
+from poolkit.api.public import describe_call
 from poolkit.backends.cpu.runtime import jit, job
-from poolkit.backends.cpu.target import host_targets, use_target
-from poolkit.dispatch.call import describe_call
+from poolkit.backends.cpu.target import host_targets
 
 SIDES = [("front", "back"), ("back", None), ("back", "front"), ("front", "back")]  # None: the real pool
 CPU_S_A_CASE = 20

@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 
 from poolkit.arrays import recycling
-from poolkit.backends.base import forget_plans
-from poolkit.backends.cpu.runtime.job import native
-from poolkit.backends.cpu.runtime.records import JobField
+from poolkit.backends.cpu import program
+from poolkit.backends.cpu.runtime.records import FINISHED, JobField
+from poolkit.dispatch.cache import forget_plans
 
 try:
     from numpy.lib.array_utils import byte_bounds
@@ -45,17 +45,22 @@ class Guards:
     def __init__(self):
         self.side = None
         self.launches = 0
+        self.temporaries = {}  # of the last program
         self._poison = 0x7B
         self._fences = {}
         self._cuts = random.Random(0)
 
     @contextlib.contextmanager
     def installed(self):
-        bind, allocate = native().bind, recycling.empty
+        assemble, allocate = program._assemble, recycling.empty
 
-        def guarded_bind(owner):
-            plain = bind(owner)
-            return lambda *operands: self._launch(owner[1], operands) if self.side else plain(*operands)
+        def guarded(arguments, arrays, steps):
+            plain = assemble(arguments, arrays, steps)
+            return plain._replace(
+                launch=lambda *operands: (
+                    self._interpret(arguments, steps, operands) if self.side else plain.launch(*operands)
+                )
+            )
 
         def poisoned(*layout):
             result = allocate(*layout)
@@ -64,7 +69,7 @@ class Guards:
 
         forget_plans()
         with (
-            mock.patch.object(native(), "bind", guarded_bind),
+            mock.patch.object(program, "_assemble", guarded),
             mock.patch.multiple(recycling, empty=poisoned, ALIGNED_FROM=1),  # or tiny results bypass it
         ):
             yield self
@@ -89,6 +94,29 @@ class Guards:
         ctypes.memmove(address, content, len(content))
         return address
 
+    def _interpret(self, planned, steps, operands):
+        """As the native interpreter does, but with each temporary apart."""
+        given, arrays, temporaries = dict(zip(planned, operands, strict=False)), operands[len(planned) :], {}
+
+        self.temporaries = temporaries
+
+        def current(word):
+            if not isinstance(word, program.Varying):
+                return word
+            change = program.as_word(given[word.argument]) - program.as_word(planned[word.argument])
+            return program.as_word(word + word.slope * change)
+
+        def operand(each):
+            if isinstance(each, program.Temporary) and each not in temporaries:
+                temporaries[each] = recycling.empty((each.bytes,), np.uint8)
+            return arrays[each] if isinstance(each, int) else temporaries.get(each)
+
+        for step in steps:
+            record = np.array([*map(current, step.job.record())], np.int64)
+            if status := self._launch(record, [*map(operand, step.operands)]):
+                return 0 if status == FINISHED else status
+        return 0
+
     def _launch(self, record, operands):
         self.launches += 1
         arrays = {i: operand for i, operand in enumerate(operands) if isinstance(operand, np.ndarray)}
@@ -112,7 +140,9 @@ class Guards:
         """The tasks in random ranges and random order, as some number of threads might take them."""
         operands = self._copy_in("operands", words.tobytes())
         parameters = self._copy_in("parameters", record[JobField.PARAMETERS :].tobytes())
-        tasks, scratch_bytes = record[JobField.TASKS], record[JobField.SCRATCH_BYTES]
+        kernel, tasks, scratch_bytes = record[
+            [JobField.KERNEL, JobField.TASKS, JobField.SCRATCH_BYTES]
+        ].tolist()
         scratch = self._place("scratch", scratch_bytes, alignment=64)
         cuts = sorted({0, tasks, *(self._cuts.randint(0, tasks) for _ in range(self._cuts.randrange(4)))})
         ranges = list(itertools.pairwise(cuts))
@@ -120,7 +150,7 @@ class Guards:
         statuses = []
         for begin, end in ranges:
             ctypes.memset(scratch, self._poison, scratch_bytes)
-            statuses.append(_KERNEL(record[JobField.KERNEL])(operands, parameters, begin, end, scratch))
+            statuses.append(_KERNEL(kernel)(operands, parameters, begin, end, scratch))
         return min(filter(None, statuses), default=0)
 
 

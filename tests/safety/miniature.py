@@ -3,11 +3,11 @@
 import contextlib
 from unittest import mock
 
-from poolkit.backends.base import forget_plans
 from poolkit.backends.cpu.table import schedule as table
 from poolkit.backends.cpu.table import stages
 from poolkit.backends.cpu.window.direct import forward_schedule, layout
 from poolkit.backends.cpu.window.separable import schedule as large
+from poolkit.dispatch.cache import forget_plans
 
 _STREAMS = {"has_fast_streaming_stores": lambda: True}
 _SETTINGS = {

@@ -12,7 +12,7 @@ import numpy as np
 from safety.cases import REFUSALS, Case
 
 import poolkit as pk
-from poolkit.dispatch.call import describe_call
+from poolkit.api.public import describe_call
 from poolkit.spec.dtypes import DTYPES, dtype_of
 
 TYPES = [*DTYPES, *["float32"] * 10, "float64", "uint8", "bfloat16", "float16"]

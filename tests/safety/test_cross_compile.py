@@ -8,9 +8,9 @@ from safety.families import FAMILIES
 
 import poolkit as pk
 from poolkit.backends import cpu, reference
-from poolkit.backends.base import forget_plans
 from poolkit.backends.cpu import target as targets
 from poolkit.backends.cpu.runtime import assembly
+from poolkit.dispatch.cache import forget_plans
 
 VECTOR_REGISTER = {
     "neon": r"\bv\d+\.(16b|8h|4s|2d)\b|\bq\d+\b",

@@ -61,7 +61,7 @@ def test_worker_processes_finish(method):
 
 def test_a_child_forked_amid_jobs_and_compiles_gets_threads_of_its_own():
     script = """
-        from backends.cpu.runtime.probes import compiled, logging_job, threads_used
+        from backends.cpu.runtime.probes import compiled, launch, logging_job, threads_used
         from poolkit.backends.cpu.runtime import Job
         assert works()
         job, log = logging_job(30, sleep_us=1000)
@@ -78,7 +78,7 @@ def test_a_child_forked_amid_jobs_and_compiles_gets_threads_of_its_own():
         for number in range(6):
             time.sleep(0.01)
             if not os.fork():
-                fresh = Job(compiled(lambda *_: number), [], 1, cost=1).launch()
+                fresh = launch(Job(compiled(lambda *_: number), [], 1, cost=1))
                 os._exit(not (works() and fresh == number and len(threads_used()) > 1))
             print(os.wait()[1], end="")
     """

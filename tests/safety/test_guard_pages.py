@@ -9,7 +9,7 @@ from safety.processes import run_python, start_python
 from poolkit.backends.cpu.target import host_targets
 
 SCRIPT = """
-    from poolkit.backends.cpu.target import use_target
+    from cases.targets import use_target
     from safety.cases import check
     from safety.families import FAMILIES
     from safety.guards import Guards
@@ -44,14 +44,14 @@ def test_nor_at_any_length_around_a_vector(target):
 def test_the_guards_catch_a_stray_read(side, stray):
     script = f"""
         import resource
-        from backends.cpu.runtime.probes import compiled
+        from backends.cpu.runtime.probes import compiled, launch
         from poolkit.backends.cpu.runtime import Job
         from safety.guards import Guards
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with Guards().installed() as guards:
             guards.use({side!r})
             kernel = compiled(lambda p, operands, parameters, begin, end, scratch: {stray})
-            Job(kernel, [], 1, scratch_bytes=64, cost=1).launch(np.zeros(5))
+            launch(Job(kernel, [], 1, scratch_bytes=64, cost=1), np.zeros(5))
     """
     with start_python(script) as process:
         process.communicate()

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import execute
+from poolkit.api.public import describe_call
+from poolkit.frameworks.host import solve as execute
 from poolkit.spec.dtypes import dtype_of
 
 

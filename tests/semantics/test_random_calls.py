@@ -4,10 +4,11 @@ import os
 
 import numpy as np
 import pytest
+from cases.targets import use_target
 from cases.windows import FEATURES, assert_same_bits, channels_last, random_case
 
 import poolkit as pk
-from poolkit.backends.cpu.target import host_targets, use_target
+from poolkit.backends.cpu.target import host_targets
 
 ROUNDS = int(os.environ.get("POOLKIT_TEST_ROUNDS", "1"))
 FOCUSES = {"plain": (), **{name: (name,) for name in FEATURES}, "mixed": None}

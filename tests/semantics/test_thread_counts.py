@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import Plan
+from poolkit.api.public import describe_call
+from poolkit.dispatch.cache import forget_plans
+from poolkit.frameworks import host
 from poolkit.spec.dtypes import FLOAT32
 
 
 def solved_afresh(problem, inputs):
-    return Plan(problem, "cpu", [array.strides for array in inputs])(*inputs)
+    forget_plans()
+    return host.solve(problem, inputs)
 
 
 @pytest.mark.parametrize(

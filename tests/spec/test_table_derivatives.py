@@ -7,8 +7,8 @@ import pytest
 from cases.tables import OPERATIONS, random_case
 
 import poolkit as pk
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import execute
+from poolkit.api.public import describe_call
+from poolkit.frameworks.host import solve as execute
 from poolkit.spec.dtypes import FLOAT64
 from poolkit.spec.problem import SEED
 

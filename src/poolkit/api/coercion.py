@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.device import adopt_foreign
-from poolkit.frameworks import framework_of_type
+from poolkit.dispatch.frameworks import framework_of_type
 from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.problem import ArraySpec
 

@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 
 from poolkit.api.coercion import spec_of
+from poolkit.api.public import describe_call
 from poolkit.arrays.device import device_of
 from poolkit.arrays.layout import dense_strides
+from poolkit.arrays.memory import HOST
 from poolkit.backends.base import Kernel
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import Plan, chosen_backend
-from poolkit.frameworks import framework_of
+from poolkit.backends.choice import chosen_backend
+from poolkit.dispatch.frameworks import framework_of
+from poolkit.dispatch.plan import plan_for
 from poolkit.spec.problem import ArraySpec, Strides
+from poolkit.system.critical import critical_section
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +37,8 @@ class Explanation:
     @property
     def source(self) -> str:
         """The generated code."""
-        return self._kernel.source()
+        with critical_section():
+            return self._kernel.source()
 
     def __repr__(self) -> str:
         lines = [
@@ -59,7 +63,7 @@ def explain(op: Callable[..., Any], *args: Any, backend: str | None = None, **kw
     devices = filter(None, map(device_of, (*call.inputs, call.out)))
     backend = backend or chosen_backend.get() or next((device.backend for device in devices), "cpu")
     out_strides = None if call.out is None else _strides(call.out)
-    plan = Plan(call.problem, backend, [_strides(array) for array in call.inputs], out_strides)
+    plan = plan_for(call.problem, backend, HOST, [_strides(array) for array in call.inputs], out_strides)
     return Explanation(
         op.__name__, backend, plan.kernel, _bytes(call.problem.inputs), _bytes(call.problem.outputs)
     )

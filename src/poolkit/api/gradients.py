@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from poolkit.api.coercion import as_array, as_zero_filled, spec_of
-from poolkit.dispatch.call import describe_call
-from poolkit.frameworks import HOST, framework_of
-from poolkit.frameworks.derivatives import per_problem, recording
-from poolkit.spec.dtypes import FLOAT32
-from poolkit.spec.problem import SEED, Problem, Shape
+from poolkit.api.public import describe_call
+from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.frameworks import Binding, bind_to, framework_of, solve_with
+from poolkit.frameworks.derivatives import Derivatives
+from poolkit.spec.problem import SEED, Order, Problem
 
 
 def vjp(
@@ -26,6 +28,10 @@ def vjp(
     >>> backward(np.array([10.0, 1.0])).tolist()
     [0.0, 11.0, 0.0]
     """
+    return dispatch(_describe, (op, wrt, *args), kwargs)  # type: ignore[no-any-return]
+
+
+def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) -> Call:
     call = describe_call(op, *args, **kwargs)
     if not call.operands:
         raise TypeError(f"vjp: {op.__name__} has no gradient. Pass the forward function.")
@@ -37,42 +43,64 @@ def vjp(
                 f"vjp: wrt={argument!r} has no gradient here. Choose from {list(call.operands)}."
             )
     names = [call.operands[argument] for argument in arguments]
-    problem, framework = recording(call.problem, *names), call.framework
-    outputs = framework.run(problem, call.inputs, framework.copy(call.out) if problem.updates else None)
-
-    operand_names, needed, result_shape = _outline(problem, *names)
-    made = [as_array(output, "a result") for output in outputs]  # a foreign CUDA array is adopted again
-    operands = dict(zip(operand_names, (*call.inputs, *made), strict=True))
-    orders = {name: framework.order_of(operands[name]) for name in names}
-    saved = {name: operands[name] for name in needed}
-    for name in _returned(call.problem) & needed:  # the caller may change a result in place
-        saved[name] = as_array(framework.copy(saved[name]), "a result")
-    forms = [(array.shape, array.dtype) for array in saved.values()]
-
-    def backward(grad: Any) -> Any:
-        grad = as_zero_filled(grad, "grad")
-        shape, dtype = spec_of(grad, "grad")
-        if shape != result_shape:
-            raise ValueError(f"backward: grad has shape {shape}; it must have the result's, {result_shape}.")
-        if forms != [(array.shape, array.dtype) for array in saved.values()]:
-            raise ValueError("backward: an array's shape or type changed in place after vjp. Change a view.")
-        gradients = []
-        for name in names:
-            step = _gradient(problem, name, dtype)
-            inputs = [grad if source == SEED else saved[source] for source in step.sources]
-            runner = framework if framework_of(inputs) is HOST else framework_of(inputs)
-            gradients.append(runner.run(step.problem, inputs, None, orders[name])[0])
-        return gradients[0] if is_single else tuple(gradients)
-
-    return call.present(outputs), backward
+    bind = functools.partial(_bind, names, is_single, set(call.problem.outputs), call.present)
+    return replace(call, problem=call.problem.recording(names), bind=bind, present=tuple)
 
 
-_gradient = per_problem(lambda problem, name, seed: problem.gradient(name, seed))
-_returned = per_problem(lambda problem: set(problem.outputs))
+def _bind(
+    names: Sequence[str],
+    is_single: bool,
+    returned: set[str],
+    present: Callable[[Sequence[Any]], Any],
+    problem: Problem,
+    inputs: Sequence[Any],
+    out: Any,
+    order: Order | None,
+) -> Binding:
+    """A binding whose two outputs are the result and `backward`."""
+    framework, derivatives = framework_of((*inputs, out)), Derivatives.of(problem)
+    needed = {source for name in names for source in derivatives.sources("gradient", name)} - {SEED}
+    first, end = len(problem.arguments), len(problem.arguments) + len(inputs)
 
+    def solve_in_copy(
+        problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None
+    ) -> Sequence[Any]:
+        return solve_with(framework.bind, problem, inputs, framework.copy(out))
 
-@per_problem
-def _outline(problem: Problem, *names: str) -> tuple[list[str], set[str], Shape]:
-    """The names of all operands, those that the gradients for `names` read, and the result's shape."""
-    needed = {source for name in names for source in problem.gradient(name, FLOAT32).sources} - {SEED}
-    return [*problem.inputs, *problem.outputs], needed, next(iter(problem.outputs.values())).shape
+    updates = problem.updates
+    forward = (
+        bind_to(solve_in_copy, problem, inputs, out, None)
+        if updates
+        else framework.bind(problem, inputs, None, None)
+    )
+
+    def run(*given: Any) -> tuple[Any, Callable[[Any], Any]]:
+        arguments, outputs = given[:first], forward.run(*given[: end + updates])
+        made = [as_array(output, "a result") for output in outputs]  # a foreign CUDA array is adopted again
+        operands = dict(zip(derivatives.operands, (*given[first:end], *made), strict=True))
+        orders = {name: framework.order_of(operands[name]) for name in names}
+        saved = {name: operands[name] for name in needed}
+        for name in returned & needed:  # the caller may change a result in place
+            saved[name] = as_array(framework.copy(saved[name]), "a result")
+        result_shape, forms = tuple(made[0].shape), [(array.shape, array.dtype) for array in saved.values()]
+
+        def backward(grad: Any) -> Any:
+            grad = as_zero_filled(grad, "grad")
+            if (shape := spec_of(grad, "grad").shape) != result_shape:
+                raise ValueError(
+                    f"backward: grad has shape {shape}; it must have the result's, {result_shape}."
+                )
+            if forms != [(array.shape, array.dtype) for array in saved.values()]:
+                raise ValueError(
+                    "backward: an array's shape or type changed in place after vjp. Change a view."
+                )
+            sources = saved | {SEED: grad}
+            gradients = [
+                derivatives.take("gradient", name, arguments, sources, orders[name], framework)
+                for name in names
+            ]
+            return gradients[0] if is_single else tuple(gradients)
+
+        return present(outputs), backward
+
+    return Binding(run, forward.fixed)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from poolkit.api.pool_checks import describe_pool, describe_unpool
-from poolkit.dispatch.call import Call, public
+from poolkit.api.public import public
+from poolkit.dispatch.call import Call
 from poolkit.spec.arguments import Integers, Padding
 from poolkit.spec.post import PostOp
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from poolkit.api.public import public
 from poolkit.api.table_checks import (
     PoolingOptions,
     describe_gather,
     describe_gather_pool,
     describe_scatter,
     describe_segment_pool,
+    let_count_vary,
 )
-from poolkit.dispatch.call import Call, public
+from poolkit.dispatch.call import Call
 
 
 @public
@@ -116,7 +119,7 @@ def gather_pool(
     return describe_gather_pool(table, ids, offsets, axis, invalid, padding_id, pooling)
 
 
-@public
+@functools.partial(public, complete=let_count_vary)
 def segment_pool(
     x: Any,
     segments: Any,

@@ -16,7 +16,8 @@ import numpy as np
 from poolkit.api.coercion import as_array, as_out, is_masked, spec_of
 from poolkit.api.pool_checks import checked_fill
 from poolkit.dispatch.call import Call
-from poolkit.spec.arguments import integer
+from poolkit.dispatch.key import Length
+from poolkit.spec.arguments import LONGEST_REACH, integer
 from poolkit.spec.dtypes import DType, mean_dtype, sum_dtype
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap
 from poolkit.spec.problem import Shape
@@ -139,6 +140,15 @@ def describe_gather_pool(
         raise ValueError(f"ids has shape {shape}. Without offsets it must be 2-D, with a bag in each row.")
     index_map = table.index_map(shape, source, bags)
     return _pooling("table", table, index_map, _given(ids, offsets), pooling)
+
+
+def let_count_vary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Keep `segment_pool`'s count out of the call's key, and find it here if that is quick."""
+    count, segments = kwargs.get("count"), args[1] if len(args) > 1 else None
+    if count is None and type(segments) is np.ndarray and kwargs.get("out") is None:
+        count = max(int(segments.max()) + 1, 0) if segments.dtype.kind in "iu" and segments.size else None
+    if isinstance(count, int | np.integer) and type(count) is not bool and count <= LONGEST_REACH:
+        kwargs["count"] = Length(count)
 
 
 def describe_segment_pool(

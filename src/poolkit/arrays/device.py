@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays.layout import dense_strides, memory_order
+from poolkit.arrays.memory import Allocator, Memory
 from poolkit.system.critical import critical_section, import_module
 
 DLPACK_CUDA, DLPACK_CUDA_MANAGED = 2, 13
 
 
-class Device(ABC):
+class Device(Memory, ABC):
     """One device as one framework sees it. Arrays stay the framework's own objects throughout."""
 
     backend: str  # "cuda" or "opencl"
     handle: Hashable  # what compiled kernels belong to: an ordinal, or an OpenCL context and device
+    wraps_arrays = False  # whether results must go through `release`
 
     @abstractmethod
     def owns(self, array: object) -> bool:
@@ -45,9 +47,20 @@ class Device(ABC):
     def read(self, array: Any, first: int, host: np.ndarray[Any, Any]) -> None:
         """Wait for `array`, then fill the contiguous `host` from byte `first` after its first element."""
 
-    def strides(self, array: Any) -> tuple[int, ...]:
-        """Byte strides."""
-        return array.strides  # type: ignore[no-any-return]
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
+        return self.empty, (strides, dtype)
+
+    def can_write(self, out: Any, inputs: Sequence[Any]) -> bool:
+        first, end = self._extent(out)
+        for array in inputs:
+            low, high = self._extent(array)
+            if low < end and first < high and self.memory(array) == self.memory(out):
+                return False
+        return True
+
+    def _extent(self, array: Any) -> tuple[int, int]:
+        low, high = byte_span(tuple(array.shape), self.strides(array), array.dtype.itemsize)
+        return self.address(array) + low, self.address(array) + high
 
     def dtype(self, array: Any) -> np.dtype[Any]:
         return array.dtype  # type: ignore[no-any-return]

@@ -33,6 +33,15 @@ class OpenClDevice(Device):
         self.queue, self._allocator = queue, allocator
         self.handle = (queue.context, queue.device)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OpenClDevice) and (self.queue, self._allocator) == (
+            other.queue,
+            other._allocator,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.queue)
+
     @classmethod
     def of(cls, array: Any) -> OpenClDevice:
         if array.queue is None:

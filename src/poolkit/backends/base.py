@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    from poolkit.arrays.device import Device
     from poolkit.spec.problem import Problem, Strides
+
+
+class Program(NamedTuple):
+    """Loaded code. `launch(*arguments, *inputs, *outputs)` gives 0, or another status if an index was bad."""
+
+    launch: Callable[..., int]
+    # For callers without Python, on the CPU: the program's record, and the memory to pass after the outputs.
+    address: int = 0
+    temporary_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -17,10 +27,10 @@ class Kernel:
     name: str
     reason: str
     source: Callable[[], str]
-    # Gives `launch(*inputs, *outputs)`, which takes the arrays in the problem's order and raises on bad ids.
-    load: Callable[[], Callable[..., object]]
+    load: Callable[[], Program]
     schedule: Mapping[str, object] = field(default_factory=dict)
     declined: Mapping[str, str] = field(default_factory=dict)  # kernels tried first, each with its reason
+    fixed: frozenset[str] = frozenset()  # the problem's arguments that a launch cannot change
 
 
 class Declined(Exception):
@@ -30,28 +40,8 @@ class Declined(Exception):
 class Backend(Protocol):
     """The package `poolkit.backends.<name>` is one of these."""
 
-    def prepare(self, problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
-        """`strides` are each operand's own, in bytes. Arrays may be empty; no output overlaps an input."""
+    def prepare(self, problem: Problem, strides: Mapping[str, Strides], device: Device | None) -> Kernel:
+        """`strides` are each operand's own, in bytes. Arrays may be empty; no output overlaps an input.
 
-
-_plan_caches: list[dict[Any, Any]] = []
-PLANS_KEPT = 2048
-
-
-def plan_cache() -> dict[Any, Any]:
-    """A table of prepared calls, which `forget_plans` empties. Fill it through `remember`."""
-    _plan_caches.append({})
-    return _plan_caches[-1]
-
-
-def remember(cache: dict[Any, Any], key: object, plan: object) -> None:
-    # Starting afresh needs no lock and no bookkeeping on a hit; compiled code is cached apart from plans.
-    if len(cache) >= PLANS_KEPT:
-        cache.clear()
-    cache[key] = plan
-
-
-def forget_plans() -> None:
-    """Drop every prepared call, after a change to a setting that they were built on."""
-    for cache in _plan_caches:
-        cache.clear()
+        They live on `device`, or else on the host.
+        """

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import poolkit as pk
+from poolkit.backends.choice import BACKENDS
 from poolkit.cli import files, values
 from poolkit.cli.files import IMAGE_FORMATS, InputFile
-from poolkit.dispatch.plan import BACKENDS
 from poolkit.system import machine
 
 _GEOMETRY = ("stride", "dilation", "padding", "edge", "ceil_mode")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from poolkit.api.coercion import spec_of
 from poolkit.api.table import gather
-from poolkit.frameworks import framework_of
+from poolkit.dispatch.frameworks import framework_of, solve_with
 from poolkit.spec.arguments import is_sequence, lengths
 from poolkit.spec.axis import Axis
 from poolkit.spec.geometry import Geometry
@@ -120,7 +120,8 @@ def dense(x: Any) -> Any:
     """A row-major copy in any framework: the maximum of windows of one element."""
     shape, dtype = spec_of(x, "x")
     geometry = Geometry(shape, (len(shape) - 1,), (Axis.sliding(shape[-1], 1, 1),))
-    return framework_of([x]).run(Pool(geometry, "max", dtype, dtype), [x], None, tuple(range(len(shape))))[0]
+    problem = Pool(geometry, "max", dtype, dtype)
+    return solve_with(framework_of([x]).bind, problem, [x], None, tuple(range(len(shape))))[0]
 
 
 def _permuted(x: Any, order: Sequence[int]) -> Any:

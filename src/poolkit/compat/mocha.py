@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from poolkit.api.public import public
 from poolkit.compat._windows import check_shape, floats, gradient_call, winners
-from poolkit.dispatch.call import Call, public
+from poolkit.dispatch.call import Call
 from poolkit.spec.arguments import Integers, is_sequence, lengths
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import UINT64

@@ -18,9 +18,10 @@ from poolkit import post
 from poolkit.api.coercion import as_array, spec_of
 from poolkit.api.pool import max_pool, sum_pool
 from poolkit.api.pool_checks import broadcasting, checked_post, result_dtype
+from poolkit.api.public import public
 from poolkit.compat._formats import Format, checked_dims, dense
 from poolkit.compat._windows import check_shape, floats, gradient_call, winners
-from poolkit.dispatch.call import Call, public
+from poolkit.dispatch.call import Call
 from poolkit.spec.arguments import LONGEST_REACH, Integers, checked_geometry, is_sequence, lengths
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT16, INT32, DType, dtype_of

@@ -1,82 +1,76 @@
-"""Keys that are equal for two calls only if their argument checks must come out the same.
+"""A call's key: equal for two calls only if one route serves both.
 
-Python's own equality will not do: 2 equals 2.0, which is no window, and 0.0 equals -0.0, which is another
-fill. `marshal` tells them apart, takes lists, and is as quick as hashing the same values.
+It holds what picks the code: settings, types, strides, and of each array all sizes but the first. Lengths
+and floats are in it only by class (see `spec.classes`), and travel beside it with the arrays. Python's own
+equality would not do: 2 equals 2.0, which is no window, and 0.0 equals -0.0, which is another fill.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable
-from marshal import dumps
+import operator
+import types
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from poolkit.dispatch.plan import chosen_backend
-from poolkit.frameworks import LAYOUT_KEYS, framework_of_type
+from poolkit.arrays.device import Device
+from poolkit.dispatch.frameworks import framework_named, framework_of_type
+from poolkit.dispatch.key_builder import Role, load_builder
+from poolkit.spec.classes import typical
+from poolkit.spec.post import PostOp
 
-MARSHAL_VERSION = 2  # the last that writes equal values alike whether or not they are one object
-_SCALARS = frozenset({int, float, bool, str, type(None)})
-_PLAIN = _SCALARS | {tuple, list}
-_LONGEST = 32  # a longer list is data, not a setting
-
-
-def split_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable | None]:
-    """The arrays among the arguments, and a key; None if some argument is neither an array nor plain."""
-    arrays: list[Any] = []
-    settings: list[Any] = [*kwargs]
-    key: list[Any] = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if (kind := type(value)) in _PLAIN:
-            settings.append(value)
-            continue
-        settings.append(...)  # marshal would copy an array
-        if _is_array_type(kind):  # type: ignore[arg-type]
-            arrays.append(value)
-            key += kind, value.shape, value.dtype
-        elif isinstance(value, type) or kind.__name__.lower().endswith("dtype"):
-            key += kind, value
-        else:
-            return arrays, None
-    try:
-        return arrays, (dumps(settings, MARSHAL_VERSION), *key)
-    except ValueError:
-        return arrays, None
+# From any arguments to their key, or None, and their values. These are, in order of appearance, each array
+# followed by its length, each `Length` and each float.
+Split = Callable[..., tuple[Hashable, Any]]
+Reader = tuple[Role, Callable[[Any], Any] | None]
 
 
-def split_by_layout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Hashable | None]:
-    """As `split_arguments`, with a key that settles the kernel too; None if some array has no shortcuts."""
-    arrays, layouts = [], []
-    settings: list[Any] = [*kwargs]
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if (kind := type(value)) in _PLAIN:
-            settings.append(value)
-        elif kind in LAYOUT_KEYS and (layout := LAYOUT_KEYS[kind](value)):
-            settings.append(...)
-            arrays.append(value)
-            layouts.append(layout)
-        else:
-            return arrays, None
-    try:
-        return arrays, (dumps(settings, MARSHAL_VERSION), chosen_backend.get(), *layouts)
-    except ValueError:
-        return arrays, None
+class Length(int):
+    """A setting that goes into the problem as one of its lengths and nowhere else, so that it may vary."""
+
+    __slots__ = ()
 
 
-def is_exact(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a key says all about these arguments. Of a NumPy number in a list, marshal keeps no type."""
-    return all(is_plain(value) for value in (*args, *kwargs.values()) if type(value) in _PLAIN)
+class Token:
+    """An object that a key holds as itself."""
+
+    __slots__ = ()
 
 
-def is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return len(value) <= _LONGEST and all(map(is_plain, value))
-    return type(value) in _SCALARS
+class _Readers(dict[type, Reader | None]):
+    """How a value enters a key, by its class. The builder itself knows integers, strings and containers."""
+
+    def __missing__(self, kind: type) -> Reader | None:
+        return self.setdefault(kind, _reader(kind))
 
 
-@functools.lru_cache(maxsize=256)
-def _is_array_type(kind: type) -> bool:
-    if hasattr(kind, "__dask_graph__"):  # its type does not say whether its chunks are masked
-        return False
-    return kind is np.ndarray or (framework_of_type(kind) is not None and hasattr(kind, "ndim"))
+def _reader(kind: type) -> Reader | None:
+    if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Token):
+        return Role.OBJECT, None
+    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):
+        return (Role.SETTING, tuple) if issubclass(kind, tuple) else (Role.OBJECT, None)
+    if issubclass(kind, np.generic):
+        plain = {"b": bool, "i": int, "u": int, "f": float}.get(np.dtype(kind).kind)
+        return (Role.SETTING, plain) if plain and np.dtype(kind).itemsize <= 8 else None
+    framework = framework_named("host") if kind is np.ndarray else framework_of_type(kind)  # type: ignore[arg-type]
+    read = framework and framework.layout_reader(kind)
+    return (Role.ARRAY, read) if read else None
+
+
+_readers = _Readers(
+    {
+        float: (Role.CONSTANT, typical),
+        Length: (Role.LENGTH, int),
+        PostOp: (Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
+    }
+)
+
+
+def _load_and_split(*arguments: Any) -> tuple[Hashable, Any]:
+    global split
+    split = load_builder(_readers)
+    return split(*arguments)  # type: ignore[no-any-return]
+
+
+split: Split = _load_and_split

@@ -1,153 +1,155 @@
-"""Picks a kernel for a problem, keeps it, and runs it on NumPy arrays."""
+"""A problem bound to strides, to a kernel and to the memory that its arrays live in."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
-import numpy as np
-from numpy.typing import NDArray
-
-from poolkit.arrays import recycling
+from poolkit.arrays.device import Device
 from poolkit.arrays.layout import dense_strides, may_overlap_itself, memory_order
-from poolkit.backends.base import Backend, Kernel, plan_cache, remember
-from poolkit.dispatch.staging import solve_staged
-from poolkit.spec.problem import Order, Problem, Shape, Strides
-from poolkit.system.critical import import_module
-
-BACKENDS = {
-    "cpu": "cpu",
-    "cuda": "gpu.runtime.cuda",
-    "opencl": "gpu.runtime.opencl",
-    "reference": "reference",
-}
-
-chosen_backend: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
-_plans = plan_cache()
-
-
-def backend_named(name: str) -> Backend:
-    if name not in BACKENDS:
-        raise ValueError(f"there is no back end {name!r}. Choose from: {', '.join(BACKENDS)}.")
-    return cast(Backend, import_module(f"poolkit.backends.{BACKENDS[name]}"))
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's calls on "cpu", "cuda", "opencl" or "reference" until the block ends.
-
-    Host arrays are copied to a device and back. A back end that is missing raises.
-
-    >>> with pk.use_backend("reference"):
-    ...     pk.max_pool([1, 3, 2, 0], 2).tolist()
-    [3, 2]
-    """
-    backend = backend_named(name)
-    if hasattr(backend, "default_device"):
-        backend.default_device()  # raises if there is no driver or device
-    token = chosen_backend.set(name)
-    try:
-        yield
-    finally:
-        chosen_backend.reset(token)
-
-
-def lay_out(
-    problem: Problem, input_strides: Sequence[Strides], out_strides: Strides | None, order: Order | None
-) -> tuple[dict[str, Strides], list[tuple[Shape, np.dtype[Any], Order]]]:
-    """Every operand's strides, and the shape, type and memory order of each output to allocate.
-
-    `order` is the memory order of new outputs; by default they follow `out` or the first input.
-    """
-    first_input, result = next(iter(problem.inputs.values())), next(iter(problem.outputs.values()))
-    if out_strides is not None:
-        order = memory_order(result.shape, out_strides)
-    elif order is None:
-        order = problem.result_order(memory_order(first_input.shape, input_strides[0]))
-    strides = dict(zip(problem.inputs, input_strides, strict=True))
-    new_outputs = []
-    for number, (name, (shape, dtype)) in enumerate(problem.outputs.items()):
-        if number == 0 and out_strides is not None:
-            strides[name] = out_strides
-            continue
-        if math.prod(filter(None, shape)) * dtype.size >= 2**63:
-            raise ValueError(f"no memory can hold a result of shape {shape}. Check the sizes and padding.")
-        own_order = order if order is not None and len(order) == len(shape) else tuple(range(len(shape)))
-        strides[name] = dense_strides(shape, dtype.size, own_order)
-        new_outputs.append((shape, dtype.numpy, own_order))
-    return strides, new_outputs
+from poolkit.arrays.memory import Memory
+from poolkit.backends.bad_indices import raise_for_bad_indices
+from poolkit.backends.base import Program
+from poolkit.backends.choice import backend_named
+from poolkit.dispatch.cache import cached
+from poolkit.dispatch.frameworks import Binding, Solve, bind_to
+from poolkit.spec.problem import Order, Problem, Strides
+from poolkit.system.critical import critical_section
 
 
 class Plan:
-    """A problem bound to a back end and to the strides of its arrays."""
+    """It serves every problem whose arguments round to those of its own, but for those that are `fixed`."""
 
+    @critical_section()
     def __init__(
         self,
         problem: Problem,
+        fixed: frozenset[str],
+        strides: dict[str, Strides],
         backend: str,
-        input_strides: Sequence[Strides],
-        out_strides: Strides | None = None,
-        order: Order | None = None,
+        memory: Memory,
+        has_out: bool,
     ) -> None:
-        strides, self.new_outputs = lay_out(problem, input_strides, out_strides, order)
-        self.kernel: Kernel = backend_named(backend).prepare(problem, strides)
-        self._launch: Callable[..., object] | None = None
+        self.problem, self.memory, self._strides, self._has_out = problem, memory, strides, has_out
+        self.kernel = backend_named(backend).prepare(
+            problem, strides, memory if isinstance(memory, Device) else None
+        )
+        self.fixed = fixed | self.kernel.fixed
+        self._run: Callable[..., Sequence[Any]] | None = None
+
+    @critical_section()
+    def load(self) -> Program:
+        return self.kernel.load()
 
     @property
-    def launch(self) -> Callable[..., object]:
-        if self._launch is None:
-            self._launch = self.kernel.load()
-        return self._launch
+    def binding(self) -> Binding:
+        """No input may overlap `out`; see `guarded`."""
+        if self._run is None:
+            self._run = self._runner(self.memory.launcher(self.load().launch))
+        return Binding(self._run, self.fixed)
 
-    def __call__(self, *given: NDArray[Any]) -> list[NDArray[Any]]:
-        """Run on the inputs and any `out`, and return the outputs that had to be allocated."""
-        made = [recycling.empty(*layout) for layout in self.new_outputs]
-        self.launch(*given, *made)
-        return made
+    def guarded(self, problem: Problem, inputs: Sequence[Any], out: Any, solve: Solve) -> Binding:
+        """The binding, which leaves to `solve` the calls whose `out` cannot be written in place."""
+        if out is None:
+            return self.binding
+        first, can_write = len(problem.arguments), self.memory.can_write
+        direct, careful = self.binding.run, bind_to(solve, problem, inputs, out, None).run
+
+        def run(*operands: Any) -> Sequence[Any]:
+            return (direct if can_write(operands[-1], operands[first:-1]) else careful)(*operands)
+
+        return Binding(run, self.fixed)
+
+    def _runner(self, launch: Callable[..., int]) -> Callable[..., Sequence[Any]]:
+        allocators = [self._allocator(name) for name in list(self.problem.outputs)[self._has_out :]]
+        given = slice(-1 if self._has_out else 0, None if self._has_out else 0)
+
+        def run(*operands: Any) -> Sequence[Any]:
+            made = [allocate(operands) for allocate in allocators]
+            if launch(*operands, *made):
+                self._report(operands)
+            return [*operands[given], *made]
+
+        if self._has_out or len(allocators) > 1:
+            return run
+        (allocate,) = allocators
+
+        def run_for_one(*operands: Any) -> Sequence[Any]:  # the lists would add a fifth to a tiny call
+            if launch(*operands, result := allocate(operands)):
+                self._report(operands)
+            return (result,)
+
+        return run_for_one
+
+    def _allocator(self, output: str) -> Callable[[Sequence[Any]], Any]:
+        (shape, dtype), arguments = self.problem.outputs[output], list(self.problem.arguments)
+        empty, details = self.memory.allocator(shape, self._strides[output], dtype.numpy)
+        length, _ = self.problem.length_axes().get((output, 0), (None, 0))
+        if length is None or length in self.fixed:
+            details = shape, *details
+            return lambda operands: empty(*details)
+        at, rest = arguments.index(length), shape[1:]
+        return lambda operands: empty((operands[at], *rest), *details)
+
+    def _report(self, operands: Sequence[Any]) -> NoReturn:
+        first = len(self.problem.arguments)
+        arrays = dict(zip(self.problem.inputs, operands[first:], strict=False))
+        raise_for_bad_indices(
+            self.problem.given(operands[:first]), lambda name: self.memory.download(arrays[name])
+        )
 
 
 def plan_for(
     problem: Problem,
-    inputs: Sequence[NDArray[Any]],
-    out: NDArray[Any] | None = None,
+    backend: str,
+    memory: Memory,
+    input_strides: Sequence[Strides],
+    out_strides: Strides | None = None,
     order: Order | None = None,
 ) -> Plan:
-    input_strides = tuple(array.strides for array in inputs)
-    key = (problem, chosen_backend.get() or "cpu", input_strides, None if out is None else out.strides, order)
-    plan: Plan | None = _plans.get(key)
-    if plan is None:
-        plan = Plan(*key)
-        remember(_plans, key, plan)
-    return plan
+    """`order` is the memory order of new outputs; by default they follow `out` or the first input."""
+
+    def shared(strides: dict[str, Strides], fixed: frozenset[str]) -> Plan:
+        rounded, setting = problem.rounded(fixed), (backend, memory, out_strides is not None)
+        key = Plan, rounded, fixed, *strides.values(), *setting
+        plan = cached(key, lambda: Plan(rounded, fixed, strides, *setting))
+        return plan if problem.rounded(plan.fixed) == rounded else shared(strides, plan.fixed)
+
+    def choose() -> Plan:
+        strides = _lay_out(problem, input_strides, out_strides, order)
+        # Unless it is outermost, a length takes part in the strides of what is written.
+        inner = [
+            name
+            for name, (shape, _) in problem.outputs.items()
+            if any(memory_order(shape, strides[name])[:1])
+        ]
+        lengths = (length for (name, _), (length, _) in problem.length_axes().items() if name in inner)
+        return shared(strides, problem.fixed.union(lengths))
+
+    return cached((problem, backend, memory, *input_strides, out_strides, order), choose)
 
 
-def execute(
-    problem: Problem,
-    inputs: Sequence[NDArray[Any]],
-    out: NDArray[Any] | None = None,
-    order: Order | None = None,
-) -> list[NDArray[Any]]:
-    """Solve a problem on host arrays. The first output is `out` if that is given."""
-    if out is None:
-        return solve_staged(_solve, problem, inputs, None, order)
-    check_writable(out.shape, out.strides, out.itemsize, out.flags.writeable)
-    return [out, *solve_staged(_solve, problem, inputs, out, None)]
-
-
-def _solve(
-    problem: Problem, inputs: Sequence[NDArray[Any]], out: NDArray[Any] | None, order: Order | None
-) -> list[NDArray[Any]]:
-    plan = plan_for(problem, inputs, out, order)
-    return plan(*inputs) if out is None else plan(*inputs, out)
-
-
-def check_writable(shape: Shape, strides: Strides, itemsize: int, writable: bool) -> None:
-    if may_overlap_itself(shape, strides, itemsize):
-        raise ValueError(
-            f"the array to write overlaps itself (shape {shape}, strides {strides}). Pass a copy."
-        )
-    if not writable:
-        raise ValueError("the array to write is read-only. Pass a writable array, such as a copy.")
+def _lay_out(
+    problem: Problem, input_strides: Sequence[Strides], out_strides: Strides | None, order: Order | None
+) -> dict[str, Strides]:
+    """Every operand's strides."""
+    strides = dict(zip(problem.inputs, input_strides, strict=True))
+    first_input, (result, (shape, dtype)) = (
+        next(iter(problem.inputs.values())),
+        next(iter(problem.outputs.items())),
+    )
+    if out_strides is not None:
+        if may_overlap_itself(shape, out_strides, dtype.size):
+            raise ValueError(
+                f"the array to write overlaps itself (shape {shape}, strides {out_strides}). Pass a copy."
+            )
+        strides[result], order = out_strides, memory_order(shape, out_strides)
+    elif order is None:
+        order = problem.result_order(memory_order(first_input.shape, input_strides[0]))
+    for name, (shape, dtype) in problem.outputs.items():
+        if math.prod(filter(None, shape)) * dtype.size >= 2**63:
+            raise ValueError(f"no memory can hold a result of shape {shape}. Check the sizes and padding.")
+        own_order = order if order is not None and len(order) == len(shape) else None
+        strides.setdefault(name, dense_strides(shape, dtype.size, own_order))
+    return strides

@@ -46,10 +46,8 @@ class WindowSignature:
 
     @classmethod
     def of(cls, pool: Pool) -> WindowSignature:
-        if isinstance(given := pool.divisor, str):
-            divisor: str = given
-        else:
-            divisor = "integer" if 0 < given < 2**40 and given == int(given) else "number"
+        is_whole = isinstance(pool.constants.get("divisor"), int)
+        divisor = pool.divisor if isinstance(pool.divisor, str) else "integer" if is_whole else "number"
         return cls(
             op=pool.op,
             source=pool.source,
@@ -76,15 +74,9 @@ class WindowSignature:
 
     def arguments(self, pool: Pool) -> dict[str, float]:
         """The runtime arguments. `argument_types` has the same keys, and needs no Pool."""
-        constants = {
-            f"post{step_number}.{number}": constant
-            for step_number, step in enumerate(pool.post)
-            for number, constant in enumerate(step.constants)
-        }
-        min_count = min(pool.min_count, pool.geometry.taps + 1)
-        known = {"fill": pool.fill_value, "fewest": min_count - 1, "p": pool.p, "threshold": pool.threshold}
-        known |= {"divisor": pool.divisor, **constants}  # type: ignore[dict-item]
-        return {name: known[name] for name in self.argument_types}  # type: ignore[misc]
+        fewest = min(pool.min_count, pool.geometry.taps + 1) - 1
+        known = pool.constants | {"fewest": fewest, "threshold": pool.threshold or 0}
+        return {name: known[name] for name in self.argument_types}
 
     @property
     def argument_types(self) -> dict[str, ScalarType]:

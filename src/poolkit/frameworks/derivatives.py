@@ -1,39 +1,66 @@
-"""A problem's derivatives, remembered: deriving one takes longer than a GPU takes to solve it."""
+"""A problem's derivatives, which take the same path as any call: deriving one outlasts a small kernel."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-from poolkit.backends.base import plan_cache, remember
-from poolkit.spec.dtypes import dtype_of
-from poolkit.spec.problem import Problem, Step
+from poolkit.dispatch.cache import cached
+from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.frameworks import Framework, framework_of
+from poolkit.dispatch.key import Length, Token
+from poolkit.spec.dtypes import FLOAT32, dtype_of
+from poolkit.spec.problem import SEED, Order, Problem, Step
 
-Answer = TypeVar("Answer")
-
-
-def per_problem(derive: Callable[..., Answer]) -> Callable[..., Answer]:
-    """Remember `derive(problem, *details)`. Repeated calls bring the very same problem."""
-    answers: dict[tuple[Any, ...], tuple[Answer, Problem]] = plan_cache()
-
-    @functools.wraps(derive)
-    def recall(problem: Problem, *details: Any) -> Answer:
-        # By identity, since problems with symbolic sizes have no hash. The entry keeps the id in use.
-        if (entry := answers.get(key := (id(problem), *details))) is None:
-            remember(answers, key, entry := (derive(problem, *details), problem))
-        return entry[0]
-
-    return recall
+Mode = Literal["gradient", "tangent"]
 
 
-@per_problem
-def recording(problem: Problem, *names: str) -> Problem:
-    return problem.recording(names)
+class Derivatives(Token):
+    """Those of a recording problem, and of any that differs from it only in its arguments."""
 
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.operands = problem, [*problem.inputs, *problem.outputs]
+        self._lengths = len(problem.lengths)
+        self._sources: dict[tuple[Mode, str], tuple[str, ...]] = {}
 
-@per_problem
-def derivative(problem: Problem, kind: Literal["gradient", "tangent"], name: str, seed: Any) -> Step | None:
-    """For one operand and a seed of some type: None if it is zero, and TypeError if there is no rule."""
-    problem.recording([name])
-    return getattr(problem, kind)(name, dtype_of(seed)) if name in problem.differentiable else None
+    @classmethod
+    def of(cls, problem: Problem) -> Derivatives:
+        return cached((cls, problem), lambda: cls(problem))
+
+    def sources(self, mode: Mode, name: str) -> tuple[str, ...]:
+        """The operands that one derivative reads: none if it is zero, and TypeError if there is no rule."""
+        if (mode, name) not in self._sources:
+            self.problem.recording([name])
+            is_zero = name not in self.problem.differentiable
+            self._sources[mode, name] = () if is_zero else getattr(self.problem, mode)(name, FLOAT32).sources
+        return self._sources[mode, name]
+
+    def take(
+        self,
+        mode: Mode,
+        name: str,
+        arguments: Sequence[Any],
+        operands: Mapping[str, Any],
+        order: Order | None,
+        framework: Framework | None = None,
+    ) -> Any:
+        """`operands` holds the seed. The result is `framework`'s if all that it is made from is NumPy's."""
+        lengths = [Length(each) if type(each) is int else each for each in arguments[: self._lengths]]
+        arrays = [operands[source] for source in self.sources(mode, name)]
+        settings = self, mode, name, order, framework, lengths, arguments[self._lengths :]
+        return dispatch(Derivatives._describe, (*settings, *arrays), {})
+
+    def _describe(
+        self,
+        mode: Mode,
+        name: str,
+        order: Order | None,
+        framework: Framework | None,
+        lengths: Sequence[Any],
+        constants: Sequence[float],
+        *arrays: Any,
+    ) -> Call:
+        problem = self.problem.given([*(int(n) if type(n) is Length else n for n in lengths), *constants])
+        seed = arrays[self.sources(mode, name).index(SEED)]
+        step: Step = getattr(problem, mode)(name, dtype_of(seed.dtype))
+        return Call(step.problem, arrays, order=order, bind=framework_of(arrays, framework).bind)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeGuard
 
-from poolkit.frameworks.derivatives import per_problem
 from poolkit.spec.dtypes import BOOL, DType
 from poolkit.spec.problem import Problem, Shape
 from poolkit.spec.table import GatherScatter
@@ -47,7 +46,6 @@ def weighted_mean(ops: Operations, problem: GatherScatter, inputs: Sequence[Any]
     return ops.cast(mean, problem.result)
 
 
-@per_problem
 def _sums(problem: GatherScatter) -> tuple[GatherScatter, GatherScatter]:
     index_map = problem.index_map
     terms = GatherScatter(

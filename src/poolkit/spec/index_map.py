@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from poolkit.spec.dtypes import DType
 from poolkit.spec.problem import ArraySpec, Order, Shape
@@ -109,6 +110,29 @@ class IndexMap:
             elif isinstance(end, Bags) and end.dtype is not None:
                 inputs["offsets"] = ArraySpec((*self.batch, end.rows + 1), end.dtype)
         return inputs
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Of the links' first axis, and the rows of each end whose count does not follow from that."""
+        lengths = {"links": self.shape[0]} if self.shape else {}
+        for side, end in (("source", self.source), ("target", self.target)):
+            if isinstance(end, Ids) or (isinstance(end, Bags) and end.dtype is not None):
+                lengths[f"{side}.rows"] = end.rows
+        return lengths
+
+    def resized(self, changes: Mapping[str, Any]) -> IndexMap:
+        lengths = self.lengths | dict(changes)
+
+        def resize(side: Side) -> End:
+            end = self.end(side)
+            return end if isinstance(end, Identity) else replace(end, rows=lengths[self.length_of(side)])
+
+        shape = (lengths["links"], *self.shape[1:]) if self.shape else ()
+        return replace(self, shape=shape, source=resize("source"), target=resize("target"))
+
+    def length_of(self, side: Side) -> str:
+        """The one of `lengths` that a side's rows follow."""
+        return f"{side}.rows" if f"{side}.rows" in self.lengths else "links"
 
     def reversed(self) -> IndexMap:
         """The links that gradients flow along."""

@@ -38,10 +38,12 @@ class PostStep:
         names = SIGNATURES[self.name][0]
         if len(self.constants) != len(names):
             raise TypeError(f"post.{self.name}: takes the constants {names}, not {self.constants}.")
-        checked = tuple(map(self._number, names, self.constants))
-        object.__setattr__(self, "constants", checked)
+        if names:
+            object.__setattr__(self, "constants", tuple(map(self._number, names, self.constants)))
 
     def _number(self, argument: str, value: Any) -> float:
+        if type(value) in (float, int) and value == value:  # a post-op is often made anew for each call
+            return float(value)
         is_scalar = getattr(value, "shape", None) == () and hasattr(value, "__float__")
         if not (isinstance(value, numbers.Real) or is_scalar):
             raise TypeError(

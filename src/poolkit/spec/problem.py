@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from poolkit.spec.classes import round_up, typical
 from poolkit.spec.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -56,6 +57,58 @@ class Problem(ABC):
     def updates(self) -> bool:
         """Whether the old contents of the first output are read, so that the caller must supply it."""
         return False
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """The counts and batch sizes, which say how much work there is but not what it is."""
+        return {}
+
+    @property
+    def constants(self) -> dict[str, float]:
+        """Each is a float if the kernels take it as one, and else an int."""
+        return {}
+
+    @property
+    def arguments(self) -> dict[str, float]:
+        """What a launch passes before the arrays, so that one plan serves other values."""
+        return self.lengths | self.constants
+
+    def _changed(self, arguments: Mapping[str, float]) -> Self:
+        """With new values for some of the arguments."""
+        raise NotImplementedError
+
+    def given(self, values: Sequence[float]) -> Self:
+        """The same work with other arguments."""
+        pairs = zip(self.arguments.items(), values, strict=True)
+        # By their text, which tells the zeros apart and lets NaN equal NaN.
+        changes = {name: new for (name, old), new in pairs if new is not old and str(new) != str(old)}
+        return self._changed(changes) if changes else self
+
+    def length_axes(self) -> dict[tuple[str, int], tuple[str, int]]:
+        """For each operand and axis that a length sizes: that length, and the axis's excess over it."""
+        names, unit = list(self.lengths), 1 << 64  # beyond any real size, so the marks can be read back
+        marked = self._changed({name: unit * mark for mark, name in enumerate(names, 1)}) if names else self
+        return {
+            (operand, axis): (names[size // unit - 1], size % unit)
+            for operand, spec in {**marked.inputs, **marked.outputs}.items()
+            for axis, size in enumerate(spec.shape)
+            if size >= unit
+        }
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        """The arguments that this problem does not let vary, such as the lengths of inner axes."""
+        return frozenset(length for (_, axis), (length, _) in self.length_axes().items() if axis)
+
+    def rounded(self, fixed: Collection[str]) -> Self:
+        """What is planned for all problems whose arguments are of the same classes, or equal if `fixed`."""
+        # Offsets are one more than their bags, and a call's key has the class of the array's length.
+        excess = dict(sorted(self.length_axes().values()))
+        lengths = {
+            name: round_up(n + excess.get(name, 0)) - excess.get(name, 0) for name, n in self.lengths.items()
+        }
+        classes = lengths | {name: typical(constant) for name, constant in self.constants.items()}
+        return self.given([own if name in fixed else classes[name] for name, own in self.arguments.items()])
 
     def result_order(self, order: Order) -> Order | None:
         """The outputs' memory order, given the first input's. None is row-major."""

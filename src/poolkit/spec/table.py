@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+from poolkit.spec.classes import round_up
 from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
-from poolkit.spec.index_map import Identity, IndexMap, Side
+from poolkit.spec.index_map import Identity, Ids, IndexMap, Side
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
 
 Reduce = Literal["sum", "mean", "max", "min", "set"]
+_ROUNDED_BELOW = 1 << 30  # rounding must not call for a wider type of link number
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,37 @@ class TableProblem(Problem):
     def sides(self) -> dict[str, Side]:
         """The side of each operand that has rows. The others are ids, offsets, or one value a link."""
         return {factor.name: factor.side for factor in self.factors}
+
+    @property
+    @abstractmethod
+    def arithmetic(self) -> DType: ...
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return self.index_map.lengths
+
+    @property
+    def constants(self) -> dict[str, float]:
+        return {"scale": float(self.scale) if self.arithmetic.is_float else int(self.scale)}
+
+    def _changed(self, arguments: Mapping[str, Any]) -> Self:
+        constants = {name: value for name, value in arguments.items() if name not in self.lengths}
+        return replace(self, index_map=self.index_map.resized(arguments), **constants)  # type: ignore[type-var]
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        index_map, lengths = self.index_map, self.lengths
+        most = index_map.resized({name: round_up(length) for name, length in lengths.items()})
+        if max(most.count, most.rows("source"), most.rows("target")) >= _ROUNDED_BELOW:
+            return frozenset(lengths)
+        # A padding row was checked against the table's length, and may have been counted from its end.
+        ends = {"source.rows": index_map.source, "target.rows": index_map.target}
+        padded = (
+            name
+            for name, end in ends.items()
+            if isinstance(end, Ids) and (end.ignored, end.frozen) != (None, None)
+        )
+        return super().fixed.union(padded)
 
     @property
     def _routing(self) -> dict[str, ArraySpec]:
@@ -112,6 +146,14 @@ class GatherScatter(TableProblem):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_spelled", repr((self.fill, self.scale)))
+
+    @property
+    def constants(self) -> dict[str, float]:
+        return super().constants | {"fill": float(self.fill) if self.result.is_float else int(self.fill)}
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        return super().fixed.union(["fill"] * self.result.is_narrow_float)  # its range was checked
 
     @property
     def selects(self) -> bool:

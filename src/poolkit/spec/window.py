@@ -6,14 +6,12 @@ import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Any, Literal, Self
 
 from poolkit.spec.dtypes import INT32, INT64, DType, argmax_dtype, mean_dtype, work_dtype
 from poolkit.spec.geometry import Geometry
+from poolkit.spec.post import PostStep
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step, Strides
-
-if TYPE_CHECKING:
-    from poolkit.spec.post import PostStep
 
 Op = Literal["max", "min", "sum", "avg", "lp"]
 Divisor = Literal["valid", "padded", "window"] | float
@@ -119,6 +117,51 @@ class Pool(WindowProblem):
     def updates(self) -> bool:
         return any(step.name == "accumulate" for step in self.post)
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return (
+            {"batch": self.geometry.shape[0]} if self.geometry.shape and 0 not in self.geometry.axes else {}
+        )
+
+    @property
+    def constants(self) -> dict[str, float]:
+        constants = {"fill": float(self.fill_value) if self.result.is_float else int(self.fill_value)}
+        if not isinstance(divisor := self.divisor, str):  # integers divide exactly by a whole one
+            constants["divisor"] = (
+                int(divisor) if 0 < divisor < 2**40 and divisor % 1 == 0 else float(divisor)
+            )
+        if self.op == "lp":
+            constants["p"] = float(self.p)
+        for at, step in enumerate(self.post):
+            constants |= {f"post{at}.{number}": constant for number, constant in enumerate(step.constants)}
+        return constants
+
+    def _changed(self, arguments: Mapping[str, Any]) -> Self:
+        changes = {name: arguments[name] for name in ("fill", "divisor", "p") if name in arguments}
+        post = (
+            PostStep(
+                step.name, tuple(arguments.get(f"post{at}.{n}", old) for n, old in enumerate(step.constants))
+            )
+            for at, step in enumerate(self.post)
+        )
+        if "batch" in arguments:
+            geometry, batch = self.geometry, arguments["batch"]
+
+            def resized(spec: ArraySpec, rank: int) -> ArraySpec:
+                has_batch = (len(spec.shape) == rank or geometry.batch) and spec.shape[0] == geometry.shape[0]
+                return ArraySpec((batch, *spec.shape[1:]), spec.dtype) if has_batch else spec
+
+            changes["geometry"] = replace(geometry, shape=(batch, *geometry.shape[1:]))
+            changes["where"] = self.where and resized(self.where, len(geometry.shape))
+            changes["post_arrays"] = tuple(
+                resized(spec, len(geometry.result_axes)) for spec in self.post_arrays
+            )
+        return replace(self, post=tuple(post), **changes)
+
+    @property
+    def fixed(self) -> frozenset[str]:
+        return frozenset(["fill"] * self.result.is_narrow_float)  # its range was checked
+
     def result_order(self, order: Order) -> Order:
         return self.geometry.result_order(order)
 
@@ -203,6 +246,17 @@ class PoolDerivative(WindowProblem):
     def _saved(self) -> dict[str, ArraySpec]:
         operands = self.pool.inputs | self.pool.outputs
         return {name: operands[name] for name in self.pool.saved}
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return self.pool.lengths
+
+    @property
+    def constants(self) -> dict[str, float]:
+        return self.pool.constants
+
+    def _changed(self, arguments: Mapping[str, Any]) -> Self:
+        return replace(self, pool=self.pool._changed(arguments))
 
     def batched(self, count: int) -> Self:
         return replace(self, pool=self.pool.batched(count))

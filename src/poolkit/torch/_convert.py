@@ -13,7 +13,7 @@ import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from poolkit.dispatch.plan import chosen_backend
+from poolkit.backends.choice import chosen_backend
 from poolkit.torch import nn
 from poolkit.torch._bound import Bound, BoundForward, unbind
 from poolkit.torch._crossover import bags_gain, lookup_gains, pool_gains

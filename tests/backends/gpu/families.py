@@ -17,9 +17,9 @@ import numpy as np
 from safety.cases import Tangent
 
 import poolkit as pk
-from poolkit.backends.base import forget_plans
+from poolkit.backends.choice import backend_named
 from poolkit.backends.gpu.table import sort
-from poolkit.dispatch import plan
+from poolkit.dispatch.cache import forget_plans
 from poolkit.spec.dtypes import dtype_of
 
 
@@ -167,7 +167,7 @@ FAMILIES = {
 @contextlib.contextmanager
 def small_device(backend, threads, shared_bytes=4096):
     """Programs are made as for a device with these limits, on which few keys fill many blocks."""
-    module = plan.backend_named(backend)
+    module = backend_named(backend)
     runtime = module.runtime_for(module.default_device().handle)
     limits = replace(runtime.limits, threads=threads, shared_bytes=shared_bytes)
     forget_plans()

@@ -15,8 +15,8 @@ from safety.cases import check as check_case
 from safety.random_calls import CallGenerator
 
 import poolkit as pk
-from poolkit.backends.base import forget_plans
 from poolkit.backends.gpu.codegen import builder
+from poolkit.dispatch.cache import forget_plans
 
 
 @pytest.mark.parametrize("name", FAMILIES)

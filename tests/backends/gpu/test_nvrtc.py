@@ -11,12 +11,12 @@ from backends.gpu.families import FAMILIES
 import poolkit as pk
 from poolkit.arrays.cuda.driver import CudaError
 from poolkit.backends import reference
-from poolkit.backends.base import forget_plans
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.generate import generate
 from poolkit.backends.gpu.program import Setting
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.table import sort
+from poolkit.dispatch.cache import forget_plans
 
 pytest.importorskip("cuda.bindings.nvrtc")
 

@@ -8,10 +8,10 @@ from backends.gpu.families import numbers
 
 import poolkit as pk
 from poolkit.arrays.opencl import OpenClDevice
-from poolkit.backends.base import forget_plans
 from poolkit.backends.gpu.program import Limits
 from poolkit.backends.gpu.runtime import opencl
 from poolkit.backends.gpu.runtime.base import GroupTooLarge
+from poolkit.dispatch.cache import forget_plans
 
 cl = pytest.importorskip("pyopencl")
 to_device = pytest.importorskip("pyopencl.array").to_device

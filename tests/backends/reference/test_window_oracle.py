@@ -8,9 +8,9 @@ import pytest
 from cases.windows import EDGES, pick, random_case
 
 import poolkit as pk
+from poolkit.api.public import describe_call
 from poolkit.backends.reference import taps
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import execute
+from poolkit.frameworks.host import solve as execute
 from poolkit.spec.dtypes import FLOAT64
 from poolkit.spec.problem import SEED
 

@@ -5,8 +5,8 @@ import pytest
 from safety.processes import run_python
 
 import poolkit as pk
-from poolkit.backends.base import forget_plans
 from poolkit.backends.cpu.runtime import jit
+from poolkit.dispatch.cache import forget_plans
 
 jnp = pytest.importorskip("jax.numpy")
 

@@ -93,6 +93,8 @@ def _free(device: int, pointer: int, stream: int | None) -> None:
 class ForeignDevice(CudaDevice):
     """Memory from the driver itself. Host arrays under `use_backend("cuda")` are copied here too."""
 
+    wraps_arrays = True
+
     def owns(self, array: object) -> bool:
         return isinstance(array, CudaArray) and array.device == self.handle
 

@@ -1,21 +1,44 @@
-"""Several jobs in a row, kept as data so that native callers (XLA) can run them without Python."""
+"""Links jobs into a program: a record that native code runs, for Python and XLA alike."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+import struct
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from poolkit.arrays import recycling
-
-if TYPE_CHECKING:
-    from poolkit.backends.cpu.runtime import Job
+from poolkit.backends.base import Program
+from poolkit.backends.cpu.runtime.job import GIL_RELEASE_COST, Job, native
+from poolkit.backends.cpu.runtime.records import MAX_FRAME_WORDS
+from poolkit.backends.cpu.target import CACHE_LINE
 
 _BYTE = np.dtype(np.uint8)
-FINISHED = 1 << 30  # the status of a step that has done all the work, so that the rest are left out
+
+
+class Varying(int):
+    """A job's parameter or task count that follows one of the problem's arguments from launch to launch.
+
+    It is its value in the plan, and grows by `slope` with each unit of the argument. A constant is copied.
+    """
+
+    argument: str
+    slope: int
+
+    def __new__(cls, value: int, argument: str, slope: int = 1) -> Varying:
+        self = super().__new__(cls, value)
+        self.argument, self.slope = argument, slope
+        return self
+
+
+def as_word(number: float) -> int:
+    """What the launcher makes of a number: a float's bits, or an integer's lower 64."""
+    if isinstance(number, float):
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    return (number + 2**63) % 2**64 - 2**63
 
 
 @dataclass(frozen=True)
@@ -27,74 +50,49 @@ class Temporary:
 
 
 @dataclass(frozen=True)
-class ArgumentSlot:
-    """An integer that a job receives in place of an address: the one at this position of
-    `Program.arguments`.
-    """
-
-    position: int
-
-
-@dataclass(frozen=True)
 class JobStep:
-    """One launch. A plain integer operand is a position among the problem's inputs and outputs."""
+    """An integer operand is a position among the problem's inputs and outputs; None is a null pointer."""
 
     job: Job
-    operands: Sequence[int | Temporary | ArgumentSlot | None]
+    operands: Sequence[int | Temporary | None]
 
 
-# Turns a non-zero status into an exception, given the status and the problem's arrays.
-Report = Callable[..., NoReturn]
+def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Program:
+    """Steps that run in order, up to the first non-zero status, for a problem with these arguments."""
+    return _assemble(arguments, arrays, steps)
 
 
-def _report_status(status: int, *arrays: Any) -> NoReturn:
-    raise RuntimeError(f"a poolkit kernel stopped with status {status}")
+def _assemble(arguments: Mapping[str, float], arrays: int, steps: Sequence[JobStep]) -> Program:
+    """A launch passes the arguments, the arrays, and one block for all the temporaries."""
+    names, block = list(arguments), len(arguments) + arrays
+    starts: dict[Temporary, int] = {}
+    size = 0
+    body: list[int] = []
+    for step in steps:
+        frame, moves = step.job.record(), []
+        for at, word in enumerate(frame):
+            if isinstance(word, Varying):
+                planned = as_word(arguments[word.argument])
+                moves.append(
+                    (at, names.index(word.argument), word.slope, as_word(word - word.slope * planned))
+                )
+        for at, operand in enumerate(step.operands, len(frame)):
+            if isinstance(operand, Temporary):
+                if starts.setdefault(operand, size) == size:
+                    size += -(-max(operand.bytes, 1) // CACHE_LINE) * CACHE_LINE
+                moves.append((at, block, 1, starts[operand]))
+            else:
+                moves.append((at, 0, 0, 0) if operand is None else (at, len(names) + operand, 1, 0))
+        if len(frame) + len(step.operands) > MAX_FRAME_WORDS:
+            raise ValueError("the call needs too many kernel parameters. Use fewer post-ops or axes.")
+        body += [len(frame), len(moves), *frame, *(word for move in moves for word in move)]
 
+    releases_gil = sum(step.job.cost for step in steps) >= GIL_RELEASE_COST
+    record = array("q", [block + bool(size), releases_gil, len(steps), *body])
+    address = record.buffer_info()[0]
+    launch: Callable[..., int] = native().bind((address, record, [step.job.compiled for step in steps]))
 
-class Program:
-    """Steps that run in order and stop at the first non-zero status. Call it with the problem's arrays."""
+    def with_temporaries(*operands: Any) -> int:
+        return launch(*operands, recycling.empty((size,), _BYTE))
 
-    def __init__(
-        self, *steps: JobStep, arguments: Sequence[int] = (), report: Report = _report_status
-    ) -> None:
-        self.steps, self.arguments, self.report = steps, arguments, report
-        operands = (operand for step in steps for operand in step.operands)
-        self.temporaries = tuple(dict.fromkeys(each for each in operands if isinstance(each, Temporary)))
-        # Negative positions, so that a run needs only one list: the arrays, then everything else.
-        others = (None, *map(ArgumentSlot, range(len(arguments))), *self.temporaries)
-        places = {each: place - len(others) for place, each in enumerate(others)}
-        self._launches = []
-        waiting = dict.fromkeys(self.temporaries, True)  # each is made for the first step that names it
-        for step in steps:
-            pick = _picker([each if isinstance(each, int) else places[each] for each in step.operands])
-            named = (
-                each for each in step.operands if isinstance(each, Temporary) and waiting.pop(each, False)
-            )
-            self._launches.append((step.job.launch, pick, [(places[each], each.bytes) for each in named]))
-
-    def given(self, arguments: Sequence[int], report: Report = _report_status) -> Program:
-        """The same steps, with other values for the runtime arguments."""
-        program = object.__new__(Program)
-        vars(program).update(vars(self), arguments=arguments, report=report)
-        return program
-
-    def __call__(self, *arrays: Any) -> None:
-        if status := self.attempt(*arrays):
-            self.report(status, *arrays)
-
-    def attempt(self, *arrays: Any) -> int:
-        """Run, and return the status. Addresses will do for the arrays."""
-        values = [*arrays, None, *self.arguments, *self.temporaries]
-        for launch, pick, new_temporaries in self._launches:
-            for place, size in new_temporaries:
-                values[place] = recycling.empty((size,), _BYTE)
-            if status := launch(*pick(values)):
-                return 0 if status == FINISHED else status
-        return 0
-
-
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A loop in Python would take longer than a tiny kernel does."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda values: [values[position] for position in positions]
+    return Program(with_temporaries if size else launch, address, size)

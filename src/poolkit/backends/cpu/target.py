@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from poolkit.backends.base import forget_plans
 from poolkit.system.critical import critical_section
 
 CACHE_LINE = 64  # bytes
@@ -85,25 +82,7 @@ def _host_target(name: str) -> Target:
     raise ValueError(f"this processor cannot run the vector target {name!r}. Choose from: {choices}.")
 
 
-_forced: Target | None = None
-
-
 def current_target() -> Target:
-    """The widest target of the host, unless `use_target` or POOLKIT_TARGET names another."""
-    if _forced is not None:
-        return _forced
+    """The widest target of the host, unless POOLKIT_TARGET names another."""
     name = os.environ.get("POOLKIT_TARGET")
     return _host_target(name) if name else host_targets()[0]
-
-
-@contextlib.contextmanager
-def use_target(name: str) -> Iterator[Target]:
-    """Generate kernels for a narrower instruction set, in every thread, until the block ends."""
-    global _forced
-    previous, _forced = _forced, _host_target(name)
-    forget_plans()
-    try:
-        yield _forced
-    finally:
-        _forced = previous
-        forget_plans()

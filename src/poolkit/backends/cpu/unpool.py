@@ -11,14 +11,12 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
-from poolkit.backends.bad_indices import check_indices
 from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.program import JobStep, Program
 from poolkit.backends.cpu.target import current_target
-from poolkit.backends.cpu.window.families import KernelLaunch
+from poolkit.backends.cpu.window.families import KernelLaunch, load
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
 from poolkit.formulas.integers import long_to_integer
@@ -84,15 +82,11 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
         _emit, signature, parameters, current_target(), planes * runs, moved, cell_bytes * cells * run
     )
 
-    def report(status: int, *arrays: Any) -> NoReturn:
-        check_indices(problem, arrays[1])
-        raise IndexError("unpool: indices changed while they were being read.")
-
     return Kernel(
         "unpool" if places else "unpool_gradient",
         "each task owns whole planes",
         launch.source,
-        lambda: Program(JobStep(launch.job(), range(3)), report=report),
+        lambda: load(problem, launch),
         {"planes a task": run, "tasks": launch.tasks},
     )
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
 FLAG = "flag"  # the buffer in which a checking kernel says that it found a bad id, index or offset
@@ -39,8 +38,6 @@ class Check:
     """A kernel that raises FLAG on bad data. The others are safe on it, but their results are void."""
 
     launch: GridLaunch
-    operands: tuple[str, ...]
-    report: Callable[..., Any]  # takes host copies of `operands`, and raises
     # While a CUDA graph is being captured nothing can be awaited: the check is left out, or this is raised.
     refusal: str | None = None
     holds_last: bool = False  # the last launch writes the caller's own array, so it must await the check

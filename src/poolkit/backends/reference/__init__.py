@@ -7,40 +7,39 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from poolkit.backends.base import Kernel
-from poolkit.backends.reference import unpool, window
+from poolkit.backends.base import Kernel, Program
+from poolkit.backends.reference import table, unpool, window
 from poolkit.spec.problem import Problem, Strides
+from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Unpool, UnpoolGradient
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
-from poolkit.system.critical import critical_section
 
 # Each takes the problem and its arrays by name, and fills the outputs.
 _SOLVERS: dict[type[Problem], Callable[..., None]] = {
     Pool: window.pool,
     PoolGradient: window.gradient,
     PoolTangent: window.tangent,
+    GatherScatter: table.solve,
+    Dot: table.solve,
     Unpool: unpool.unpool,
     UnpoolGradient: unpool.gradient,
 }
 
 
-@critical_section()
-def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
-    if type(problem) not in _SOLVERS:
-        from poolkit.backends.reference import table
+def prepare(problem: Problem, strides: Mapping[str, Strides], device: None) -> Kernel:
+    solve, first = _SOLVERS[type(problem)], len(problem.arguments)
 
-        return table.prepare(problem, strides)
-    solve = _SOLVERS[type(problem)]
-
-    def launch(*arrays: NDArray[Any]) -> None:
+    def launch(*operands: Any) -> int:
+        arrays = dict(zip((*problem.inputs, *problem.outputs), operands[first:], strict=True))
         with np.errstate(all="ignore"):
-            solve(problem, dict(zip((*problem.inputs, *problem.outputs), arrays, strict=True)))
+            solve(problem.given(operands[:first]), arrays)
+        return 0
 
-    source = functools.partial(inspect.getsource, solve)
-    return Kernel("reference", "the reference back end was asked for", source, lambda: launch)
+    source = functools.partial(inspect.getsource, sys.modules[solve.__module__])
+    return Kernel("reference", "the reference back end was asked for", source, lambda: Program(launch))

@@ -2,43 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.backends.bad_links import check_links
-from poolkit.backends.base import Kernel
+from poolkit.backends.bad_indices import check_links
 from poolkit.backends.reference.rounding import divided, exact, quotients, rounded
 from poolkit.spec.index_map import Bags, Ids, IndexMap, Side
-from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 Array = NDArray[Any]
 
 
-def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
-    assert isinstance(problem, TableProblem)
-    source = functools.partial(inspect.getsource, sys.modules[__name__])
-    launch = functools.partial(_solve, problem)
-    return Kernel("reference", "the reference back end was asked for", source, lambda: launch)
-
-
-def _solve(problem: TableProblem, *operands: Array) -> None:
-    arrays = dict(zip((*problem.inputs, *problem.outputs), operands, strict=True))
+def solve(problem: TableProblem, arrays: Mapping[str, Array]) -> None:
     check_links(problem.index_map, arrays)
     for position in np.ndindex(problem.index_map.batch):
         item = _Item(problem, {name: array[(*position, ...)] for name, array in arrays.items()})
-        with np.errstate(all="ignore"):
-            if isinstance(problem, Dot):
-                _dot(problem, item)
-            elif isinstance(problem, GatherScatter):
-                (_select if problem.selects else _add)(problem, item)
+        if isinstance(problem, Dot):
+            _dot(problem, item)
+        elif isinstance(problem, GatherScatter):
+            (_select if problem.selects else _add)(problem, item)
 
 
 class _Item:

@@ -15,6 +15,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from poolkit.backends.cpu.program import JobStep, link
 from poolkit.backends.cpu.runtime import Job, compile_kernel
 from poolkit.backends.cpu.target import Target, current_target
 from poolkit.bench.peers import Options
@@ -164,7 +165,7 @@ class Pass:
             scratch_bytes=LINE,
             cost=self.source.nbytes + self.result.nbytes,
         )
-        return functools.partial(job.launch, self.source, self.result)
+        return functools.partial(link({}, 2, JobStep(job, range(2))).launch, self.source, self.result)
 
 
 def trials(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import dask.array as da
 import numpy as np
 
+from poolkit.dispatch.frameworks import bind_to
 from poolkit.frameworks.dask.fetching import fetched
 from poolkit.frameworks.dask.graph import Chunks, Graph, as_dask, check_chunk
 from poolkit.frameworks.dask.pool_gradient import pool_gradient
@@ -20,8 +22,6 @@ from poolkit.spec.problem import Order, Problem
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import Pool, PoolGradient
-
-__all__ = ["copy", "order_of", "run"]
 
 
 class Chunked(tuple[int, ...]):
@@ -36,7 +36,7 @@ class Chunked(tuple[int, ...]):
         return order
 
 
-def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None) -> list[Any]:
+def solve(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None) -> list[Any]:
     check_out(problem, out, "Dask")
     arrays = dict(zip(problem.inputs, inputs, strict=True))
     for name, array in (arrays if out is None else arrays | {"table": out}).items():
@@ -61,6 +61,13 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
         case GatherScatter():
             return folded(graph, problem, arrays, wish)
     raise NotImplementedError(f"{type(problem).__name__} cannot run on Dask arrays. Compute them first.")
+
+
+bind = functools.partial(bind_to, solve)
+
+
+def layout_reader(kind: type) -> None:
+    """Building a graph takes far longer than checking a call."""
 
 
 def order_of(array: Any) -> Order | None:

@@ -18,8 +18,9 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
+from poolkit.backends.choice import chosen_backend, use_backend
 from poolkit.backends.cpu.runtime import caller_limit
-from poolkit.dispatch.plan import chosen_backend, execute, use_backend
+from poolkit.frameworks import host
 from poolkit.spec.problem import Problem, Shape
 
 Array = NDArray[Any]
@@ -171,7 +172,7 @@ class Graph:
 
 def solve(problem: Problem, inputs: Mapping[str, Array], out: Array | None = None) -> dict[str, Array]:
     """A problem's outputs by name. `inputs` may hold more than it needs."""
-    outputs = execute(problem, [inputs[name] for name in problem.inputs], out)
+    outputs = host.solve(problem, [inputs[name] for name in problem.inputs], out)
     return dict(zip(problem.outputs, outputs, strict=True))
 
 

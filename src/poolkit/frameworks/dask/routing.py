@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import Task
 
-from poolkit.backends.bad_links import check_links, named_rows
+from poolkit.backends.bad_indices import check_links, named_rows
 from poolkit.frameworks.dask.graph import Array, Graph, Node, auto_chunks, named, runs_of, spans
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap, Side
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from poolkit.dispatch.plan import chosen_backend, execute
+from poolkit.backends.choice import chosen_backend
+from poolkit.dispatch.frameworks import bind_to
+from poolkit.frameworks import host
 from poolkit.frameworks.immutable import check_out
+from poolkit.frameworks.jax import primitive
 from poolkit.frameworks.jax.narrowing import narrowed, narrowed_array
-from poolkit.frameworks.jax.primitive import bind
 from poolkit.spec.problem import Order, Problem
 
-__all__ = ["copy", "order_of", "run"]
 
-
-def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None) -> list[Any]:
+def solve(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None) -> list[Any]:
     check_out(problem, out, "JAX")
     if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
         problem = narrowed(problem)
@@ -27,7 +29,16 @@ def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order |
     operands = [*inputs, *([out] if problem.updates else [])]
     if all(_is_in_host_memory(operand) for operand in operands):
         return _run_on_host(problem, operands)
-    return bind(problem, chosen_backend.get() or "cpu", [_as_operand(operand) for operand in operands])
+    return primitive.bind(
+        problem, chosen_backend.get() or "cpu", [_as_operand(operand) for operand in operands]
+    )
+
+
+bind = functools.partial(bind_to, solve)
+
+
+def layout_reader(kind: type) -> Callable[[Any], tuple[Any, ...]] | None:
+    return operator.attrgetter("shape", "dtype") if kind.__name__ == "ArrayImpl" else None
 
 
 def order_of(array: Any) -> None:
@@ -52,7 +63,7 @@ def _run_on_host(problem: Problem, operands: Sequence[Any]) -> list[Any]:
     arrays = [np.asarray(operand) for operand in operands]
     old = arrays.pop().copy() if problem.updates else None
     rank = len(next(iter(problem.outputs.values())).shape)
-    outputs = execute(problem, arrays, old, tuple(range(rank)))
+    outputs = host.solve(problem, arrays, old, tuple(range(rank)))
     committed = (each.sharding for each in operands if isinstance(each, jax.Array) and each.committed)
     place = next(committed, None)
     if place is not None:

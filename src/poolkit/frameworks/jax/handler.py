@@ -1,4 +1,4 @@
-"""The XLA FFI handler: native code that finds a record by its key and runs its jobs on XLA's buffers.
+"""The XLA FFI handler: native code that finds a record by its key and runs its program on XLA's buffers.
 
 A compiled XLA program holds only the key, never an address, so it stays safe in another process: there the
 key has either been filed by lowering the same call, or is refused.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import mmap
 from enum import IntEnum
 
-from poolkit.backends.cpu.program import FINISHED
 from poolkit.backends.cpu.runtime import MAX_OPERANDS
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
@@ -32,29 +31,21 @@ _INVALID_ARGUMENT = 3
 
 
 class RecordField(IntEnum):
-    """A record's words. Its steps follow, then the size in bytes of each of its results."""
+    """A record's words. Each operand follows as a buffer's number (-1 for none) and a number to add to its
+    address, and then the size in bytes of each result."""
 
     NEXT = 0  # in the same bucket
     KEY = 1
-    RESULT_BYTES = 2  # where those sizes are
-    STEPS = 3
-    FIRST_STEP = 4
+    PROGRAM = 2
+    OPERANDS = 3
+    FIRST_OPERAND = 4
 
 
-class StepField(IntEnum):
-    """A step's words. Each operand follows as a buffer's number (-1 for none) and an offset into it."""
-
-    JOB = 0
-    OPERANDS = 1
-    FIRST_OPERAND = 2
-
-
-def emit_handler() -> str:
+def emit_handler(p: ModuleBuilder) -> None:
     """Defines `handle` and `records`.
 
-    It imports `poolkit_run_job` and, for errors, `poolkit_describe(key, status, addresses, message)`.
+    It imports `poolkit_run_program` and, for errors, `poolkit_describe(key, status, addresses, message)`.
     """
-    p = ModuleBuilder()
     records = p.static("records", BUCKETS)
 
     @p.function
@@ -69,21 +60,13 @@ def emit_handler() -> str:
             found.set(found.get()[RecordField.NEXT])
         record = found.get()
 
-        addresses = _buffer_addresses(p, frame, record[RecordField.RESULT_BYTES])
-        operands = p.local(MAX_OPERANDS)
-        cursor = p.variable(record + 8 * RecordField.FIRST_STEP)
-        with p.loop(0, record[RecordField.STEPS]):
-            step = cursor.get()
-            pairs = step + 8 * StepField.FIRST_OPERAND
-            with p.loop(0, step[StepField.OPERANDS]) as i:
-                operands[i] = addresses[pairs[i * 2]] + pairs[i * 2 + 1]
-            status = p.call("poolkit_run_job", step[StepField.JOB], operands)
-            p.return_if(status == FINISHED)
-            with p.when(status):
-                p.leave(_error(p, frame, key, status, addresses))
-            cursor.set(pairs + step[StepField.OPERANDS] * 16)
-
-    return str(p)
+        pairs, count = record + 8 * RecordField.FIRST_OPERAND, record[RecordField.OPERANDS]
+        addresses, operands = _buffer_addresses(p, frame, pairs + count * 16), p.local(MAX_OPERANDS)
+        with p.loop(0, count) as i:
+            operands[i] = addresses[pairs[i * 2]] + pairs[i * 2 + 1]
+        status = p.call("poolkit_run_program", record[RecordField.PROGRAM], operands, 0)
+        with p.when(status):
+            p.leave(_error(p, frame, key, status, addresses))
 
 
 def _answer_metadata_query(p: ModuleBuilder, frame: Word) -> None:

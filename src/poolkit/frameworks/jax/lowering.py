@@ -13,7 +13,10 @@ import numpy as np
 from jax.interpreters import mlir
 
 from poolkit.arrays.layout import dense_strides
-from poolkit.dispatch.plan import Plan, execute, use_backend
+from poolkit.arrays.memory import HOST
+from poolkit.backends.choice import use_backend
+from poolkit.dispatch.plan import plan_for
+from poolkit.frameworks import host
 from poolkit.frameworks.jax import registry
 from poolkit.frameworks.jax.sharding import Partition, is_sharded
 from poolkit.spec.problem import ArraySpec, Problem, Shape, Strides
@@ -43,12 +46,12 @@ def _call(*operands: Any, problem: Problem, backend: str) -> list[Any]:
 
     shapes = [operand.shape for operand in operands[: len(problem.inputs)]]
     strides = [_broadcast_strides(*pair) for pair in zip(shapes, problem.inputs.values(), strict=True)]
-    plan = Plan(problem, backend, strides, None, tuple(range(len(specs[0].shape))))
-    filed = registry.FiledPlan(problem, shapes, plan.launch)
+    plan = plan_for(problem, backend, HOST, strides, None, tuple(range(len(specs[0].shape))))
+    filed = registry.FiledPlan(problem, shapes, plan.load())
     registry.file(filed)
     buffers = [jax.ShapeDtypeStruct(shape, dtype.numpy) for shape, dtype in specs]
-    if filed.temporary_bytes:
-        buffers.append(jax.ShapeDtypeStruct((filed.temporary_bytes,), np.uint8))
+    if filed.program.temporary_bytes:
+        buffers.append(jax.ShapeDtypeStruct((filed.program.temporary_bytes,), np.uint8))
     aliases = {len(operands) - 1: 0} if problem.updates else None
     call = jax.ffi.ffi_call(registry.TARGET_NAME, buffers, input_output_aliases=aliases)
     outputs = call(*operands, key=np.int64(filed.key))
@@ -65,7 +68,7 @@ def _solve(problem: Problem, backend: str, results: Sequence[Any], *operands: An
         np.broadcast_to(x, spec.shape) for x, spec in zip(operands, problem.inputs.values(), strict=False)
     ]
     with use_backend(backend):
-        outputs = execute(problem, inputs, np.array(operands[-1]) if problem.updates else None)
+        outputs = host.solve(problem, inputs, np.array(operands[-1]) if problem.updates else None)
     return [output.astype(result.dtype, copy=False) for output, result in zip(outputs, results, strict=True)]
 
 

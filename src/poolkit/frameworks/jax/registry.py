@@ -8,24 +8,25 @@ import hashlib
 import math
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.backends.cpu.program import ArgumentSlot, Program, Temporary
-from poolkit.backends.cpu.runtime import OUT_OF_MEMORY, foreign, job_address, native_entry
+from poolkit import cache
+from poolkit.backends.bad_indices import raise_for_bad_indices
+from poolkit.backends.base import Program
+from poolkit.backends.cpu.program import as_word
+from poolkit.backends.cpu.runtime import OUT_OF_MEMORY, foreign, load_module, native_entry
 from poolkit.backends.cpu.runtime.compiler import using_llvm
-from poolkit.backends.cpu.runtime.jit import Compiled, cached_code
-from poolkit.backends.cpu.target import current_target, host_targets
+from poolkit.backends.cpu.target import current_target
 from poolkit.frameworks.jax.handler import BUCKETS, MESSAGE_BYTES, RecordField, emit_handler
 from poolkit.spec.problem import ArraySpec, Problem
 from poolkit.system.critical import critical_section
 
 TARGET_NAME = "poolkit_run"
-_CACHE_LINE = 64
 
 UNKNOWN_KEY = (
     "this program was compiled in another process, and its poolkit kernels are not loaded in this one. "
@@ -36,57 +37,38 @@ UNKNOWN_KEY = (
 class FiledPlan:
     """A plan with its record. XLA's buffers are the inputs, any old result, the outputs, any temporaries."""
 
-    def __init__(self, problem: Problem, shapes: Sequence[tuple[int, ...]], launch: Callable[..., object]):
+    def __init__(self, problem: Problem, shapes: Sequence[tuple[int, ...]], program: Program):
         """`shapes` are those of the input buffers, which have length 1 along batch axes that they share."""
-        self.problem, self.launch = problem, launch
+        self.problem, self.program = problem, program
         given = zip(shapes, problem.inputs.values(), strict=True)
         self.specs = [*(ArraySpec(shape, spec.dtype) for shape, spec in given), *problem.outputs.values()]
         self.buffers = [n + (problem.updates and n >= len(shapes)) for n in range(len(self.specs))]
-        self.places: dict[Temporary, int] = {}
-        self.temporary_bytes = 0
-        for temporary in launch.temporaries if isinstance(launch, Program) else ():
-            self.places[temporary] = self.temporary_bytes
-            self.temporary_bytes += -(-max(temporary.bytes, 1) // _CACHE_LINE) * _CACHE_LINE
         # All that decides what the buffers must be; which code fills them is this process's own affair.
-        identity = repr((problem, self.specs, self.temporary_bytes, current_target().name))
+        identity = repr((problem, self.specs, program.temporary_bytes, current_target().name))
         self.key = int.from_bytes(hashlib.blake2b(identity.encode(), digest_size=8).digest(), signed=True)
 
     def record(self) -> array[int]:
-        if isinstance(self.launch, Program):
-            steps = [(step.job.address, step.operands) for step in self.launch.steps]
-        elif (address := job_address(self.launch)) is not None:
-            steps = [(address, range(len(self.specs)))]
-        else:
-            raise TypeError(f"XLA can run a job's launch or a Program, but the kernel is {self.launch!r}")
-        words = [0, self.key, 0, len(steps)]
-        for job, operands in steps:
-            words += [job, len(operands), *(word for each in operands for word in self._pair(each))]
+        buffers = self.buffers + [self.buffers[-1] + 1] * bool(self.program.temporary_bytes)
+        pairs = [(-1, as_word(number)) for number in self.problem.arguments.values()] + [
+            (n, 0) for n in buffers
+        ]
         sizes = [math.prod(shape) * dtype.size for shape, dtype in self.problem.outputs.values()]
-        record = array("q", [*words, *sizes, self.temporary_bytes])
-        record[RecordField.RESULT_BYTES] = record.buffer_info()[0] + 8 * len(words)
-        return record
-
-    def _pair(self, operand: int | Temporary | ArgumentSlot | None) -> tuple[int, int]:
-        if isinstance(operand, Temporary):
-            return self.buffers[-1] + 1, self.places[operand]
-        if isinstance(operand, int):
-            return self.buffers[operand], 0
-        if isinstance(operand, ArgumentSlot) and isinstance(self.launch, Program):
-            return -1, self.launch.arguments[operand.position]
-        return -1, 0
+        header = [0, self.key, self.program.address, len(pairs)]
+        return array(
+            "q", [*header, *(word for pair in pairs for word in pair), *sizes, self.program.temporary_bytes]
+        )
 
     def raise_for(self, status: int, addresses: int) -> None:
         if status == OUT_OF_MEMORY:
             raise MemoryError("cannot allocate a kernel's scratch memory")
-        if not isinstance(self.launch, Program):
-            raise RuntimeError(f"a poolkit kernel stopped with status {status}")
         words = (ctypes.c_uint64 * (self.buffers[-1] + 1)).from_address(addresses)
-        wanted = [*self.problem.inputs.values(), *self.problem.outputs.values()]
-        arrays = [
-            np.broadcast_to(_view(words[buffer], spec), whole.shape)
-            for buffer, spec, whole in zip(self.buffers, self.specs, wanted, strict=True)
-        ]
-        self.launch.report(status, *arrays)
+        arrays = {
+            name: np.broadcast_to(_view(words[buffer], spec), whole.shape)
+            for (name, whole), buffer, spec in zip(
+                self.problem.inputs.items(), self.buffers, self.specs, strict=False
+            )
+        }
+        raise_for_bad_indices(self.problem, arrays.__getitem__)
 
 
 @critical_section()  # a fork must not inherit the lock
@@ -112,12 +94,12 @@ def record_buckets() -> ctypes.Array[ctypes.c_int64]:
 def _load_handler() -> ctypes.Array[ctypes.c_int64]:
     describe = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)(_describe)
     imports = {
-        "poolkit_run_job": native_entry(),
+        "poolkit_run_program": native_entry(),
         "poolkit_describe": ctypes.cast(describe, ctypes.c_void_p).value or 0,
     }
-    ir = emit_handler()
-    code = Compiled(cached_code(ir, lambda: ir, host_targets()[-1]), ["handle", "records"], imports)
-    foreign.keep_forever((code, describe))
+    key = f"XLA handler {cache.source_version('frameworks/jax/handler.py')}"
+    code = load_module(key, emit_handler, ["handle", "records"], imports)
+    foreign.keep_forever(describe)
     jax.ffi.register_ffi_target(TARGET_NAME, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(code.address)), "cpu")
     return (ctypes.c_int64 * BUCKETS).from_address(code.symbols["records"])
 

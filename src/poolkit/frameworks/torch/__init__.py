@@ -7,33 +7,66 @@ operators.py  one custom operator for every problem, for tracers and for tensors
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
-from poolkit.dispatch.plan import chosen_backend
-from poolkit.frameworks import LAYOUT_KEYS
-from poolkit.frameworks.host import through
-from poolkit.frameworks.torch import direct, operators
-from poolkit.frameworks.torch.autograd import differentiate, is_transformed, needs_derivative, with_gradients
+from poolkit.dispatch.frameworks import Binding, bind_to
+from poolkit.frameworks.torch import autograd, direct, operators
+from poolkit.frameworks.torch.autograd import differentiate, is_transformed, needs_derivative
 from poolkit.frameworks.torch.direct import order_of
 from poolkit.spec.problem import Order, Problem
 
-__all__ = ["copy", "order_of", "run", "shortcut"]
+__all__ = ["bind", "copy", "layout_reader", "order_of"]
+
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_is_tracing = torch._C._is_tracing
 
 
-def run(
-    problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None
-) -> Sequence[Any]:
+def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
+    return _layout if kind in (Tensor, torch.nn.Parameter) else None
+
+
+def _layout(x: Tensor) -> tuple[Any, ...] | None:
+    """This asks what `can_run` and `needs_derivative` do, in fewer steps."""
+    if (
+        _dispatch_modes()
+        or _function_modes()
+        or _is_tracing()
+        or is_transformed()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    try:
+        if x.data_ptr() and not x.is_neg():
+            return x.shape, x.stride(), x.dtype, x.is_cpu or _device(x), x.requires_grad and is_grad_enabled()
+    except RuntimeError:  # no storage, or no one shape
+        pass
+    return None
+
+
+def _device(x: Tensor) -> tuple[Any, ...]:
+    return x.device, x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def bind(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Binding:
+    tensors = [array for array in (*inputs, out) if array is not None and not isinstance(array, np.ndarray)]
+    if direct.can_run(tensors):
+        if not needs_derivative(tensors):
+            return direct.bind(problem, inputs, out, order)
+        if out is None and len(tensors) == len(inputs) and autograd.is_plain(problem):
+            return autograd.bind(problem, order, tensors, operators.compute, direct.bind)
+    return bind_to(_solve, problem, inputs, out, order)
+
+
+def _solve(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Sequence[Any]:
     arrays = inputs if out is None else (*inputs, out)
     tensors = [array for array in arrays if not isinstance(array, np.ndarray)]
     has_memory, derivative = direct.can_run(tensors), needs_derivative(tensors)
-    if has_memory and not derivative:
-        return direct.run(problem, inputs, out, order)
-
     if not has_memory:
         _refuse_the_unsupported(tensors)
     if len(tensors) < len(arrays):
@@ -52,33 +85,6 @@ def run(
         outputs = operators.call(problem, order, [*inputs, *old])
     # PyTorch's own in-place copy knows what may be overwritten and how to rewrite its history.
     return outputs if out is None else [out.copy_(outputs[0]), *outputs[1:]]
-
-
-def shortcut(problem: Problem, inputs: Sequence[torch.Tensor], out: Any) -> Callable[..., Any]:
-    if out is not None or chosen_backend.get():
-        return through(run, problem)
-    if needs_derivative(inputs):
-        return with_gradients(problem, operators.compute)
-    solve = direct.prepare(problem, inputs, None)
-    if len(problem.outputs) > 1:
-        return lambda *tensors: tuple(solve(tensors))
-    return lambda *tensors: solve(tensors)[0]
-
-
-def _layout_key(x: torch.Tensor) -> Hashable:
-    """This asks what `can_run` and `needs_derivative` do, in fewer steps."""
-    if _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0:
-        return None
-    try:
-        if x.data_ptr() and not x.is_neg():
-            return x.shape, x.stride(), x.dtype, x.device, x.requires_grad and torch.is_grad_enabled()
-    except RuntimeError:  # no storage, or no one shape
-        pass
-    return None
-
-
-_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-LAYOUT_KEYS[torch.Tensor] = LAYOUT_KEYS[torch.nn.Parameter] = _layout_key
 
 
 def copy(array: Any) -> Any:

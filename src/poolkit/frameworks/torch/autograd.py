@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from poolkit.frameworks.derivatives import derivative, per_problem, recording
+from poolkit.dispatch.frameworks import Bind, Binding, bind_to
+from poolkit.frameworks.derivatives import Derivatives, Mode
 from poolkit.frameworks.torch.direct import TORCH_TYPES, order_of
 from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
-from poolkit.spec.problem import SEED, Order, Problem, Step
+from poolkit.spec.problem import SEED, Order, Problem
 
 # Solves a problem with no thought of derivatives. The tensors are its inputs, then any old contents.
 Compute = Callable[[Problem, Order | None, Sequence[Tensor]], Sequence[Tensor]]
@@ -50,24 +51,35 @@ def differentiate(
             trues=torch.ones((), dtype=torch.bool, device=tensors[0].device).expand,
         )
         return [weighted_mean(operations, problem, tensors)]
+    bind_compute = functools.partial(
+        bind_to, lambda problem, tensors, _, order: compute(problem, order, tensors)
+    )
+    return bind(problem, order, tensors, compute, bind_compute).run(*problem.arguments.values(), *tensors)
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether a gradient is all that is asked for, and one node gives it."""
+    return not (is_transformed() or _is_forward_mode() or is_weighted_mean(problem))
+
+
+def bind(
+    problem: Problem, order: Order | None, tensors: Sequence[Tensor], compute: Compute, bind_forward: Bind
+) -> Binding:
+    """As one node of the graph."""
     try:
-        recorded = recording(problem)
+        recorded = problem.recording(())
     except TypeError:
         if _needs_gradient(tensors):
             raise
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
-    function = PoolkitInTransform if is_transformed() else Poolkit
-    outputs: Sequence[Tensor] = function.apply(recorded, order, compute, *tensors)  # type: ignore[no-untyped-call]
-    return outputs[: _output_count(problem)]
-
-
-def with_gradients(problem: Problem, compute: Compute) -> Callable[..., Any]:
-    """`differentiate` as a shortcut, for tensors that ask for a gradient outside any transform."""
-    if is_weighted_mean(problem):
-        return lambda *tensors: differentiate(problem, None, tensors, compute)[0]
-    apply, count = functools.partial(Poolkit.apply, recording(problem), None, compute), _output_count(problem)
-    wanted = 0 if count == 1 else slice(count)
-    return lambda *tensors: apply(*tensors)[wanted]
+    forward = bind_forward(recorded, tensors, None, order)
+    node = _Node(Derivatives.of(recorded), forward.run, order, [*map(order_of, tensors)], compute)
+    # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
+    apply: Any = (
+        PoolkitInTransform.apply if is_transformed() else super(torch.autograd.Function, Poolkit).apply
+    )
+    first, count = len(problem.arguments), len(problem.outputs)
+    return Binding(lambda *operands: apply(node, operands[:first], *operands[first:])[:count], forward.fixed)
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -81,45 +93,59 @@ def _is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-@per_problem
-def _output_count(problem: Problem) -> int:
-    return len(problem.outputs)
+class _Node:
+    """All that the calls of one binding have in common."""
+
+    def __init__(
+        self,
+        derivatives: Derivatives,
+        forward: Callable[..., Sequence[Tensor]],
+        order: Order | None,
+        input_orders: Sequence[Order | None],
+        compute: Compute,
+    ) -> None:
+        problem = derivatives.problem
+        self.derivatives, self.forward, self.order, self.compute = derivatives, forward, order, compute
+        self.inputs, self.input_orders = len(problem.inputs), input_orders
+        self.names = derivatives.operands[: self.inputs + problem.updates]  # of the tensors that are passed
+        self.result_order: Order | None = None
+        self._saved: dict[tuple[bool, ...], dict[str, int]] = {}
+
+    def saved(self, wanted: tuple[bool, ...]) -> dict[str, int]:
+        """The operands that these gradients read, each with its place among the inputs and outputs."""
+        if wanted not in self._saved:
+            needed: set[str] = set()
+            for name in itertools.compress(self.names, wanted):
+                with contextlib.suppress(TypeError):  # left for `backward` to raise, if it ever runs
+                    needed.update(self.derivatives.sources("gradient", name))
+            self._saved[wanted] = {
+                name: at for at, name in enumerate(self.derivatives.operands) if name in needed
+            }
+        return self._saved[wanted]
 
 
-@per_problem
-def _names(problem: Problem, wanted: tuple[bool, ...]) -> tuple[list[str], list[str], list[int]]:
-    """The names of the arguments; those of the inputs and outputs; and which of these `backward` reads."""
-    arguments = [*problem.inputs, *list(problem.outputs)[: problem.updates]]
-    needed: set[str] = set()
-    for name in itertools.compress(arguments, wanted):
-        with contextlib.suppress(TypeError):  # left for `backward` to raise, if it ever runs
-            step = derivative(problem, "gradient", name, torch.float32)
-            needed.update(step.sources if step else ())
-    operands = [*problem.inputs, *problem.outputs]
-    return arguments, operands, [place for place, name in enumerate(operands) if name in needed]
-
-
-def _remember(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    problem, _, ctx.compute, *tensors = arguments
-    ctx.problem = problem
-    ctx.arguments, ctx.operands, ctx.saved = _names(problem, ctx.needs_input_grad[3:])
-    ctx.orders, ctx.result_order = [order_of(tensor) for tensor in tensors], order_of(outputs[0])
+def _remember(
+    ctx: Any, node: _Node, arguments: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> None:
+    ctx.node, ctx.arguments = node, arguments
+    node.result_order = node.result_order or order_of(outputs[0])
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*outputs[1:])
-    operands = [*tensors[: len(ctx.operands) - len(outputs)], *outputs]
+    if len(outputs) > 1:
+        ctx.mark_non_differentiable(*outputs[1:])
+    operands = (*tensors[: node.inputs], *outputs)
     # Only what the wanted gradients read: max pooling keeps a byte an output, and lets go of its input.
-    ctx.save_for_backward(*[operands[place] for place in ctx.saved])
+    ctx.save_for_backward(*map(operands.__getitem__, node.saved(ctx.needs_input_grad[2:]).values()))
     if _is_forward_mode():
         ctx.save_for_forward(*operands)
 
 
-def _take(ctx: Any, step: Step, operands: dict[str, Tensor], order: Order | None) -> Tensor:
+def _take(ctx: Any, mode: Mode, name: str, operands: dict[str, Tensor], order: Order | None) -> Tensor:
     if _is_batched_gradient(operands[SEED]):
         # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
         seeds = torch._remove_batch_dim(operands[SEED], _OUTERMOST, 1, 0)
-        results = torch.vmap(lambda seed: _take(ctx, step, operands | {SEED: seed}, order))(seeds)
+        results = torch.vmap(lambda seed: _take(ctx, mode, name, operands | {SEED: seed}, order))(seeds)
         return torch._add_batch_dim(results, 0, _OUTERMOST)
-    return differentiate(step.problem, order, [operands[name] for name in step.sources], ctx.compute)[0]
+    return ctx.node.derivatives.take(mode, name, ctx.arguments, operands, order)  # type: ignore[no-any-return]
 
 
 def _in_order(tensor: Tensor, order: Order | None) -> Tensor:
@@ -136,56 +162,55 @@ class Poolkit(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        outputs = PoolkitInTransform.forward(*arguments)
-        _remember(ctx, arguments, outputs)
+    def forward(ctx: Any, node: _Node, arguments: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(node.forward(*arguments, *tensors))
+        _remember(ctx, node, arguments, tensors, outputs)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        gradients: list[Tensor | None] = [None] * len(ctx.arguments)
+        node, wanted = ctx.node, ctx.needs_input_grad[2:]
+        gradients: list[Tensor | None] = [None] * len(wanted)
         if grad is not None:
-            operands = {
-                ctx.operands[place]: each for place, each in zip(ctx.saved, ctx.saved_tensors, strict=True)
-            }
-            operands[SEED] = _in_order(grad, ctx.result_order)
-            for number, name in enumerate(ctx.arguments):
-                if ctx.needs_input_grad[3 + number] and (
-                    step := derivative(ctx.problem, "gradient", name, grad.dtype)
-                ):
-                    gradients[number] = _take(ctx, step, operands, ctx.orders[number])
-        return None, None, None, *gradients
+            operands = dict(zip(node.saved(wanted), ctx.saved_tensors, strict=True))
+            operands[SEED] = _in_order(grad, node.result_order)
+            for number, name in enumerate(node.names):
+                if wanted[number] and node.derivatives.sources("gradient", name):
+                    gradients[number] = _take(ctx, "gradient", name, operands, node.input_orders[number])
+        return None, None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        operands = dict(zip(ctx.operands, ctx.saved_tensors, strict=True))
-        result, *others = (operands[name] for name in ctx.problem.outputs)
+        node = ctx.node
+        operands = dict(zip(node.derivatives.operands, ctx.saved_tensors, strict=True))
+        result, *others = ctx.saved_tensors[node.inputs :]
         if not result.is_floating_point():
             return (None,) * (1 + len(others))
         terms = [
-            _take(ctx, step, operands | {SEED: tangent}, ctx.result_order)
-            for name, tangent in zip(ctx.arguments, tangents[3:], strict=True)
-            if tangent is not None and (step := derivative(ctx.problem, "tangent", name, tangent.dtype))
+            _take(ctx, "tangent", name, operands | {SEED: tangent}, node.result_order)
+            for name, tangent in zip(node.names, tangents[2:], strict=True)
+            if tangent is not None and node.derivatives.sources("tangent", name)
         ]
         return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *[None] * len(others)
 
 
 class PoolkitInTransform(Poolkit):
     @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        problem, order, compute, *tensors = arguments
-        return tuple(compute(problem, order, tensors))
+    def forward(node: _Node, arguments: Any, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(node.forward(*arguments, *tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, inputs, output)
+        _remember(ctx, inputs[0], inputs[1], inputs[2:], output)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
-        problem, order, compute, *tensors = arguments
+    def vmap(
+        info: Any, in_dims: Sequence[Any], node: _Node, arguments: Any, *tensors: Tensor
+    ) -> tuple[tuple[Tensor, ...], int]:
         batched = [
             tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(tensors, in_dims[3:], strict=True)
+            for tensor, dim in zip(tensors, in_dims[2:], strict=True)
         ]
-        order = order and (0, *(axis + 1 for axis in order))
-        return tuple(differentiate(problem.batched(info.batch_size), order, batched, compute)), 0
+        problem = node.derivatives.problem.given(arguments).batched(info.batch_size)
+        order = node.order and (0, *(axis + 1 for axis in node.order))
+        return tuple(differentiate(problem, order, batched, node.compute)), 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,14 +15,15 @@ from torch import Tensor
 
 from poolkit.arrays import recycling
 from poolkit.arrays.device import device_of
-from poolkit.arrays.layout import dense_strides, memory_order
-from poolkit.backends.base import plan_cache, remember
-from poolkit.dispatch import plan
+from poolkit.arrays.layout import memory_order
+from poolkit.arrays.memory import Allocator, Memory
+from poolkit.backends.choice import chosen_backend
+from poolkit.dispatch.frameworks import Binding, bind_to, framework_named
+from poolkit.dispatch.plan import plan_for
+from poolkit.frameworks import host
 from poolkit.spec.dtypes import DTYPES, DType, dtype_of
-from poolkit.spec.problem import Order, Problem, Shape
-from poolkit.system.critical import critical_section, import_module
-
-Solver = Callable[[Sequence[Tensor]], list[Tensor]]
+from poolkit.spec.problem import Order, Problem, Shape, Strides
+from poolkit.system.critical import critical_section
 
 TORCH_TYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 # What Inductor allocates with. `torch.empty_strided` spends longer on its arguments than a tiny kernel runs.
@@ -32,7 +32,6 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _memory_order = functools.lru_cache(maxsize=4096)(memory_order)
-_prepared: dict[tuple[Any, ...], tuple[Solver, Problem]] = plan_cache()
 
 # `Tensor.numpy` would forbid resizing the tensor's storage for good, which sharded training relies on. So a
 # tensor is viewed at an offset into a buffer that spans the address space. NumPy wants a non-null start.
@@ -56,71 +55,61 @@ def can_run(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
-def run(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order | None = None) -> list[Any]:
-    """`inputs` and `out` may hold NumPy arrays beside tensors."""
-    if out is None and plan.chosen_backend.get() is None:
-        key: list[Any] = [id(problem), order]
+class _TensorMemory(Memory):
+    """That of CPU tensors, whose addresses a launch reads by itself."""
+
+    def strides(self, array: Tensor) -> Strides:
+        return _layout(array.dtype, array.stride())[1]
+
+    def allocator(self, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> Allocator:
+        if math.prod(shape) * dtype.itemsize >= recycling.RECYCLED_FROM:
+            return lambda *layout: tensor_of(recycling.empty(*layout)), (dtype, memory_order(shape, strides))
+        return _empty_strided, (tuple(step // dtype.itemsize for step in strides), _torch_type(dtype))
+
+    def can_write(self, out: Tensor, inputs: Sequence[Tensor]) -> bool:
+        written = out.untyped_storage()
         for tensor in inputs:
-            if type(tensor) is np.ndarray:
-                break
-            key += tensor.stride(), tensor.get_device()
-        else:
-            if (prepared := _prepared.get(whole := tuple(key))) is None:
-                # The entry holds the problem, so that no other can come to have its id.
-                remember(_prepared, whole, prepared := (prepare(problem, inputs, order), problem))
-            return prepared[0](inputs)
-    outputs = _execute(problem, inputs, out, order)
-    if isinstance(out, Tensor):
-        torch.autograd.graph.increment_version(out)  # so that a backward pass that saved it notices
-    return outputs
+            read = tensor.untyped_storage()
+            if -read.nbytes() < read.data_ptr() - written.data_ptr() < written.nbytes():
+                return False
+        return True
+
+    def launcher(self, launch: Callable[..., int]) -> Callable[..., int]:
+        return functools.partial(_on_pytorch_threads(), launch)
+
+    def download(self, array: Tensor) -> NDArray[Any]:
+        return _array_of(array)  # type: ignore[no-any-return]
 
 
-def _execute(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> list[Any]:
-    if any(getattr(array, "is_cuda", False) for array in (*inputs, out)):
-        results: list[Any] = import_module("poolkit.dispatch.device_plan").execute(
-            problem, inputs, out, order
-        )
-        return results
-    # The views do not own their memory: `inputs` and `out` outlive them.
-    arrays = [_array_of(array) for array in inputs]
-    outputs = _on_pytorch_threads()(plan.execute, problem, arrays, _array_of(out), order)
-    return [*map(tensor_of, outputs)] if out is None else [out, *map(tensor_of, outputs[1:])]
+_TENSORS = _TensorMemory()
 
 
-@critical_section()
-def prepare(problem: Problem, inputs: Sequence[Tensor], order: Order | None) -> Solver:
-    """All that can be settled once for tensors with these strides and devices."""
-    if len({tensor.device for tensor in inputs}) > 1:
-        return lambda tensors: _execute(problem, tensors, None, order)  # which words the refusal
-    if device := device_of(inputs[0]):
-        from poolkit.dispatch import device_plan
+def bind(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Binding:
+    """With no thought of derivatives. `inputs` and `out` may hold NumPy arrays beside tensors."""
+    arrays = inputs if out is None else (*inputs, out)
+    if any(map(device_of, arrays)):
+        binding = framework_named("device").bind(problem, inputs, out, order)
+    elif all(isinstance(array, Tensor) for array in arrays) and chosen_backend.get() in (None, "cpu"):
+        out_strides = None if out is None else _TENSORS.strides(out)
+        plan = plan_for(problem, "cpu", _TENSORS, [*map(_TENSORS.strides, inputs)], out_strides, order)
+        binding = plan.guarded(problem, inputs, out, _solve_on_views)
+    else:
+        binding = bind_to(_solve_on_views, problem, inputs, out, order)
+    if not isinstance(out, Tensor):
+        return binding
 
-        on_device = device_plan.plan_for(problem, device, inputs, None, order)
-        return lambda tensors: on_device(device, *tensors)
-    from poolkit.backends.cpu.program import Program
-    from poolkit.backends.cpu.runtime import job_address
-
-    on_host = plan.plan_for(problem, [_array_of(tensor) for tensor in inputs], None, order)
-    call, launch = _on_pytorch_threads(), on_host.launch
-    if isinstance(launch, Program):
-        launch = launch.attempt
-    elif job_address(launch) is None:
-        return lambda tensors: _execute(problem, tensors, None, order)
-    makers = [_maker(*layout) for layout in on_host.new_outputs]
-
-    def solve(tensors: Sequence[Tensor]) -> list[Tensor]:
-        outputs = [*map(operator.call, makers)]
-        if call(launch, *map(Tensor.data_ptr, (*tensors, *outputs))):
-            return _execute(problem, tensors, None, order)  # again on arrays, from which the error is worded
+    def run(*operands: Any) -> Sequence[Any]:
+        outputs = binding.run(*operands)
+        torch.autograd.graph.increment_version(operands[-1])  # so that a backward pass that saved it notices
         return outputs
 
-    return solve
+    return binding._replace(run=run)
 
 
-def _maker(shape: Shape, dtype: np.dtype[Any], order: Order) -> Callable[[], Tensor]:
-    if math.prod(shape) * dtype.itemsize >= recycling.RECYCLED_FROM:
-        return lambda: tensor_of(recycling.empty(shape, dtype, order))
-    return functools.partial(_empty_strided, shape, dense_strides(shape, 1, order), _torch_type(dtype))
+def _solve_on_views(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> list[Any]:
+    # The views do not own their memory: `inputs` and `out` outlive them.
+    outputs = _on_pytorch_threads()(host.solve, problem, [*map(_array_of, inputs)], _array_of(out), order)
+    return [*map(tensor_of, outputs)] if out is None else [out, *map(tensor_of, outputs[1:])]
 
 
 def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from poolkit.dispatch.cache import cached
+from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.frameworks import Binding, solve_with
 from poolkit.frameworks.torch import direct
 from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
 from poolkit.frameworks.torch.schema import decode, encode
@@ -18,8 +21,6 @@ _library = torch.library.Library("poolkit", "DEF")  # type: ignore[no-untyped-ca
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _library.define("run(str problem, SymInt[] sizes, int[] order, Tensor[] tensors) -> Tensor[]", tags=_TAGS)  # type: ignore[no-untyped-call]
 _library.define("update(str problem, SymInt[] sizes, Tensor[] inputs, Tensor(a!) out) -> ()", tags=_TAGS)  # type: ignore[no-untyped-call]
-
-_decode_numbers = functools.lru_cache(maxsize=1024)(decode)
 
 
 def call(problem: Problem, order: Order | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -48,20 +49,20 @@ def compute(problem: Problem, order: Order | None, tensors: Sequence[Tensor]) ->
 
 def _solve(problem: Problem, order: Order | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if not problem.updates:
-        return direct.run(problem, tensors, None, order)
+        return solve_with(direct.bind, problem, tensors, None, order)
     *inputs, old = tensors
-    new = (
-        torch.empty_permuted(old.shape, order, dtype=old.dtype, device=old.device).copy_(old)
-        if order
-        else old.clone()
-    )
-    return direct.run(problem, inputs, new)
+    return solve_with(direct.bind, problem, inputs, _copy(old, order))
+
+
+def _copy(old: Tensor, order: Order | None) -> Tensor:
+    if not order:
+        return old.clone()
+    return torch.empty_permuted(old.shape, order, dtype=old.dtype, device=old.device).copy_(old)
 
 
 def _read(text: str, sizes: Sequence[int], tensors: Sequence[Tensor]) -> Problem:
     """The problem, checked against its tensors: a graph can be replayed on others than it was traced with."""
-    symbolic = not all(isinstance(size, int) for size in sizes)
-    problem = decode(text, sizes) if symbolic else _decode_numbers(text, tuple(sizes))
+    problem = cached((decode, text, *sizes), lambda: decode(text, sizes))
     specs = [*problem.inputs.items(), *list(problem.outputs.items())[: problem.updates]]
     for (name, (shape, dtype)), tensor in zip(specs, tensors, strict=True):
         if tensor.dtype != direct.TORCH_TYPES[dtype] or tuple(tensor.shape) != shape:
@@ -79,9 +80,20 @@ def _allocated(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _run(text: str, sizes: Sequence[int], order: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
-    problem = _read(text, sizes, _allocated(tensors))
-    rank = len(next(iter(problem.outputs.values())).shape)
-    return list(_solve(problem, tuple(order or range(rank)), tensors))
+    return dispatch(_describe_run, (text, sizes, order, *_allocated(tensors)), {})  # type: ignore[no-any-return]
+
+
+def _bind_as_traced(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Binding:
+    """The text holds the lengths, so tensors of others must come back to `_read`."""
+    return direct.bind(problem, inputs, out, order)._replace(fixed=frozenset(problem.arguments))
+
+
+def _describe_run(text: str, sizes: Sequence[int], order: Sequence[int], *tensors: Tensor) -> Any:
+    problem = _read(text, sizes, tensors)
+    own_order = tuple(order or range(len(next(iter(problem.outputs.values())).shape)))
+    if problem.updates:
+        return list(_solve(problem, own_order, tensors))
+    return Call(problem, tensors, present=list, order=own_order, bind=_bind_as_traced)
 
 
 def _run_fake(
@@ -108,7 +120,11 @@ def _run_with_derivatives(
 
 
 def _update(text: str, sizes: Sequence[int], inputs: Sequence[Tensor], out: Tensor) -> None:
-    direct.run(_read(text, sizes, _allocated([*inputs, out])), inputs, out)
+    dispatch(_describe_update, (text, sizes, *_allocated([*inputs, out])), {})
+
+
+def _describe_update(text: str, sizes: Sequence[int], *tensors: Tensor) -> Call:
+    return Call(_read(text, sizes, tensors), tensors[:-1], tensors[-1], bind=_bind_as_traced)
 
 
 def _update_with_derivatives(text: str, sizes: Sequence[int], inputs: Sequence[Tensor], out: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from poolkit.backends.cpu.program import JobStep, link
 from poolkit.backends.cpu.runtime import Job, compile_kernel
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.target import current_target
@@ -21,6 +22,14 @@ def compiled(body):
     return compile_kernel(str(p), lambda: str(p), current_target())
 
 
+def program_of(job, operands=1):
+    return link({}, operands, JobStep(job, range(operands)))
+
+
+def launch(job, *operands):
+    return program_of(job, len(operands)).launch(*operands)
+
+
 def _keep_log(p, operands, parameters, begin, end, scratch):
     smallest = p.variable(0)
     with p.loop(begin, end) as task:
@@ -36,9 +45,9 @@ def _keep_log(p, operands, parameters, begin, end, scratch):
 
 
 def logging_job(tasks, *, sleep_us=0, cost=HEAVY, scratch_bytes=0):
-    """A job, and its one operand: a row for each task, in which the task notes how it was run."""
+    """A program of one job, and its one operand: a row in which each task notes how it was run."""
     job = Job(compiled(_keep_log), [sleep_us], tasks, scratch_bytes=scratch_bytes, cost=cost)
-    return job, np.zeros((tasks, COLUMNS), np.int64)
+    return program_of(job), np.zeros((tasks, COLUMNS), np.int64)
 
 
 def threads_used(call=lambda launch, log: launch(log)):

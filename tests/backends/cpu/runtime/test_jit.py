@@ -4,9 +4,11 @@ from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
+from backends.cpu.runtime.probes import program_of
 
 from poolkit import cache
 from poolkit.backends.cpu.runtime import Job, assembly, compile_kernel, jit
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.runtime.launcher import emit_runtime
 from poolkit.backends.cpu.target import TARGETS, current_target
 
@@ -16,7 +18,7 @@ def returning(number):
 
 
 def run(kernel):
-    return Job(kernel, [], 1, cost=1).launch()
+    return program_of(Job(kernel, [], 1, cost=1), 0).launch()
 
 
 def never(*_):
@@ -61,7 +63,7 @@ def test_evicted_code_is_unloaded_only_when_no_job_uses_it(monkeypatch):
     monkeypatch.setattr(jit, "_LIBRARIES_PER_LINKER", 3)
     monkeypatch.setattr(jit._Library, "_newest_linker", None)
     kernels = [compile_kernel(str(n), lambda n=n: returning(n), current_target()) for n in range(10)]
-    launch = Job(kernels[1], [], 1, cost=1).launch
+    launch = program_of(Job(kernels[1], [], 1, cost=1), 0).launch
     kernels = [weakref.ref(kernel) for kernel in kernels]
     gc.collect()
     compile_kernel("one more", lambda: returning(0), current_target())
@@ -99,4 +101,5 @@ def test_512_bit_vectors_stay_whole_on_processors_that_prefer_256():
 
 
 def test_the_runtime_itself_compiles_for_aarch64():
-    assert "FPCR" in assembly(emit_runtime(TARGETS["neon"]), TARGETS["neon"])
+    emit_runtime(module := ModuleBuilder(), TARGETS["neon"])
+    assert "FPCR" in assembly(str(module), TARGETS["neon"])

@@ -10,12 +10,12 @@ from backends.cpu.runtime import probes
 from backends.cpu.runtime.probes import HALVED, SCRATCH, STATUS, THREAD, VISITS, logging_job, threads_used
 from safety.processes import run_python
 
+from poolkit.backends.cpu.program import JobStep, Varying, as_word, link
 from poolkit.backends.cpu.runtime import (
     MAX_OPERANDS,
     Job,
     caller_limit,
     foreign,
-    job_address,
     native_entry,
     openmp_caller,
 )
@@ -29,42 +29,42 @@ def four_threads(monkeypatch):
     threads.set_num_threads(4)
 
 
-@pytest.fixture(params=["builtin", "ctypes"])
-def either_launcher(request, monkeypatch):
-    if request.param == "ctypes":
-        monkeypatch.setattr(native(), "bind", native().bind_through_ctypes)
-
-
 def echo(*operands):
     def copy_operands(p, words, parameters, *_):
         with p.loop(0, parameters[0]) as i:
             words[0][i] = words[i + 1]
 
     seen = np.zeros(len(operands), np.int64)
-    Job(probes.compiled(copy_operands), [len(operands)], 1, cost=1).launch(seen, *operands)
+    probes.launch(Job(probes.compiled(copy_operands), [len(operands)], 1, cost=1), seen, *operands)
     return seen.tolist()
 
 
-def test_this_interpreter_gets_the_builtin_launcher():
-    assert foreign.layouts_hold()
-    assert type(logging_job(1)[0].launch) is type(len)
-
-
 def test_wrong_offsets_are_noticed(monkeypatch):
-    monkeypatch.setattr(foreign, "ARRAY_DATA_OFFSET", foreign.ARRAY_DATA_OFFSET + 8)
-    assert not foreign.layouts_hold()
+    monkeypatch.setattr(foreign, "PAYLOAD_OFFSET", foreign.TYPE_OFFSET)
+    with pytest.raises(RuntimeError, match="CPython"):
+        foreign.check_layouts()
 
 
-def test_operands_arrive_as_words(either_launcher):
+def test_parameters_and_tasks_follow_the_arguments():
+    def note(p, operands, parameters, begin, end, _):
+        operands[0][0], operands[0][1], operands[0][2] = parameters[0], parameters[1], end
+
+    parameters = [Varying(103, "rows", 10), Varying(as_word(0.5), "scale")]
+    job, seen = Job(probes.compiled(note), parameters, Varying(20, "rows", 2), cost=1), np.zeros(3, np.int64)
+    link({"rows": 10, "scale": 0.5}, 1, JobStep(job, [0])).launch(9, -1.25, seen)
+    assert (seen[0], seen.view(float)[1], seen[2]) == (93, -1.25, 18)
+
+
+def test_operands_arrive_as_words():
     arrays = [np.ones(4, ml_dtypes.bfloat16)[::-1], np.broadcast_to(1.0, 3), np.ma.ones(2), np.array(7)]
     assert echo(*arrays) == [array.ctypes.data for array in arrays]
-    assert echo(None, -1, 2**64 - 2, np.int32(5), True) == [0, -1, -2, 5, 1]
+    assert echo(0.0, -1, 2**64 - 2, 5e-324, True) == [0, -1, -2, 1, 1]
     assert echo(*range(MAX_OPERANDS - 1)) == list(range(MAX_OPERANDS - 1))
 
 
-@pytest.mark.parametrize("operands", [[1.5], ["1"], [[1]], range(MAX_OPERANDS)])
-def test_other_operands_are_refused(either_launcher, operands):
-    with pytest.raises(TypeError):
+@pytest.mark.parametrize("operands", [[None], ["1"], [[1]], range(MAX_OPERANDS)])
+def test_other_operands_are_refused(operands):
+    with pytest.raises((TypeError, AttributeError)):
         echo(*operands)
 
 
@@ -120,7 +120,7 @@ def test_a_job_releases_the_gil_and_a_second_caller_works_alone():
             p.call("usleep", 1000)
 
     first = threading.Thread(
-        target=Job(probes.compiled(wait_at_the_gate), [], 4, cost=1 << 30).launch, args=[gate]
+        target=probes.launch, args=[Job(probes.compiled(wait_at_the_gate), [], 4, cost=1 << 30), gate]
     )
     first.start()
     try:
@@ -132,7 +132,7 @@ def test_a_job_releases_the_gil_and_a_second_caller_works_alone():
         first.join()
 
 
-def test_the_smallest_status_wins_and_stops_nothing(either_launcher):
+def test_the_smallest_status_wins_and_stops_nothing():
     job, log = logging_job(1000)
     log[[3, 400, 777, 999], STATUS] = [9, 5, 4, 2**40]
     assert job.launch(log) == 4
@@ -151,31 +151,29 @@ def test_scratch_is_aligned_private_and_reused():
     assert min(np.diff(blocks)) >= 100_000
 
 
-def test_scratch_that_cannot_be_had_raises_before_any_task(either_launcher):
+def test_scratch_that_cannot_be_had_raises_before_any_task():
     job, log = logging_job(64, scratch_bytes=1 << 60)
     with pytest.raises(MemoryError):
         job.launch(log)
     assert not log.any()
 
 
-def test_launch_alone_keeps_its_job_alive_and_leaks_nothing(either_launcher):
+def test_launch_alone_keeps_its_job_alive_and_leaks_nothing():
     job, log = logging_job(8, cost=1)
-    launch, address = job.launch, job.address
+    launch = job.launch
     del job
     gc.collect()
     references = sys.getrefcount(log)
     launch(log)
     assert (log[:, VISITS] == 1).all()
     assert sys.getrefcount(log) == references
-    assert job_address(launch) == address
-    assert job_address(len) is job_address(echo) is None
 
 
 def test_native_entry_runs_a_job():
     job, log = logging_job(100)
     log[50, STATUS] = 3
-    run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(native_entry())
-    assert run(job.address, (ctypes.c_int64 * 1)(log.ctypes.data)) == 3
+    run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)(native_entry())
+    assert run(job.address, (ctypes.c_int64 * 1)(log.ctypes.data), None) == 3
     assert (log[:, VISITS] == 1).all()
 
 
@@ -225,8 +223,6 @@ def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_co
     assert run_python(script) == "1 0"
 
 
-@pytest.mark.parametrize("has_builtins", [True, False])
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_library_without_openmp_leaves_jobs_on_our_pool_at_its_count(monkeypatch, count, has_builtins):
-    monkeypatch.setattr(native(), "has_builtins", has_builtins)
+def test_a_library_without_openmp_leaves_jobs_on_our_pool_at_its_count(count):
     assert len(threads_used(openmp_caller("no such library", lambda: count))) == count

@@ -7,13 +7,15 @@ from unittest import mock
 import numpy as np
 import pytest
 from cases.tables import OPERATIONS, assert_matches_reference, random_case
+from cases.targets import use_target
+from safety.guards import Guards
 from safety.processes import run_python
 
 import poolkit as pk
-from poolkit.backends.base import forget_plans
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.table import schedule, stages
-from poolkit.backends.cpu.target import TARGETS, host_targets, use_target
+from poolkit.backends.cpu.target import TARGETS, host_targets
+from poolkit.dispatch.cache import forget_plans
 
 NEVER_IN_PLACE = {"IN_PLACE_BYTES": 0, "IN_PLACE_NARROW": 0}
 
@@ -241,18 +243,13 @@ def test_a_row_with_a_fifth_of_the_links_is_shared_out():
     ids = np.random.default_rng(0).integers(0, 1_000_000, 1 << 20)
     ids[::5] = 77
     arguments = np.zeros(1_000_000, np.float32), ids, np.ones(len(ids), np.float32)
-    plan = pk.dispatch.plan.plan_for(
-        pk.dispatch.call.describe_call(pk.scatter, *arguments).problem, arguments[:0:-1], arguments[0]
-    )
-    memory = [np.zeros(each.bytes, np.uint8) for each in plan.launch.temporaries]
-    with mock.patch("poolkit.arrays.recycling.empty", side_effect=memory):
-        plan.launch(*arguments[::-1])
-    named = {
-        each.name: array.view(np.int64) for each, array in zip(plan.launch.temporaries, memory, strict=True)
-    }
+    with Guards().installed() as guards:
+        guards.use("front")
+        pk.scatter(*arguments)
+    named = {each.name: array.view(np.int64) for each, array in guards.temporaries.items()}
     assert named["frequent"][0] == 77
     assert named["total"][0] <= np.count_nonzero(ids != 77)
-    assert plan.kernel.schedule["chunks"] >= 64
+    assert int(re.search(r"\n  chunks: (\d+)", repr(pk.explain(pk.scatter, *arguments)))[1]) >= 64
 
 
 def test_long_sums_keep_their_accuracy():

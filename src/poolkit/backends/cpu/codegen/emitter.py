@@ -78,13 +78,6 @@ def mangled(ty: ScalarType, lanes: int) -> str:
     return f"{f'v{_padded(lanes)}' if lanes > 1 else ''}{'f' if ty.is_float else 'i'}{ty.bits}"
 
 
-def word(number: float, ty: ScalarType) -> int:
-    """A number as the 64-bit parameter from which `VectorEmitter.parameter` reads that type."""
-    if ty.is_float:
-        return int(struct.unpack("q", struct.pack("d", number))[0])
-    return (int(number) + 2**63) % 2**64 - 2**63
-
-
 def _literal(number: float, ty: ScalarType) -> str:
     if ty == F32:
         # The midpoint between the largest float32 and 2**128, from which `struct` refuses to round.
@@ -193,11 +186,8 @@ class VectorEmitter(Emitter):
         """The address of an array that was passed to the launch."""
         return cast(Pointer, self._argument("%operands", position, _ADDRESS))
 
-    def integer_operand(self, position: int) -> Value:
-        return self._argument("%operands", position, I64)
-
     def parameter(self, name: str, ty: ScalarType = I64) -> Value:
-        """A number that the plan fixed; see `word`."""
+        """A number from the job's record, where any float is a float64."""
         return self._argument("%parameters", self._positions[name], ty)
 
     # Arithmetic

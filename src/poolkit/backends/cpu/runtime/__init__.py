@@ -4,15 +4,15 @@ A kernel is LLVM IR that defines
 
     i64 @kernel(ptr operands, ptr parameters, i64 begin, i64 end, ptr scratch)
 
-`operands` holds a 64-bit word for each argument of the launch, `parameters` the job's constants. The kernel
+`operands` holds the address of each array, `parameters` the job's sizes and constants. The kernel
 does the tasks in [begin, end), a range that is never empty, and returns 0 or a status. How the tasks are cut
 into ranges, and which thread gets which, must not change the result. `scratch` is the thread's own, aligned
 to 64 bytes, and holds nothing of use when the call begins.
 """
 
 from poolkit.backends.cpu.runtime.compiler import assembly
-from poolkit.backends.cpu.runtime.jit import Compiled, compile_kernel
-from poolkit.backends.cpu.runtime.job import Job, caller_limit, job_address, native_entry, openmp_caller
+from poolkit.backends.cpu.runtime.jit import Compiled, compile_kernel, load_module
+from poolkit.backends.cpu.runtime.job import Job, caller_limit, native_entry, openmp_caller
 from poolkit.backends.cpu.runtime.records import MAX_OPERANDS, OUT_OF_MEMORY
 
 __all__ = [
@@ -23,7 +23,7 @@ __all__ = [
     "assembly",
     "caller_limit",
     "compile_kernel",
-    "job_address",
+    "load_module",
     "native_entry",
     "openmp_caller",
 ]

@@ -5,14 +5,40 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
+
 _WORD = 8
 TYPE_OFFSET = object.__basicsize__ - _WORD  # PyObject.ob_type ends the header
-ARRAY_DATA_OFFSET = object.__basicsize__  # PyArrayObject.data follows it
+PAYLOAD_OFFSET = object.__basicsize__  # PyArrayObject.data and PyFloatObject.ob_fval follow it
 _METH_FASTCALL = 0x80
+_BUILTINS = (None, 0, "data_ptr", bool, int, float, str, tuple, list, dict, np.ndarray)
+IMPORTS = {f"poolkit_builtin{number}": id(each) for number, each in enumerate(_BUILTINS)}
+
+
+class Python:
+    """Python's objects, in native code that is linked with IMPORTS."""
+
+    def __init__(self, p: ModuleBuilder) -> None:
+        self._p = p
+
+    def builtin(self, value: object) -> Word:
+        return self._p.external(f"poolkit_builtin{_BUILTINS.index(value)}")
+
+    def type_of(self, value: Word) -> Word:
+        return (value + TYPE_OFFSET)[0]
+
+    def payload(self, value: Word) -> Word:
+        """A float's bits, or an array's address."""
+        return (value + PAYLOAD_OFFSET)[0]
+
+    def then_release(self, value: Word, result: Word) -> Word:
+        self._p.call("Py_DecRef", value)
+        return result
 
 
 class MethodDefinition(ctypes.Structure):
@@ -26,16 +52,16 @@ class MethodDefinition(ctypes.Structure):
     )
 
 
-def layouts_hold() -> bool:
-    """Whether native code may read arrays at the offsets above. If not, launches go through ctypes."""
-    if sys.implementation.name != "cpython":
-        return False
-    view = np.arange(4)[1:]
+def check_layouts() -> None:
+    def word_at(value: object, offset: int) -> int:
+        return ctypes.c_uint64.from_address(id(value) + offset).value
 
-    def word_at(offset: int) -> int:
-        return ctypes.c_uint64.from_address(id(view) + offset).value
-
-    return word_at(TYPE_OFFSET) == id(np.ndarray) and word_at(ARRAY_DATA_OFFSET) == view.ctypes.data
+    view, smallest = np.arange(4)[1:], 5e-324
+    if sys.implementation.name != "cpython" or (
+        (word_at(view, TYPE_OFFSET), word_at(view, PAYLOAD_OFFSET), word_at(smallest, PAYLOAD_OFFSET))
+        != (id(np.ndarray), view.ctypes.data, 1)
+    ):
+        raise RuntimeError("poolkit cannot read this interpreter's objects. Use CPython.")
 
 
 def builtin_factory(name: bytes, function: int) -> Callable[[object], Callable[..., Any]]:

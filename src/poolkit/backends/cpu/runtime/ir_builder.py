@@ -99,6 +99,7 @@ class ModuleBuilder:
 
     def __init__(self) -> None:
         self._definitions: list[str] = []
+        self._functions: set[str] = set()
         self._declarations: dict[str, str] = {}
         self._numbers = itertools.count()
         self._stack: list[str] = []
@@ -106,12 +107,15 @@ class ModuleBuilder:
         self._loop_exits: list[str] = []
 
     def __str__(self) -> str:
-        return "\n".join([*self._declarations.values(), *self._definitions])
+        # A function that is called by name before its definition was taken for an external one.
+        external = [line for name, line in self._declarations.items() if name not in self._functions]
+        return "\n".join([*external, *self._definitions])
 
     def function(self, body: Callable[..., Operand | None]) -> Word:
         """Define a function of words, named as `body` is, and give its address."""
         parameters = [Word(self, f"%{name}") for name in inspect.signature(body).parameters]
         self._stack, self._body = [], []
+        self._functions.add(body.__name__)
         result = body(*parameters)
         self.emit(f"ret i64 {_text(0 if result is None else result)}")
         header = f"define i64 @{body.__name__}({', '.join(f'i64 {p}' for p in parameters)}) {{"

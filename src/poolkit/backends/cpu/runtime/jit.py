@@ -10,7 +10,9 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from poolkit import cache
+from poolkit.backends.cpu.runtime import foreign
 from poolkit.backends.cpu.runtime.compiler import object_code, using_llvm
+from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.target import Target, host_targets
 from poolkit.system.finalisers import Finaliser
 
@@ -49,6 +51,30 @@ def compile_kernel(key: str, emit: Callable[[], str], target: Target) -> Compile
         if len(_kernels) > KERNELS_KEPT:
             _kernels.popitem(last=False)
         return kernel
+
+
+def load_module(
+    key: str,
+    emit: Callable[[ModuleBuilder], None],
+    exports: Sequence[str],
+    imports: Mapping[str, int] | None = None,
+    effort: int = 2,
+) -> Compiled:
+    """Code that is no kernel, and may call into Python. It is never unloaded."""
+
+    def generate() -> str:
+        emit(module := ModuleBuilder())
+        return str(module)
+
+    foreign.check_layouts()
+    key = f"{key} {foreign.TYPE_OFFSET} {foreign.PAYLOAD_OFFSET}"
+    code = Compiled(
+        cached_code(key, generate, host_targets()[-1], effort),
+        exports,
+        {**foreign.IMPORTS, **(imports or {})},
+    )
+    foreign.keep_forever(code)
+    return code
 
 
 def cached_code(key: str, emit: Callable[[], str], target: Target, effort: int = 2) -> bytes:

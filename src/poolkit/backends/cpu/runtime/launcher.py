@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from poolkit.backends.cpu.runtime.foreign import ARRAY_DATA_OFFSET, TYPE_OFFSET
+import numpy as np
+
+from poolkit.backends.cpu.runtime.foreign import Python
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
-from poolkit.backends.cpu.runtime.records import INTERRUPTED, MAX_OPERANDS, OUT_OF_MEMORY, JobField
+from poolkit.backends.cpu.runtime.records import (
+    FINISHED,
+    INTERRUPTED,
+    MAX_FRAME_WORDS,
+    MAX_OPERANDS,
+    OUT_OF_MEMORY,
+    ProgramField,
+)
 from poolkit.backends.cpu.runtime.thread_pool import ThreadPool
 from poolkit.backends.cpu.target import Target
 
 
-def emit_runtime(target: Target) -> str:
-    """The IR of the thread pool and of the builtins over it."""
-    p = ModuleBuilder()
-    pool = ThreadPool(p, target)
+def emit_runtime(p: ModuleBuilder, target: Target) -> None:
+    """The thread pool, the interpreter of programs, and the builtins over them."""
+    pool, py = ThreadPool(p, target), Python(p)
 
     def raise_if(condition: Word, exception: str, message: str) -> None:
         with p.when(condition):
@@ -20,36 +28,57 @@ def emit_runtime(target: Target) -> str:
             p.leave()
 
     def word_for(argument: Word) -> Word:
-        """An array's address, 0 for None, or an integer's lower 64 bits. Anything else raises."""
-        word = p.variable(0)
-        with p.when(argument != p.external("poolkit_none")):
-            kind, ndarray = (argument + TYPE_OFFSET)[0], p.external("poolkit_ndarray")
-            is_array = p.variable(kind == ndarray)
-            with p.when(kind != ndarray):
-                is_array.set(p.call("PyType_IsSubtype", kind, ndarray).as_c_int())
-            with p.when(is_array.get()):
-                word.set((argument + ARRAY_DATA_OFFSET)[0])
-            with p.when(is_array.get() == 0):
-                word.set(p.call("PyLong_AsUnsignedLongLongMask", argument))
-                with p.when(word.get() == -1):
-                    p.return_if(p.call("PyErr_Occurred"))
+        """An array's or a tensor's address, a float's bits, or an integer's lower 64. All else raises."""
+        kind, word = py.type_of(argument), p.variable(0)
+
+        def is_a(base: type) -> Word:
+            return p.call("PyType_IsSubtype", kind, py.builtin(base)).as_c_int()
+
+        is_integer, has_payload = is_a(int), is_a(np.ndarray) | (kind == py.builtin(float))
+        with p.when(has_payload):
+            word.set(py.payload(argument))
+        with p.when(is_integer):
+            word.set(p.call("PyLong_AsUnsignedLongLongMask", argument))
+        with p.when((is_integer | has_payload) == 0):
+            receiver = p.local(1)
+            receiver[0] = argument
+            address = p.call("PyObject_VectorcallMethod", py.builtin("data_ptr"), receiver, 1, 0)
+            p.return_if(address == 0)
+            word.set(py.then_release(address, p.call("PyLong_AsUnsignedLongLongMask", address)))
+            p.return_if(p.call("PyErr_Occurred"))
         return word.get()
 
     @p.function
+    def run_program(program: Word, operands: Word, python: Word) -> int:
+        frame, cursor = p.local(MAX_FRAME_WORDS), p.variable(program + 8 * ProgramField.FIRST_STEP)
+        with p.loop(0, program[ProgramField.STEPS]):
+            step = cursor.get()
+            p.call("memcpy", frame, step + 16, step[0] * 8)
+            moves = step + 16 + step[0] * 8
+            with p.loop(0, step[1]) as i:
+                move = moves + i * 32
+                frame[move[0]] = operands[move[1]] * move[2] + move[3]
+            status = p.call(pool.run, frame, frame + step[0] * 8, python)
+            p.return_if(status, p.select(status == FINISHED, 0, status))
+            cursor.set(moves + step[1] * 32)
+        return 0
+
+    @p.function
     def launch(owner: Word, arguments: Word, count: Word) -> Word:
-        """`owner` is a tuple: the job's address, then whatever must stay alive."""
-        raise_if(count > MAX_OPERANDS, "TypeError", f"a kernel takes at most {MAX_OPERANDS} operands")
-        job = p.call("PyLong_AsVoidPtr", p.call("PyTuple_GetItem", owner, 0))
+        """`owner` is a tuple: the program's address, then whatever must stay alive."""
+        program = p.call("PyLong_AsVoidPtr", p.call("PyTuple_GetItem", owner, 0))
+        is_wrong = (count != program[ProgramField.OPERANDS]) | (count > MAX_OPERANDS)
+        raise_if(is_wrong, "TypeError", "a program was given the wrong number of operands")
         operands = p.local(MAX_OPERANDS)
         with p.loop(0, count) as i:
             operands[i] = word_for(arguments[i])
 
         python, listener = p.variable(0), p.variable(0)
-        with p.when(job[JobField.RELEASES_GIL]):
+        with p.when(program[ProgramField.RELEASES_GIL]):
             python.set(p.call("PyEval_SaveThread"))
             # Any other thread may be ended as it asks for the GIL at exit, with workers using its stack.
             listener.set(p.select(pool.is_main_thread(), python.get(), 0))
-        status = p.call(pool.run, job, operands, listener.get())
+        status = p.call(run_program, program, operands, listener.get())
         with p.when(python.get()):
             p.call("PyEval_RestoreThread", python.get())
 
@@ -68,5 +97,3 @@ def emit_runtime(target: Target) -> str:
         result = p.call("PyObject_Vectorcall", arguments[0], arguments + 8, count - 1, 0)
         pool.openmp_threads.set(outer)
         return result
-
-    return str(p)

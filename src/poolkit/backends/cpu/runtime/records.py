@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-MAX_OPERANDS = 80
+MAX_OPERANDS = 96
+MAX_FRAME_WORDS = 2048
+FINISHED = 1 << 30  # the status of a step that has done all the work, so that the rest are left out
 
 # The runtime's own statuses are the smallest there are, so they win over any kernel's.
 INTERRUPTED = -(2**63)
@@ -20,9 +22,21 @@ class JobField(IntEnum):
     THREADS = 3  # as many as the work is worth
     MIN_CHUNK = 4  # tasks in one call of the kernel
     MAX_CHUNK = 5
-    RELEASES_GIL = 6
-    WAKES_WORKERS = 7
-    PARAMETERS = 8
+    WAKES_WORKERS = 6
+    PARAMETERS = 7
+
+
+class ProgramField(IntEnum):
+    """A program's record. Each step is a job's word count, a count of moves, the job's record, and the moves.
+
+    A move (to, operand, slope, intercept) sets one word in a copy of the job's record, or among the kernel's
+    operands, which follow it, to a linear function of one operand of the launch.
+    """
+
+    OPERANDS = 0
+    RELEASES_GIL = 1
+    STEPS = 2
+    FIRST_STEP = 3
 
 
 class SettingField(IntEnum):

@@ -40,7 +40,6 @@ class ThreadPool:
         self._work_in_openmp = p.function(self.work_in_openmp)
         self._workers = Workers(p, target, self._work)
         self.run = p.function(self.run_job)
-        p.function(self.run_without_python)
         p.function(self.initialise)
         p.function(self.swap_caller_limit)
         p.function(self.reset_after_fork)
@@ -60,9 +59,6 @@ class ThreadPool:
 
     def is_main_thread(self) -> Word:
         return self._p.call("pthread_self") == self._settings[SettingField.MAIN_THREAD]
-
-    def run_without_python(self, job: Word, operands: Word) -> Word:
-        return self._p.call(self.run, job, operands, 0)
 
     def run_job(self, job: Word, operands: Word, python: Word) -> Word:
         p = self._p

@@ -4,36 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from poolkit.backends.base import Kernel, plan_cache, remember
+from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.table import bags, grouping, in_place, rows, scatter, schedule
 from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.running import record_bytes, state_sizes
-from poolkit.backends.cpu.table.stages import StagedKernel, Stages
+from poolkit.backends.cpu.table.stages import Stages
 from poolkit.backends.cpu.target import Target, current_target
 from poolkit.formulas.table import Product, TableSignature
 from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Strides
-from poolkit.spec.rounding import rounded
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 _CHECKED_TOGETHER = 4096  # ids or offsets in a task
-_plans: dict[object, StagedKernel] = plan_cache()
 
 
-def prepare(problem: TableProblem, strides: Mapping[str, Strides]) -> Kernel:
-    assert isinstance(problem, GatherScatter | Dot)
-    return shared_plan(problem, strides).kernel(problem)
-
-
-def shared_plan(problem: GatherScatter | Dot, strides: Mapping[str, Strides]) -> StagedKernel:
-    shared, target = rounded(problem), current_target()
-    key = shared, target, *strides.values()
-    if (plan := _plans.get(key)) is None:
-        remember(_plans, key, plan := _plan(shared, strides, target))
-    return plan
-
-
-def _plan(problem: GatherScatter | Dot, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
+def prepare(problem: GatherScatter | Dot, strides: Mapping[str, Strides]) -> Kernel:
+    target = current_target()
     if isinstance(problem, Dot):
         return _dot(problem, strides, target)
     if problem.is_copy:
@@ -61,7 +47,7 @@ def _plan(problem: GatherScatter | Dot, strides: Mapping[str, Strides], target: 
     if isinstance(problem.index_map.target, Bags):
         return _bags(problem, formula, stages)
     stages.over_rows(bags.emit_single_links, problem.index_map.count, formula, scratch_records=2)
-    return stages.plan("gather", "each row of the result has one link, and needs arithmetic")
+    return stages.kernel("gather", "each row of the result has one link, and needs arithmetic")
 
 
 def _checked(
@@ -80,24 +66,24 @@ def _checked(
     return stages
 
 
-def _copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
+def _copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
     lanes = target.vector_bytes // problem.source.size
     layout = TableLayout.of(problem, strides, lanes, schedule.REGISTER_VECTORS, joins_far_columns=False)
     stages = _checked(problem, strides, layout, target)
     stages.over_rows(rows.emit_copy, problem.index_map.count)
-    return stages.plan("copy rows", "each row of the result is one row of the table, bit for bit")
+    return stages.kernel("copy rows", "each row of the result is one row of the table, bit for bit")
 
 
-def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> StagedKernel:
+def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Kernel:
     layout = TableLayout.of(
         dot, strides, target.vector_bytes // dot.arithmetic.size, schedule.REGISTER_VECTORS
     )
     stages = _checked(dot, strides, layout, target)
     stages.over_rows(rows.emit_dot, dot.index_map.count, Product.of(dot), by_plane=False)
-    return stages.plan("row products", "each link multiplies the rows at its two ends")
+    return stages.kernel("row products", "each link multiplies the rows at its two ends")
 
 
-def _bags(problem: GatherScatter, formula: TableSignature, stages: Stages) -> StagedKernel:
+def _bags(problem: GatherScatter, formula: TableSignature, stages: Stages) -> Kernel:
     index_map, bag_count = problem.index_map, problem.index_map.row_shape("target")[0]
     longest = index_map.count if "offsets" in index_map.inputs else index_map.shape[-1]
     pieces = index_map.count // schedule.PIECE_LINKS if longest >= schedule.LONG_BAG_LINKS else 0
@@ -112,7 +98,7 @@ def _bags(problem: GatherScatter, formula: TableSignature, stages: Stages) -> St
         scratch_records=2,
     )
     stages.over_rows(bags.emit_bags, index_map.count + bag_count, formula, scratch_records=2)
-    return stages.plan("bags", "the links of each row are consecutive, so the row is folded in one go")
+    return stages.kernel("bags", "the links of each row are consecutive, so the row is folded in one go")
 
 
 def _try_in_place(
@@ -130,7 +116,7 @@ def _try_in_place(
     stages.over_planes(in_place.emit_in_place, layout, formula, arguments, links=count, scratch=scratch)
 
 
-def _scatter(problem: GatherScatter, formula: TableSignature, stages: Stages) -> StagedKernel:
+def _scatter(problem: GatherScatter, formula: TableSignature, stages: Stages) -> Kernel:
     count, (row_count,), signature = (
         problem.index_map.count,
         problem.index_map.row_shape("target"),
@@ -192,4 +178,4 @@ def _scatter(problem: GatherScatter, formula: TableSignature, stages: Stages) ->
         )
     if stages.runs(in_place.emit_in_place):
         reason = f"links are folded in place, unless a sample finds a long sum; then {reason}"
-    return stages.plan("grouped scatter", reason, vars(plan))
+    return stages.kernel("grouped scatter", reason, vars(plan))

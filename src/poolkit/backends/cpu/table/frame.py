@@ -15,13 +15,11 @@ from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.layout import LayoutSignature
 from poolkit.backends.cpu.target import CACHE_LINE
-from poolkit.formulas.emitter import F64, I64, TRUTH, ScalarType, Value, storage
+from poolkit.formulas.emitter import I64, TRUTH, ScalarType, Value, storage
 from poolkit.formulas.table import named_row
 from poolkit.spec.index_map import Bags, Identity, Ids, Side
 
 BAD_LINKS = 1  # the status for a bad id or offset
-# What a launch passes after the arrays and temporaries, since plans are shared; see `spec.rounding`.
-LAUNCH_ARGUMENTS = ("links", "source.rows", "target.rows", "scale", "fill")
 
 # For a link: its row at one end, and whether it exists (None if every link does).
 Cursor = Callable[[Value], tuple[Value, Value | None]]
@@ -55,11 +53,7 @@ class Frame:
             name: k.operand(position) for position, name in enumerate((*self.operands, *temporaries))
         }
         self._temporaries = temporaries
-        self._arguments = {
-            name: k.integer_operand(position)
-            for position, name in enumerate(LAUNCH_ARGUMENTS, len(self._origins))
-        }
-        self.links = self._arguments["links"]
+        self.links = k.parameter("links")
         self._bases = dict(self._origins)
         self.plane = k.index(0)
         self.width = k.index(signature.width or 0)
@@ -330,14 +324,12 @@ class Frame:
         return read
 
     def arguments(self, types: Mapping[str, ScalarType]) -> dict[str, Value]:
-        return {
-            name: self._arguments[name].view(F64 if ty.is_float else I64).to(ty) for name, ty in types.items()
-        }
+        return {name: self.k.parameter(name, ty) for name, ty in types.items()}
 
     # Links
 
     def rows(self, side: Side) -> Value:
-        return self._arguments[f"{side}.rows"]
+        return self.k.parameter(f"{side}.rows")
 
     def bag_start(self, side: Side, bag: Value) -> Value:
         """The first link of a bag; the number of links for the bag after the last."""

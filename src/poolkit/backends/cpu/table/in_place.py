@@ -7,7 +7,7 @@ ids, and leaves the call to the stages after it if some row is *crowded*.
 
 from __future__ import annotations
 
-from poolkit.backends.cpu.program import FINISHED
+from poolkit.backends.cpu.runtime.records import FINISHED
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.grouping import IntegerArray, cell_of, sampled_row
 from poolkit.backends.cpu.table.rows import check_ids

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, get_args
 
-from poolkit.backends.bad_links import check_links
-from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter, word
-from poolkit.backends.cpu.program import ArgumentSlot, JobStep, Program, Temporary
+from poolkit.backends.base import Kernel, Program
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.program import JobStep, Temporary, Varying, as_word, link
 from poolkit.backends.cpu.runtime import Compiled, Job, compile_kernel
 from poolkit.backends.cpu.table import schedule
-from poolkit.backends.cpu.table.frame import LAUNCH_ARGUMENTS, Frame
+from poolkit.backends.cpu.table.frame import Frame
 from poolkit.backends.cpu.table.layout import LayoutSignature, TableLayout
 from poolkit.backends.cpu.target import CACHE_LINE, Target, has_fast_streaming_stores
-from poolkit.formulas.emitter import ScalarType
 from poolkit.formulas.table import Terms
+from poolkit.spec.index_map import Identity, IndexMap, Side
 from poolkit.spec.problem import Strides
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
@@ -47,32 +46,14 @@ class Stage(NamedTuple):
         return compile_kernel(key, lambda: self.source(target), target)
 
 
-class StagedKernel(NamedTuple):
-    """A kernel for a rounded problem, which still lacks the true counts and constants."""
-
-    name: str
-    reason: str
-    source: Callable[[], str]
-    program: Callable[[], Program]
-    schedule: Mapping[str, object]
-    constants: Mapping[str, ScalarType]  # those that the kernels read
-
-    def arguments(self, counts: Sequence[int], scale: float, fill: float) -> list[int]:
-        """In the order of `LAUNCH_ARGUMENTS`."""
-        named, types = (("scale", scale), ("fill", fill)), self.constants
-        return [*counts, *[word(number, types[name]) if name in types else 0 for name, number in named]]
-
-    def kernel(self, problem: GatherScatter | Dot) -> Kernel:
-        def load() -> Program:
-            index_map, fill = problem.index_map, problem.fill if isinstance(problem, GatherScatter) else 0
-            counts = index_map.count, index_map.rows("source"), index_map.rows("target")
-            return self.program().given(self.arguments(counts, problem.scale, fill), report)
-
-        def report(status: int, *arrays: Any) -> NoReturn:
-            check_links(problem.index_map, dict(zip(problem.inputs, arrays, strict=False)))
-            raise IndexError("an id or offset was bad, and then changed during the call. Pass a copy of it.")
-
-        return Kernel(self.name, self.reason, self.source, load, self.schedule)
+def _counts(index_map: IndexMap) -> dict[str, int]:
+    """The links, and the rows at each end, as they follow the problem's lengths."""
+    links = Varying(index_map.count, "links", math.prod(index_map.shape[1:])) if index_map.shape else 1
+    counts = {"links": links}
+    for side in get_args(Side):
+        is_own = isinstance(index_map.end(side), Identity)
+        counts[f"{side}.rows"] = links if is_own else Varying(index_map.rows(side), index_map.length_of(side))
+    return counts
 
 
 class Stages:
@@ -86,8 +67,9 @@ class Stages:
         self.row_bytes = max(1, layout.widest_block * problem.source.size)
         shape, dtype = problem.outputs["out"]
         streams = math.prod(shape) * dtype.size >= schedule.STREAM_BYTES and has_fast_streaming_stores()
-        self.link_arguments: dict[str, int] = {}
-        self.arguments = {
+        self.link_arguments = _counts(problem.index_map)
+        self.arguments: dict[str, int] = {
+            **{name: Varying(as_word(number), name) for name, number in problem.constants.items()},
             "planes": layout.planes,
             "streams": int(streams),
             "prefetch_links": schedule.prefetch_links(self.row_bytes),
@@ -148,7 +130,8 @@ class Stages:
         """Add a stage with columns of its own, whose tasks each read `index_map` rows of one plane."""
         row_bytes = max(1, layout.widest_block * self.problem.source.size)
         cost = links * layout.planes * (row_bytes + schedule.LINK_BYTES)
-        arguments = {"prefetch_links": schedule.prefetch_links(row_bytes), **arguments}
+        constants = {name: self.arguments[name] for name in self.problem.constants}
+        arguments = {"prefetch_links": schedule.prefetch_links(row_bytes), **constants, **arguments}
         self._add(emit, layout, formula, arguments, min(links, 1), 1, layout.planes, cost, scratch)
 
     def _add(
@@ -181,7 +164,7 @@ class Stages:
     def runs(self, emit: Callable[..., None]) -> bool:
         return any(stage.emit is emit and stage.tasks for stage in self._stages)
 
-    def plan(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> StagedKernel:
+    def kernel(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> Kernel:
         signature = self.layout.signature
         columns = "unrolled" if signature.width else "in a loop"
         described = {
@@ -193,9 +176,7 @@ class Stages:
             "temporary bytes": sum(self._temporaries.values()) * self.layout.items,
             **{choice.replace("_", " "): value for choice, value in (choices or {}).items()},
         }
-        formula = next((stage.formula for stage in self._stages if stage.formula), None)
-        types = formula.argument_types if formula else {}
-        return StagedKernel(name, reason, self._source, functools.cache(self._load), described, types)
+        return Kernel(name, reason, self._source, self._load, described)
 
     def _source(self) -> str:
         return "\n".join(f"; {stage.name}\n{stage.source(self.target)}" for stage in self._stages)
@@ -207,12 +188,12 @@ class Stages:
             for name, size in self._temporaries.items()
             if size
         }
-        steps, arguments = [], [*map(ArgumentSlot, range(len(LAUNCH_ARGUMENTS)))]
+        steps = []
         for stage in self._stages:
             compiled = stage.compiled(self.target)  # even if idle, so that larger counts compile nothing new
             if stage.tasks:
                 values = list(stage.parameters.values())
                 job = Job(compiled, values, stage.tasks, scratch_bytes=stage.scratch_bytes, cost=stage.cost)
                 arrays = [names.index(operand.name) for operand in stage.signature.operands]
-                steps.append(JobStep(job, [*arrays, *map(temporaries.get, stage.temporaries), *arguments]))
-        return Program(*steps, arguments=[0] * len(LAUNCH_ARGUMENTS))
+                steps.append(JobStep(job, [*arrays, *map(temporaries.get, stage.temporaries)]))
+        return link(self.problem.arguments, len(names), *steps)

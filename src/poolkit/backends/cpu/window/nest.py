@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter, word
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.program import Varying, as_word
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature, AxisValues
 from poolkit.formulas.emitter import F32, F64, I64, ScalarType, Value
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
@@ -97,10 +98,10 @@ class Nest:
 
     def parameters(self, signature: WindowSignature) -> dict[str, int]:
         """Every size, stride and runtime argument, under the names that `NestValues` reads."""
-        types = signature.argument_types
-        arguments = {
-            name: word(number, types[name]) for name, number in signature.arguments(self.pool).items()
-        }
+        arguments, types = {}, signature.argument_types
+        for name, number in signature.arguments(self.pool).items():
+            word = as_word(float(number) if types[name].is_float else int(number))
+            arguments[name] = Varying(word, name) if name in self.pool.constants else word
         for number, dim in enumerate(self.dims):
             arguments |= {f"{name}{number}": getattr(dim.axis, name) for name in AXIS_ARGUMENTS}
             arguments |= {f"{name}.stride{number}": stride for name, stride in dim.strides.items()}

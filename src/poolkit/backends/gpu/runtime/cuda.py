@@ -13,11 +13,12 @@ from typing import Any
 from poolkit.arrays.cuda import driver
 from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.cuda.foreign import driver_device
+from poolkit.arrays.device import Device
 from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime import nvrtc
-from poolkit.backends.gpu.runtime.runner import host_kernel
+from poolkit.backends.gpu.runtime.runner import kernel_for
 from poolkit.spec.problem import Problem, Strides
 
 MOST_ARGUMENTS = 512  # of 8 bytes: a kernel's arguments may fill 4 KiB
@@ -166,5 +167,5 @@ def default_device() -> CudaDevice:
     return driver_device(driver.current_device())
 
 
-def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
-    return host_kernel(problem, strides, "cuda", default_device, runtime_for)
+def prepare(problem: Problem, strides: Mapping[str, Strides], device: Device | None) -> Kernel:
+    return kernel_for(problem, strides, device, "cuda", default_device, runtime_for)

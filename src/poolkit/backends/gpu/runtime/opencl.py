@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from poolkit.arrays.device import Device
 from poolkit.arrays.opencl import OpenClDevice, api, default_device
 from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell, uses_float64
 from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime.base import GroupTooLarge
-from poolkit.backends.gpu.runtime.runner import host_kernel
+from poolkit.backends.gpu.runtime.runner import kernel_for
 from poolkit.spec.problem import Problem, Strides
 
 RESERVED_LOCAL_BYTES = 256  # some drivers keep kernel arguments in local memory
@@ -120,5 +121,5 @@ def _pending(arrays: Sequence[Any]) -> list[Any]:
 runtime_for = functools.lru_cache(16)(OpenClRuntime)
 
 
-def prepare(problem: Problem, strides: Mapping[str, Strides]) -> Kernel:
-    return host_kernel(problem, strides, "opencl", default_device, runtime_for)
+def prepare(problem: Problem, strides: Mapping[str, Strides], device: Device | None) -> Kernel:
+    return kernel_for(problem, strides, device, "opencl", default_device, runtime_for)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
-from poolkit.backends.bad_links import check_links
 from poolkit.backends.gpu.program import FLAG, Check
 from poolkit.backends.gpu.table.operands import TableOperands
 from poolkit.formulas.emitter import I64, U32
@@ -51,10 +49,4 @@ def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | Non
         ),
         None,
     )
-    return Check(
-        k.launch_items(threads),
-        tuple(index_map.inputs),
-        functools.partial(check_links, index_map),
-        refusal,
-        holds_last,
-    )
+    return Check(k.launch_items(threads), refusal, holds_last)

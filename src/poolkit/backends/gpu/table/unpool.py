@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 from poolkit.arrays.layout import dense_strides, memory_order
-from poolkit.backends.bad_indices import check_indices
 from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type
 from poolkit.backends.gpu.codegen.views import View, layout_of
 from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Check, GpuProgram, Setting
@@ -82,11 +81,7 @@ class _Placer:
         index, is_placed = self._index(k, place)
         is_bad = ~is_placed & index.ne(-1) if self._problem.index.family == "signed" else ~is_placed
         k.buffer(FLAG, writable=True).store(k.constant(1, U32), when=is_bad)
-        return Check(
-            k.launch_items(self._values),
-            ("indices",),
-            lambda host: check_indices(self._problem, host["indices"]),
-        )
+        return Check(k.launch_items(self._values))
 
     def _add_election(self) -> str:
         """A temporary with the ballot of each cell's last value, or 0."""

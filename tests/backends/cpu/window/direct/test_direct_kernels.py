@@ -6,17 +6,18 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from cases.targets import use_target
 from cases.windows import Case, channels_last
 from safety.processes import run_python
 
 import poolkit as pk
-from poolkit.backends.base import forget_plans
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.runtime.job import COST_PER_THREAD
-from poolkit.backends.cpu.target import current_target, host_targets, use_target
+from poolkit.backends.cpu.target import current_target, host_targets
 from poolkit.backends.cpu.window.direct import layout
 from poolkit.bench.peers.ours import arguments, operation
 from poolkit.bench.sections import sections
+from poolkit.dispatch.cache import forget_plans
 from poolkit.system import threads
 
 STEM = {"stride": 2, "padding": 1}
@@ -53,7 +54,7 @@ def test_one_awkward_value_anywhere_is_noticed(dtype, op, lay_out, window, optio
 @pytest.mark.parametrize("target", TARGETS[:2])
 def test_unchecked_loads_stay_inside_arrays_of_many_rows(target):
     script = f"""
-        from poolkit.backends.cpu.target import use_target
+        from cases.targets import use_target
         from safety.cases import check
         from safety.families import data, pool
         from safety.guards import Guards

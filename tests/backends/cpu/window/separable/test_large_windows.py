@@ -6,18 +6,20 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+from cases.targets import use_target
 from cases.windows import Case, assert_same_bits, channels_last, on_reference, random_case, random_values
 from safety.guards import Guards
 
 import poolkit as pk
+from poolkit.api.public import describe_call
+from poolkit.arrays.memory import HOST
 from poolkit.backends.base import Declined, forget_plans
 from poolkit.backends.cpu.runtime import assembly
-from poolkit.backends.cpu.target import TARGETS, host_targets, use_target
+from poolkit.backends.cpu.target import TARGETS, host_targets
 from poolkit.backends.cpu.window import separable
 from poolkit.backends.cpu.window.separable import scatter, schedule
-from poolkit.dispatch import plan
-from poolkit.dispatch.call import describe_call
-from poolkit.dispatch.plan import Plan
+from poolkit.dispatch.plan import plan_for
+from poolkit.frameworks import host
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT32, dtype_of
 from poolkit.spec.geometry import Geometry
@@ -274,7 +276,7 @@ def test_argmax_taps_that_name_no_present_tap_give_no_gradient(dtype, planes, me
     down, across = np.divmod(argmax[valid], 7)
     np.add.at(expected, (plane, rows + down, columns + across), grad[valid])
     guards.use("back")
-    (found,) = plan.execute(PoolGradient(pool, FLOAT32, FLOAT32), [grad, argmax])
+    (found,) = host.solve(PoolGradient(pool, FLOAT32, FLOAT32), [grad, argmax])
     np.testing.assert_array_equal(found, expected[:, 3:-3, 3:-3])
     assert used[0].name.endswith(method)
 
@@ -319,7 +321,7 @@ def test_a_vast_window_over_as_much_data_is_not_left_to_the_direct_kernels(op):
     pool = describe_call(op, x, 2**28, stride=1, padding="causal").problem.recording(["x"])
     for problem in (pool, pool.gradient("x", pool.result).problem):
         strides = [(spec.dtype.size,) for spec in problem.inputs.values()]
-        assert Plan(problem, "cpu", strides).kernel.name.startswith("large")
+        assert plan_for(problem, "cpu", HOST, strides).kernel.name.startswith("large")
 
 
 def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.program import JobStep, Program, Temporary
+from poolkit.backends.cpu.program import Temporary
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.backward_schedule import schedule_backward
 from poolkit.backends.cpu.window.direct.forward_schedule import part_bytes, schedule_forward
 from poolkit.backends.cpu.window.direct.plans import Backward, Forward
-from poolkit.backends.cpu.window.families import KernelLaunch
+from poolkit.backends.cpu.window.families import load
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.spec.window import PoolGradient
 
@@ -31,15 +31,11 @@ def prepare(nest: Nest, target: Target) -> Kernel:
     plan = launch.signature
     assert isinstance(plan, Forward | Backward)
     method = "inner" if plan.nest.ranks[plan.lanes.dim] is None else plan.method
+    operands = [*range(len(nest.dtypes)), *(Temporary("parts", part_bytes(launch)) for _ in joining)]
     return Kernel(
         name=f"direct {'gradient' if isinstance(plan, Backward) else 'pooling'} ({method})",
         reason=_REASONS[method],
         source=lambda: "\n".join(each.source() for each in (launch, *joining)),
-        load=lambda: _in_parts(len(nest.dtypes), launch, *joining) if joining else launch.job().launch,
+        load=lambda: load(nest.problem, *((each, operands) for each in (launch, *joining))),
         schedule={"target": target.name, "lanes": plan.lanes.count, "tasks": launch.tasks},
     )
-
-
-def _in_parts(operand_count: int, *launches: KernelLaunch) -> Program:
-    operands = [*range(operand_count), Temporary("parts", part_bytes(launches[0]))]
-    return Program(*(JobStep(launch.job(), operands) for launch in launches))

@@ -6,9 +6,8 @@ import re
 from dataclasses import replace
 
 from poolkit.backends.base import Declined, Kernel
-from poolkit.backends.cpu.program import JobStep, Program
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch
+from poolkit.backends.cpu.window.families import KernelLaunch, load
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.padding_gradient import padding_gradient_launches
 from poolkit.backends.cpu.window.separable.plane_scatter import plane_scatter_launch
@@ -32,15 +31,15 @@ def kernel_for(nest: Nest, target: Target) -> Kernel:
         return grouped
     is_gradient = isinstance(nest.problem, PoolGradient)
     if is_gradient and nest.pool.selects:
-        return _kernel("scatter", scatter_launch(with_channels(nest), target))
+        return _kernel(nest, "scatter", scatter_launch(with_channels(nest), target))
     if is_gradient and any(dim.axis.edge != "omit" for dim in nest.dims):
         steps = padding_gradient_launches(nest, target)
         return replace(
-            _kernel("passes, then a fold", steps[0][0]),
+            _kernel(nest, "passes, then a fold", steps[0][0]),
             source=lambda: "\n".join(launch.source() for launch, _ in steps),
-            load=lambda: Program(*(JobStep(launch.job(), operands) for launch, operands in steps)),
+            load=lambda: load(nest.problem, *steps),
         )
-    return _kernel("passes", Schedule(with_channels(nest), target).launch())
+    return _kernel(nest, "passes", Schedule(with_channels(nest), target).launch())
 
 
 def grouped_kernel(nest: Nest, target: Target) -> Kernel | None:
@@ -49,10 +48,10 @@ def grouped_kernel(nest: Nest, target: Target) -> Kernel | None:
         method, launch = "planes", planes_launch(nest, target)
     else:
         method, launch = "scatter in planes", plane_scatter_launch(nest, target)
-    return _kernel(method, launch) if launch else None
+    return _kernel(nest, method, launch) if launch else None
 
 
-def _kernel(method: str, launch: KernelLaunch) -> Kernel:
+def _kernel(nest: Nest, method: str, launch: KernelLaunch) -> Kernel:
     tile = tuple(size for name, size in launch.parameters.items() if re.fullmatch(r"tile\d+", name))
     schedule = {
         "target": launch.target.name,
@@ -61,7 +60,11 @@ def _kernel(method: str, launch: KernelLaunch) -> Kernel:
         "scratch": launch.scratch_bytes,
     }
     return Kernel(
-        f"large windows ({method})", _REASONS[method], launch.source, lambda: launch.job().launch, schedule
+        f"large windows ({method})",
+        _REASONS[method],
+        launch.source,
+        lambda: load(nest.problem, launch),
+        schedule,
     )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.arrays.layout import memory_order
-from poolkit.backends.bad_links import check_links, named_rows
+from poolkit.backends.bad_indices import check_links, named_rows
 from poolkit.spec.dtypes import INT64
 from poolkit.spec.index_map import Ids, Side
 from poolkit.spec.problem import Order, Problem

@@ -1,0 +1,56 @@
+"""What makes a public function of one that checks its arguments and describes the call."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec
+
+from numpy import ndarray
+
+from poolkit.api.coercion import as_out
+from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.frameworks import framework_of
+from poolkit.frameworks import OPERATIONS
+
+P = ParamSpec("P")
+Complete = Callable[[tuple[Any, ...], dict[str, Any]], None]
+
+_descriptions: dict[Callable[..., Any], Callable[..., Call]] = {}
+
+
+def public(describe: Callable[P, Call], complete: Complete | None = None) -> Callable[P, Any]:
+    """`complete(args, kwargs)` runs before the key is built, and may put a `Length` among the keywords."""
+    name = describe.__name__
+
+    def checked(*args: Any, **kwargs: Any) -> Call:
+        try:
+            call = describe(*args, **kwargs)
+            call.out = None if call.out is None else as_out(call.out)
+            call.bind = call.bind or framework_of(call.arrays).bind
+        except (ValueError, TypeError, IndexError) as error:
+            if type(error) in (ValueError, TypeError, IndexError) and not str(error).startswith(name):
+                error.args = (f"{name}: {error}",)
+            raise
+        return call
+
+    @functools.wraps(describe)
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        is_numpy = args and type(args[0]) is ndarray
+        if not is_numpy and "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from poolkit.frameworks.torch.dynamo import record
+
+            return record(name, args, kwargs)
+        if complete:
+            complete(args, kwargs)
+        return dispatch(checked, args, kwargs)
+
+    _descriptions[operation], OPERATIONS[name] = checked, operation
+    return operation
+
+
+def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
+    if not isinstance(op, Hashable) or op not in _descriptions:
+        raise TypeError(f"op must be one of poolkit's functions, such as poolkit.max_pool, not {op!r}.")
+    return _descriptions[op](*args, **kwargs)

@@ -1,0 +1,103 @@
+"""A route takes the values that travel beside a key to the operands of a binding, and on to the result."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from poolkit.dispatch.cache import cached, remember
+from poolkit.dispatch.frameworks import Binding
+from poolkit.spec.classes import EXACT_UP_TO, typical
+from poolkit.spec.problem import Problem
+
+Route = Callable[[list[Any]], Any]
+
+
+class Pins:
+    """Stands in the cache for a key whose routes hold for certain values alone, which `pick` finds."""
+
+    __slots__ = ("pick",)
+
+    def __init__(self, positions: Sequence[int]) -> None:
+        self.pick = operator.itemgetter(*positions)
+
+
+def file_route(key: Hashable, values: list[Any], route: Route, pinned: Sequence[int]) -> None:
+    if pinned:
+        pins = remember(key, cached((Pins, key, *pinned), lambda: Pins(pinned)))
+        key = pins, pins.pick(values)
+    remember(key, route)
+
+
+def make_route(
+    problem: Problem,
+    arrays: Sequence[Any],
+    binding: Binding,
+    present: Callable[[Sequence[Any]], Any],
+    values: list[Any],
+) -> tuple[Route, list[int]] | None:
+    """With the positions of the values that must stay as they are.
+
+    None unless every array is used as it came, in a role that is beyond doubt.
+    """
+    passed = [at for at, value in enumerate(values) if type(value) not in (int, float)]
+    position = {id(values[at]): at for at in passed}
+    if len(position) < len(passed) or set(position) != set(map(id, arrays)):
+        return None
+    array_positions = [position[id(array)] for array in arrays]
+    sources, used = _sources(problem, binding.fixed | problem.fixed, array_positions, values)
+    pinned = [at for at, value in enumerate(values) if at not in used and _has_classmates(value)]
+
+    # After the values stand the problem's own arguments, and then the bags that each array of offsets has.
+    own = [*problem.arguments.values()]
+    shortened = [at for at, excess in sources.values() if excess]
+    positions = []
+    for number, name in enumerate(problem.arguments):
+        at, excess = sources.get(name, (len(values) + number, 0))
+        positions.append(len(values) + len(own) + shortened.index(at) if excess else at)
+    positions += array_positions
+    pick = operator.itemgetter(*positions if len(positions) > 1 else [slice(positions[0], positions[0] + 1)])
+    run = binding.run
+
+    def route(values: list[Any]) -> Any:
+        values += own
+        for at in shortened:
+            values.append(values[at] - 1)
+        return present(run(*pick(values)))
+
+    return route, pinned
+
+
+def _sources(
+    problem: Problem, fixed: frozenset[str], array_positions: Sequence[int], values: Sequence[Any]
+) -> tuple[dict[str, tuple[int, int]], set[int]]:
+    """For each argument that may vary, a value's position and excess over it; and the values so explained.
+
+    Lengths that are equal or one apart in this call are so in all that share its key.
+    """
+    sources: dict[str, tuple[int, int]] = {}
+    used = set()
+    for operand, at in zip((*problem.inputs, *problem.outputs), array_positions, strict=False):
+        name, excess = problem.length_axes().get((operand, 0), ("", 0))
+        if name and name not in fixed:
+            sources[name] = at + 1, excess
+            used.add(at + 1)
+    of_arrays = {at + 1 for at in array_positions}
+    for at, value in enumerate(values):
+        if at in of_arrays or type(value) not in (int, float):
+            continue
+        candidates = problem.lengths if type(value) is int else problem.constants
+        names = [name for name, own in candidates.items() if type(own) is type(value) and own == value]
+        # Two equal floats may part in the next call, and which went where is not known.
+        is_plain = type(value) is int or sum(type(other) is float and other == value for other in values) == 1
+        if names and is_plain and fixed.isdisjoint(names) and _has_classmates(value):
+            sources |= dict.fromkeys(names, (at, 0))
+            used.add(at)
+    return sources, used
+
+
+def _has_classmates(value: Any) -> bool:
+    if type(value) is int:
+        return value > EXACT_UP_TO
+    return type(value) is float and abs(typical(value)) in (0.5, EXACT_UP_TO + 1)
