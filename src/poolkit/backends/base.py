@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from poolkit.arrays.device import Device
     from poolkit.spec.problem import Problem, Strides
+
+Made = TypeVar("Made")
 
 
 class Program(NamedTuple):
@@ -45,3 +47,14 @@ class Backend(Protocol):
 
         They live on `device`, or else on the host.
         """
+
+
+def first_willing(families: Mapping[str, Callable[[], Made]]) -> tuple[Made, dict[str, str]]:
+    """What the first family that does not decline makes, and the reasons of those before it."""
+    declined: dict[str, str] = {}
+    for name, prepare in families.items():
+        try:
+            return prepare(), declined
+        except Declined as reason:
+            declined[name] = str(reason)
+    raise NotImplementedError(f"this back end has no kernel for the problem. Declined: {declined}")
