@@ -43,7 +43,8 @@ def check_links(index_map: IndexMap, arrays: Mapping[str, NDArray[Any]], first: 
     """
     if "offsets" in index_map.inputs:
         for position in np.ndindex(index_map.batch):
-            _check_offsets(arrays["offsets"][position], index_map.count)
+            offsets, count = arrays["offsets"][position], index_map.count
+            _check_offsets(np.append(offsets, count) if index_map.is_open_ended else offsets, count)
     for end in (index_map.source, index_map.target):
         if isinstance(end, Ids) and end.invalid != "skip":
             _check_ids(arrays[end.name], end, first)

@@ -44,6 +44,7 @@ class Bags:
 
     rows: int
     dtype: DType | None = None
+    open_ended: bool = False  # the offsets, at least one, lack their last: that bag ends with the links
 
 
 End = Identity | Ids | Bags
@@ -82,6 +83,10 @@ class IndexMap:
     def columns(self) -> int:
         return math.prod(self.outer) * math.prod(self.inner)
 
+    @property
+    def is_open_ended(self) -> bool:
+        return any(isinstance(end, Bags) and end.open_ended for end in (self.source, self.target))
+
     def end(self, side: Side) -> End:
         return self.source if side == "source" else self.target
 
@@ -108,7 +113,7 @@ class IndexMap:
             if isinstance(end, Ids):
                 inputs[end.name] = self.per_link(end.dtype)
             elif isinstance(end, Bags) and end.dtype is not None:
-                inputs["offsets"] = ArraySpec((*self.batch, end.rows + 1), end.dtype)
+                inputs["offsets"] = ArraySpec((*self.batch, end.rows + (not end.open_ended)), end.dtype)
         return inputs
 
     @property

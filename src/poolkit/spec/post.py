@@ -38,11 +38,13 @@ class PostStep:
         names = SIGNATURES[self.name][0]
         if len(self.constants) != len(names):
             raise TypeError(f"post.{self.name}: takes the constants {names}, not {self.constants}.")
-        if names:
-            object.__setattr__(self, "constants", tuple(map(self._number, names, self.constants)))
+        for constant in self.constants:  # a post-op is often made anew for each call
+            if type(constant) is not float or constant != constant:
+                object.__setattr__(self, "constants", tuple(map(self._number, names, self.constants)))
+                break
 
     def _number(self, argument: str, value: Any) -> float:
-        if type(value) in (float, int) and value == value:  # a post-op is often made anew for each call
+        if type(value) in (float, int) and value == value:
             return float(value)
         is_scalar = getattr(value, "shape", None) == () and hasattr(value, "__float__")
         if not (isinstance(value, numbers.Real) or is_scalar):
@@ -67,7 +69,7 @@ class PostStep:
         return self.name == "accumulate"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class PostOp:
     """A step with the caller's array or scalar for each of `step.arrays`. `poolkit.post` makes these."""
 

@@ -77,7 +77,7 @@ def _rows(index_map: IndexMap, side: Side, arrays: Mapping[str, Array]) -> Array
     if isinstance(end, Bags):
         if end.dtype is None:
             return np.repeat(np.arange(end.rows), index_map.shape[-1])
-        offsets: Array = arrays["offsets"].astype(np.int64)
+        offsets: Array = np.append(arrays["offsets"][: end.rows].astype(np.int64), index_map.count)
         return np.repeat(np.arange(end.rows), offsets[1:] - offsets[:-1])
     if not isinstance(end, Ids):
         return np.arange(index_map.count)

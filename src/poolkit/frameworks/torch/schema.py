@@ -118,7 +118,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             frozen=_Field("frozen", None),
         ),
     ),
-    "bags": (Bags, _fields(rows="rows", dtype=_Field("dtype", None))),
+    "bags": (Bags, _fields(rows="rows", dtype=_Field("dtype", None), open_ended=_Field("open_ended", False))),
     "index_map": (
         IndexMap,
         _fields(

@@ -17,7 +17,7 @@ from poolkit.backends.cpu.table.schedule import (
     PIECE_LINKS,
     PIECES_CACHED_BYTES,
 )
-from poolkit.formulas.emitter import I64, Value
+from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import TableSignature
 from poolkit.spec.index_map import Ids
 
@@ -85,7 +85,7 @@ def _is_long(frame: Frame, bag: Value) -> Value:
     """Without the clamps of `bag_start`, since this is asked of every bag and chooses no address."""
     if "offsets" not in frame.operands:
         return frame.k.parameter("bag_links") >= LONG_BAG_LINKS
-    return frame.scalar("offsets", bag + 1).to(I64) - frame.scalar("offsets", bag).to(I64) >= LONG_BAG_LINKS
+    return frame.offset("target", bag + 1) - frame.offset("target", bag) >= LONG_BAG_LINKS
 
 
 def emit_bags(frame: Frame, formula: TableSignature) -> None:

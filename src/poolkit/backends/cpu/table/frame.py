@@ -338,7 +338,14 @@ class Frame:
             return bag
         if end.dtype is None:
             return bag * k.parameter("bag_links")
-        return k.minimum(k.maximum(self.scalar("offsets", bag).to(I64), 0), self.links)
+        return k.minimum(k.maximum(self.offset(side, bag), 0), self.links)
+
+    def offset(self, side: Side, bag: Value) -> Value:
+        """As the caller gave it, and so not fit to choose an address."""
+        k, end, bags = self.k, self.signature.end(side), self.rows(side)
+        if isinstance(end, Bags) and end.open_ended:
+            return k.select(bag < bags, self.scalar("offsets", k.minimum(bag, bags - 1)).to(I64), self.links)
+        return self.scalar("offsets", bag).to(I64)
 
     def first_bag(self, side: Side, reaches: Callable[[Value], Value]) -> Value:
         """The first bag that `reaches` holds for, as it does for all later ones; else the number of bags."""

@@ -16,12 +16,15 @@ _CHECKED_LANES = 8
 
 
 def emit_check_offsets(frame: Frame) -> None:
-    k = frame.k
-    bags = frame.rows("source" if isinstance(frame.signature.source, Bags) else "target")
+    side: Side = "source" if isinstance(frame.signature.source, Bags) else "target"
+    k, bags = frame.k, frame.signature.end(side)
+    assert isinstance(bags, Bags)
+    final = frame.rows(side) - int(bags.open_ended)
     with frame.tasks(planes=False) as unit:
-        first, last = (frame.scalar("offsets", bag).to(I64) for bag in (k.index(0), bags))
-        k.fail_if(first.ne(0) | last.ne(frame.links), BAD_LINKS)
-        _check(frame, "offsets", frame.span(unit, bags), lambda read: read(0) > read(1))
+        first, last = (frame.scalar("offsets", bag).to(I64) for bag in (k.index(0), final))
+        misses_end = (last < 0) | (last > frame.links) if bags.open_ended else last.ne(frame.links)
+        k.fail_if(first.ne(0) | misses_end, BAD_LINKS)
+        _check(frame, "offsets", frame.span(unit, final), lambda read: read(0) > read(1))
 
 
 def _check(

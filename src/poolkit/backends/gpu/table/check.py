@@ -18,7 +18,7 @@ def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | Non
     ends = {side: index_map.end(side) for side in SIDES}
     strict = {side: end for side, end in ends.items() if isinstance(end, Ids) and end.invalid != "skip"}
     bags = next((end for end in ends.values() if isinstance(end, Bags) and end.dtype), None)
-    offsets = math.prod(index_map.batch) * (bags.rows + 1) if bags else 0
+    offsets = math.prod(index_map.inputs["offsets"].shape) if bags else 0
     threads = max(table.total if strict else 0, offsets)
     if not threads:
         return None
@@ -32,13 +32,14 @@ def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | Non
             flag.store(raised, when=~named_row(k, end, stored, site.rows(side).to(I64))[1])
     if bags:
         with k.when(k.item < k.size(offsets)):
-            entries = k.size(bags.rows + 1)
+            entries = k.size(index_map.inputs["offsets"].shape[-1])
             batch, bag = site.unbatch(k.item, entries)
             here, earlier = (
                 site.scalar("offsets", site.in_batch(batch), at) for at in (bag, k.maximum(bag - 1, 0))
             )
             misses_start = bag.eq(0) & here.ne(0)
-            misses_end = bag.eq(entries - 1) & here.to(I64).ne(site.count.to(I64))
+            last, count = here.to(I64), site.count.to(I64)
+            misses_end = bag.eq(entries - 1) & (last > count if bags.open_ended else last.ne(count))
             flag.store(raised, when=(here < earlier) | misses_start | misses_end)
 
     refusal = next(

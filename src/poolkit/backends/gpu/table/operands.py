@@ -171,9 +171,13 @@ class Site:
 
     def offset(self, place: LinkIndex, bag: Value, when: Condition = True) -> Value:
         """Held to the links that exist, so that no offsets can lead outside an array."""
-        k, stored = self.k, self.scalar("offsets", place, bag, when)
+        k = self.k
+        side: Side = "source" if isinstance(self.index_map.source, Bags) else "target"
+        is_stored = bag < self.rows(side) if self.index_map.is_open_ended else None
+        stored = self.scalar("offsets", place, bag, when if is_stored is None else both(when, is_stored))
         wide = k.maximum(stored.to(I64), 0).view(U64) if stored.type.is_signed else stored.to(U64)
-        return k.as_index(k.minimum(wide, self.count.to(U64)))
+        held = k.as_index(k.minimum(wide, self.count.to(U64)))
+        return held if is_stored is None else k.select(is_stored, held, self.count)
 
     def row(self, side: Side, place: LinkIndex, when: Condition) -> tuple[Value, Condition]:
         """A link's row at one end, and whether it has one. If not, the row is 0."""
