@@ -8,6 +8,7 @@ from typing import Any
 from poolkit.api.pool_checks import describe_pool, describe_unpool
 from poolkit.api.public import public
 from poolkit.dispatch.call import Call
+from poolkit.formulas.catalog import LpNorm, Max, Mean, Min, Sum
 from poolkit.spec.arguments import Integers, Padding
 from poolkit.spec.post import PostOp
 
@@ -59,7 +60,7 @@ def max_pool(
     >>> pk.max_pool(np.array([[1, 2, 9, 3], [4, 0, 5, 6]]), (2, 2)).tolist()
     [[4, 9]]
     """
-    return describe_pool("max", **locals())
+    return describe_pool(Max, **locals())
 
 
 @public
@@ -88,7 +89,7 @@ def min_pool(
     >>> pk.min_pool([3, 1, 4, 1, 5], 3, stride=1).tolist()
     [1, 1, 1]
     """
-    return describe_pool("min", **locals())
+    return describe_pool(Min, **locals())
 
 
 @public
@@ -121,7 +122,7 @@ def avg_pool(
     >>> pk.avg_pool([3.0, 6.0, 9.0, 12.0], 3, stride=2, padding=1, ceil_mode=True).tolist()
     [4.5, 9.0, 12.0]
     """
-    return describe_pool("avg", **locals())
+    return describe_pool(Mean, **locals())
 
 
 @public
@@ -149,7 +150,7 @@ def sum_pool(
     >>> pk.sum_pool(np.full((2, 4), 200, np.uint8), (2, 2)).tolist()
     [[800, 800]]
     """
-    return describe_pool("sum", **locals())
+    return describe_pool(Sum, **locals())
 
 
 @public
@@ -181,7 +182,7 @@ def lp_pool(
     >>> pk.lp_pool([3.0, -4.0], 2).tolist()
     [5.0]
     """
-    return describe_pool("lp", **locals())
+    return describe_pool(LpNorm, **locals())
 
 
 @public
@@ -206,7 +207,7 @@ def adaptive_max_pool(
     >>> pk.adaptive_max_pool([1, 2, 3, 4, 5], 3).tolist()
     [2, 4, 5]
     """
-    return describe_pool("max", **locals())
+    return describe_pool(Max, **locals())
 
 
 @public
@@ -229,7 +230,7 @@ def adaptive_avg_pool(
     >>> pk.adaptive_avg_pool([1.0, 2.0, 3.0, 4.0, 5.0], 3).tolist()
     [1.5, 3.0, 4.5]
     """
-    return describe_pool("avg", **locals())
+    return describe_pool(Mean, **locals())
 
 
 @public

@@ -30,17 +30,18 @@ from poolkit.spec.arguments import (
     pooled_axes,
     sliding_geometry,
 )
-from poolkit.spec.dtypes import INT64, DType, argmax_dtype, dtype_of, mean_dtype, sum_dtype
+from poolkit.spec.dtypes import INT64, DType, argmax_dtype, dtype_of
 from poolkit.spec.post import PostOp
 from poolkit.spec.problem import ArraySpec, Shape
+from poolkit.spec.reduction import ReductionTraits
 from poolkit.spec.unpool import Unpool
-from poolkit.spec.window import Divisor, Op, Pool
+from poolkit.spec.window import Divisor, Pool
 
 MOST_POST_OPS = 32
 
 
 def describe_pool(
-    op: Op,
+    reduction: type[ReductionTraits],
     x: Any,
     *,
     where: Any,
@@ -61,7 +62,7 @@ def describe_pool(
     x = np.asarray(x) if is_masked_array else x
     shape, source = spec_of(x, "x")
     geometry = (adaptive_geometry if "size" in placement else sliding_geometry)(shape, **placement)
-    result = result_dtype(op, source, dtype, out, geometry.result_shape)
+    result = result_dtype(reduction.result_dtype(source), dtype, out, geometry.result_shape)
 
     if where is not None:
         where = as_zero_filled(where, "where")
@@ -79,7 +80,7 @@ def describe_pool(
 
     problem = Pool(
         geometry,
-        op,
+        reduction.window_op,
         source,
         result,
         divisor=_divisor(divisor),
@@ -93,7 +94,7 @@ def describe_pool(
         indices=INT64 if return_indices and return_indices != "window" else None,
         argmax=argmax_dtype(geometry.taps) if return_indices == "window" else None,
     )
-    if problem.min_count == 0 and op not in ("sum", "lp"):
+    if problem.min_count == 0 and not reduction.has_empty_value:
         problem = replace(problem, min_count=1)  # an empty window has no maximum or mean of its own
     has_no_fill = problem.selects and not result.is_float and fill is None and not is_masked_array
     if has_no_fill and problem.min_count > 1:
@@ -171,12 +172,11 @@ def checked_fill(fill: Any, result: DType) -> float:
 
 
 def result_dtype(
-    op: Op, source: DType, dtype: Any, out: Any, shape: Shape, names: tuple[str, str] = ("dtype", "out")
+    default: DType, dtype: Any, out: Any, shape: Shape, names: tuple[str, str] = ("dtype", "out")
 ) -> DType:
     dtype_name, out_name = names
     asked = None if dtype is None else dtype_of(dtype, dtype_name)
     if out is None:
-        default = source if op in ("max", "min") else (sum_dtype if op == "sum" else mean_dtype)(source)
         return asked or default
     found = spec_of(as_out(out, out_name), out_name)
     if found.shape != shape:

@@ -21,6 +21,7 @@ from poolkit.spec.arguments import LONGEST_REACH, integer
 from poolkit.spec.dtypes import DType, mean_dtype, sum_dtype
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap
 from poolkit.spec.problem import Shape
+from poolkit.spec.reduction import reduction_named
 from poolkit.spec.table import GatherScatter
 
 
@@ -184,21 +185,22 @@ def _pooling(
     reduce, weights, divisor, skipna, fill, return_indices, out = pooling
     _check_choice(divisor, "divisor", ("weights", "count"))
     _check_choice(reduce, "reduce", ("sum", "mean", "max", "min"))
-    selects = reduce in ("max", "min")
+    reduction = reduction_named(reduce, "table")
+    selects = reduction.selects
     if not isinstance(return_indices, bool | np.bool_):
         raise TypeError(f"return_indices must be True or False, not {return_indices!r}.")
     if return_indices and not selects:
         raise ValueError(f'reduce={reduce!r} has no winners for return_indices. Use "max" or "min".')
     weights, weight_dtype = _weights(weights, index_map.shape, reduce)
     default = table.dtype
-    if reduce == "mean" or (weight_dtype is not None and weight_dtype.is_float):
+    if reduction.divides or (weight_dtype is not None and weight_dtype.is_float):
         default = mean_dtype(default)
     elif not selects:
         signed = weight_dtype is not None and weight_dtype.family == "signed" and not default.is_float
         default = sum_dtype(weight_dtype if weight_dtype and signed else default)
     result = _result_dtype(out, index_map, default)
     if fill is None:
-        fill = math.nan if skipna and reduce != "sum" and result.is_float else 0
+        fill = math.nan if skipna and not reduction.has_empty_value and result.is_float else 0
     problem = GatherScatter(
         index_map,
         reduce,
@@ -209,7 +211,7 @@ def _pooling(
         fill=checked_fill(fill, result),
         indices=bool(return_indices),
         into=out is not None,
-        divisor=divisor if reduce == "mean" and weights is not None else "count",
+        divisor=divisor if reduction.divides and weights is not None else "count",
     )
     operands = {argument: "x"} if weights is None else {argument: "x", "weights": "weights"}
     present = operator.itemgetter(0, 1) if return_indices else operator.itemgetter(0)

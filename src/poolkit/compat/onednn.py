@@ -85,7 +85,7 @@ def pooling_forward(
     shape, source = spec_of(src, "src")
     logical = layout.dims(shape, dims, "src")
     geometry = _geometry(layout, logical, kernel, strides, padding_l, padding_r, dilation)
-    result = result_dtype("max", source, _dtype(dst_dtype), dst, geometry.result_shape, ("dst_dtype", "dst"))
+    result = result_dtype(source, _dtype(dst_dtype), dst, geometry.result_shape, ("dst_dtype", "dst"))
     pooled = (*logical[:2], *(axis.outputs for axis in geometry.windows))
     steps = [_in_format(step, layout, pooled) for step in checked_post(post_ops)]
     pool = _pool(algorithm, geometry, source, result)

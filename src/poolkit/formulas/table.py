@@ -14,7 +14,8 @@ from poolkit.formulas.reductions import Extremum, LongTotal, State, Total, is_na
 from poolkit.formulas.windows import both
 from poolkit.spec.dtypes import INT32, INT64, DType
 from poolkit.spec.index_map import Ids
-from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor, Reduce
+from poolkit.spec.reduction import ReductionTraits, reduction_named
+from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor
 
 Arguments = Mapping[str, Value]  # one for each entry of `argument_types`
 Reader = Callable[[str], Value]  # loads the named operand at the current link and columns, as it is stored
@@ -118,7 +119,7 @@ class TableSignature(Terms):
     count of terms that were not NaN or the sum of their weights. The kernel counts a row's links itself.
     """
 
-    op: Reduce
+    op: str
     compared: DType
     accumulates: bool
     skipna: bool
@@ -137,7 +138,7 @@ class TableSignature(Terms):
             problem.is_scaled
             or INT64.size
             in (problem.source.size, problem.number_dtype.size, problem.result.size * problem.accumulates)
-            or (problem.op == "mean" and not problem.result.is_float)
+            or (problem.reduction.divides and not problem.result.is_float)
         )
         counts_weights = problem.divisor == "weights"
         return cls(
@@ -160,8 +161,12 @@ class TableSignature(Terms):
         )
 
     @property
+    def reduction(self) -> type[ReductionTraits]:
+        return reduction_named(self.op, "table")
+
+    @property
     def selects(self) -> bool:
-        return self.op in ("max", "min", "set")
+        return self.reduction.selects
 
     @property
     def rounds(self) -> bool:
@@ -185,14 +190,14 @@ class TableSignature(Terms):
     def _extremum(self) -> Extremum:
         """It carries the first of the positions. Old contents have none, yet must win their ties."""
         return Extremum(
-            self.compared, self.op == "max", next(iter(self._positions), None), not self.accumulates
+            self.compared, self.reduction.largest, next(iter(self._positions), None), not self.accumulates
         )
 
     def _total(self, dtype: DType) -> Total | LongTotal:
         return LongTotal(dtype) if self.is_long else Total(dtype, self.type)
 
     def _selection(self, k: Emitter, stored: Value, positions: list[Value]) -> State:
-        if self.op == "set":
+        if self.reduction.overwrites:
             return (stored, *positions)
         return (*self._extremum.lift(k, stored, *positions[:1]), *positions[1:])
 
@@ -201,7 +206,7 @@ class TableSignature(Terms):
 
     def start(self, k: Emitter) -> State:
         """The state of no links."""
-        if self.op == "set":
+        if self.reduction.overwrites:
             state: State = (k.constant(0, storage(self.compared)), *self._no_positions(k))
         elif self.selects:
             state = (*self._extremum.start(k), *self._no_positions(k)[1:])
@@ -245,7 +250,7 @@ class TableSignature(Terms):
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         """Under "set", `later` must hold at least one link."""
-        if self.op == "set":
+        if self.reduction.overwrites:
             return later
         counted: State = ()
         if self._carries_count:
@@ -278,7 +283,9 @@ class TableSignature(Terms):
         if not self.accumulates:
             fill = narrow(k, arguments["fill"], self.result) if self.result.is_float else arguments["fill"]
             # Weights that cancel leave a mean without a value, but not a sum.
-            out = k.select((links if self.counts_weights and self.op == "sum" else count).eq(0), fill, out)
+            out = k.select(
+                (links if self.counts_weights and not self.reduction.divides else count).eq(0), fill, out
+            )
         outputs = {"out": out}
         if self.winners:
             outputs["winners"] = state[-len(self._positions)]
@@ -292,7 +299,7 @@ class TableSignature(Terms):
         if self.selects:
             return convert(k, state[0], self.compared, self.result)
         divisor = None
-        if self.op == "mean":
+        if self.reduction.divides:
             divisor = count if self.counts_weights else k.maximum(count, 1)
         if self.is_long and not self.result.is_float:
             return long_to_integer(k, state, None if divisor is None else divisor.to(I64), self.result)

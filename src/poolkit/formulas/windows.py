@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
-from poolkit.formulas import elementary
+from poolkit.formulas.catalog import Folded
 from poolkit.formulas.convert import narrow, widen
-from poolkit.formulas.emitter import F32, F64, I64, Emitter, ScalarType, Value, storage
-from poolkit.formulas.integers import long_to_float, long_to_integer
+from poolkit.formulas.emitter import F32, F64, Emitter, ScalarType, Value, storage
 from poolkit.formulas.post import apply_post
-from poolkit.formulas.reductions import Counted, Extremum, LongTotal, Norm, Reduction, State, is_nan
+from poolkit.formulas.reductions import Counted, Reduction, State, is_nan
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.spec.axis import Edge
-from poolkit.spec.dtypes import BOOL, FLOAT64
+from poolkit.spec.dtypes import BOOL
 from poolkit.spec.post import SIGNATURES
 
 Reader = Callable[[str], Value]  # loads the named operand at the current place, as it is stored
@@ -93,13 +91,14 @@ def finish_window(
     elif signature.divisor:
         divisor = count if signature.divisor == "valid" else taps(signature.divisor)
 
+    window = Folded(signature, arguments, reduction, state, count, divisor)
     if signature.post:
-        x = _value(k, signature, reduction, state, divisor).to(signature.work)
+        x = signature.formula.value(k, window).to(signature.work)
         if is_short is not None:
             x = k.select(is_short, arguments["fill"].to(x.type), x)
         out = narrow(k, _apply_post_ops(k, signature, arguments, x, read), signature.result)
     else:
-        out = _stored_value(k, signature, reduction, state, divisor)
+        out = signature.formula.stored_value(k, window)
         if is_short is not None:
             fill = arguments["fill"]
             out = k.select(
@@ -108,7 +107,7 @@ def finish_window(
 
     outputs = {"out": out}
     if signature.slopes:
-        outputs["scales"], outputs["slopes"] = _scale_and_slope(k, signature, reduction, state)
+        outputs |= signature.formula.record(k, window)
     if signature.counts and count is not None:
         outputs["counts"] = count.to(storage(signature.counts))
     for name, dtype in (("indices", signature.indices), ("argmax", signature.argmax)):
@@ -136,64 +135,6 @@ def tap_numbers(
     return [rest, *reversed(arguments)][: len(windows)]
 
 
-def _stored_value(
-    k: Emitter, signature: WindowSignature, reduction: Reduction, state: State, divisor: Value | None
-) -> Value:
-    if isinstance(reduction, Extremum) and signature.source == signature.result:
-        return state[0]
-    if isinstance(reduction, LongTotal) and not signature.result.is_float and signature.divisor != "number":
-        whole = None if divisor is None else k.maximum(divisor.to(I64), 1)
-        return long_to_integer(k, state, whole, signature.result)
-    return narrow(k, _value(k, signature, reduction, state, divisor), signature.result)
-
-
-def _value(
-    k: Emitter, signature: WindowSignature, reduction: Reduction, state: State, divisor: Value | None
-) -> Value:
-    """A window's result in whichever type holds it without a further rounding."""
-    if isinstance(reduction, Extremum):
-        return widen(k, state[0], signature.source, signature.comparable_type)
-    if isinstance(reduction, Norm):
-        return reduction.value(k, state)
-    total = state[0]
-    if isinstance(reduction, LongTotal):
-        whole = None if divisor is None or divisor.type.is_float else k.maximum(divisor.to(I64), 1)
-        total = long_to_float(k, state, whole, FLOAT64 if signature.post else signature.result)
-        divisor = divisor if whole is None else None
-    if signature.power == 2:
-        return k.call("sqrt", total)
-    if signature.power:
-        return elementary.power(k, total, k.constant(1 / signature.power, F64))
-    if divisor is None:
-        return total
-    if not total.type.is_float:
-        # Small sums divide in float32 with no wrong rounding, provided that the divisor is small too.
-        is_small = signature.largest_sum < 2**22 and signature.divisor not in ("integer", "number")
-        rounds_twice = signature.result.is_narrow_float and not signature.post
-        total = total.to(signature.work if is_small and not rounds_twice else F64)
-    return total / divisor.to(total.type)
-
-
-def _scale_and_slope(
-    k: Emitter, signature: WindowSignature, reduction: Reduction, state: State
-) -> tuple[Value, Value]:
-    """What a norm's derivatives need of a window; see `PoolDerivative`."""
-    assert signature.slopes
-    ty = storage(signature.slopes)
-    if isinstance(reduction, Norm):
-        return state[0].to(ty), reduction.slope(k, state).to(ty)
-    if not signature.power:  # at p = 1 every share is whole
-        return k.constant(1, ty), k.constant(1, ty)
-    # A plain sum of powers knows no largest magnitude. The norm serves, and the slope undoes its rounding.
-    norm = _value(k, signature, reduction, state, None)
-    scale = k.minimum(norm, signature.slopes.highest).to(ty)
-    return scale, _whole_power(scale.to(F64) / norm, signature.power - 1).to(ty)
-
-
-def _whole_power(x: Value, power: int) -> Value:
-    return math.prod([x] * (power - 1), start=x)
-
-
 def _apply_post_ops(
     k: Emitter, signature: WindowSignature, arguments: Arguments, x: Value, read: Reader
 ) -> Value:
@@ -219,16 +160,13 @@ def is_winner(tap_number: Value, tap: Value) -> Value:
     return tap_number.to(tap.type).eq(tap)
 
 
-def output_divisor(
-    k: Emitter,
-    signature: WindowSignature,
-    arguments: Arguments,
-    ty: ScalarType,
-    read: Reader,
-    taps: Callable[[str], Value],
-) -> tuple[Value | None, Value | None]:
-    """For the derivatives of sums, averages and norms: an output's divisor in the float `ty` (None for 1),
-    and whether it is tied to its taps at all (None for true). `read` gives "counts"; `taps` is as above."""
+def apply_divisor(
+    signature: WindowSignature, arguments: Arguments, term: Value, read: Reader, taps: Callable[[str], Value]
+) -> tuple[Value, Value | None]:
+    """An output's part in a derivative: the float `term` over its divisor, and whether it is tied to its taps
+    at all (None for true). `read` gives "counts"; `taps` is as above."""
+    if signature.selects:
+        return term, None
 
     def count() -> Value:
         return (
@@ -239,27 +177,25 @@ def output_divisor(
 
     is_tied = count() > arguments["fewest"] if signature.has_short_windows else None
     if signature.divisor in ("integer", "number"):
-        return arguments["divisor"].to(ty), is_tied
-    if signature.divisor:
-        return (count() if signature.divisor == "valid" else taps(signature.divisor)).to(ty), is_tied
-    return None, is_tied
+        term /= arguments["divisor"].to(term.type)
+    elif signature.divisor:
+        term /= (count() if signature.divisor == "valid" else taps(signature.divisor)).to(term.type)
+    return term, is_tied
 
 
-def norm_share(k: Emitter, signature: WindowSignature, arguments: Arguments, x: Value, read: Reader) -> Value:
-    """The derivative of a norm by one of its elements, in that float's type. It is 0 at 0.
+def apply_share(
+    k: Emitter, signature: WindowSignature, arguments: Arguments, term: Value, read: Reader
+) -> Value:
+    """A tap's part in a derivative. `read` gives its element "x", and what its window saved."""
+    formula = signature.formula
+    return term * formula.share(k, signature, arguments, term.type, read) if formula.shares_vary else term
 
-    `read` gives the window's "scales" and "slopes" or, where there are none, its "out".
-    """
-    scale = read("scales").to(x.type) if signature.slopes else widen(k, read("out"), signature.result, x.type)
-    ratio = abs(x) / scale
-    if signature.exponent == 1:
-        ratio = k.select(x.is_nan(), x, 1)
-    elif signature.power:
-        ratio = _whole_power(ratio, signature.power - 1)
-    elif signature.exponent is None:
-        ratio = elementary.power(k, ratio, (arguments["p"] - 1).to(x.type))
-    elif signature.exponent != 2:
-        ratio = k.select(ratio < 1, 0, ratio)
-    if signature.slopes:
-        ratio *= read("slopes").to(x.type)
-    return k.select(x.eq(0) | scale.eq(0), 0, k.select(x < 0, -ratio, ratio))
+
+def tangent_term(
+    k: Emitter, signature: WindowSignature, arguments: Arguments, dx: Value, read: Reader, tap: Value | None
+) -> tuple[Value, Value | None]:
+    """What a tap adds to its window's tangent, and whether it does (None for true)."""
+    if signature.selects:
+        assert tap is not None
+        return dx, is_winner(read("argmax"), tap)
+    return apply_share(k, signature, arguments, dx, read), is_unmasked(k, signature, read)

@@ -27,7 +27,9 @@ class Operations(NamedTuple):
 
 def is_weighted_mean(problem: Problem) -> TypeGuard[GatherScatter]:
     """Whether this is a mean whose divisor can have a derivative."""
-    if not (isinstance(problem, GatherScatter) and problem.op == "mean" and problem.divisor == "weights"):
+    if not (
+        isinstance(problem, GatherScatter) and problem.reduction.divides and problem.divisor == "weights"
+    ):
         return False
     if problem.counts:  # `vjp` has asked for the gather-scatter's own derivatives
         return False

@@ -11,8 +11,8 @@ from poolkit.spec.classes import round_up
 from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
 from poolkit.spec.index_map import Identity, Ids, IndexMap, Side
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
+from poolkit.spec.reduction import ReductionTraits, reduction_named
 
-Reduce = Literal["sum", "mean", "max", "min", "set"]
 _ROUNDED_BELOW = 1 << 30  # rounding must not call for a wider type of link number
 
 
@@ -128,7 +128,7 @@ class GatherScatter(TableProblem):
     """
 
     index_map: IndexMap = field()
-    op: Reduce
+    op: str  # the name of a reduction
     source: DType
     result: DType
     weights: DType | None = None
@@ -145,7 +145,12 @@ class GatherScatter(TableProblem):
     _spelled: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
+        reduction_named(self.op, "table")
         object.__setattr__(self, "_spelled", repr((self.fill, self.scale)))
+
+    @property
+    def reduction(self) -> type[ReductionTraits]:
+        return reduction_named(self.op, "table")
 
     @property
     def constants(self) -> dict[str, float]:
@@ -157,7 +162,7 @@ class GatherScatter(TableProblem):
 
     @property
     def selects(self) -> bool:
-        return self.op in ("max", "min", "set")
+        return self.reduction.selects
 
     @property
     def is_scaled(self) -> bool:
@@ -249,7 +254,7 @@ class GatherScatter(TableProblem):
 
     def recording(self, names: Collection[str]) -> Self:
         self._refuse_second_derivatives(names)
-        return replace(self, winners=self._has_rivals, counts=self.op == "mean")
+        return replace(self, winners=self._has_rivals, counts=self.reduction.divides)
 
     def _saved(self, name: str) -> dict[str, MaskOrDivisor]:
         """The masks and divisors of this gather-scatter's derivatives for one operand, by the operand that
@@ -260,7 +265,7 @@ class GatherScatter(TableProblem):
         saved: dict[str, MaskOrDivisor] = {factor.name: factor for factor in self.factors}
         if self.skipna:
             saved["x"] = MaskOrDivisor("not_nan", "source", self.source)
-        if self.op == "mean":
+        if self.reduction.divides:
             saved["counts"] = MaskOrDivisor("counts", "target", self.count_dtype, per_row=not self.skipna)
         if name == "weights" and self.divisor == "weights":  # a weight pulls the mean towards its row
             if not self.result.is_float:

@@ -12,8 +12,8 @@ from poolkit.spec.dtypes import INT32, INT64, DType, argmax_dtype, mean_dtype, w
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.post import PostStep
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step, Strides
+from poolkit.spec.reduction import ReductionTraits, reduction_named
 
-Op = Literal["max", "min", "sum", "avg", "lp"]
 Divisor = Literal["valid", "padded", "window"] | float
 
 _SOURCE_SIDE = frozenset({"x", "where", "dx"})
@@ -44,7 +44,7 @@ class Pool(WindowProblem):
     """
 
     geometry: Geometry = field()
-    op: Op
+    op: str  # the name of a reduction
     source: DType
     result: DType
     divisor: Divisor = "valid"
@@ -62,16 +62,25 @@ class Pool(WindowProblem):
     threshold: float | None = None
     # Without a winner: "none" as above; "zero" gives 0; "first" gives the first element, or else 0.
     no_winner: Literal["none", "zero", "first"] = "none"
-    # For a norm's derivatives: the type of the outputs scales and slopes. See PoolDerivative.
+    # For derivatives: the float type of the reduction's records, which are then outputs too.
     slopes: DType | None = None
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
+        reduction_named(self.op, "window")
         object.__setattr__(self, "_fill_text", repr(self.fill))
 
     @property
+    def reduction(self) -> type[ReductionTraits]:
+        return reduction_named(self.op, "window")
+
+    @property
+    def records(self) -> dict[str, DType]:
+        return self.reduction.records(self.source, self.slopes) if self.slopes else {}
+
+    @property
     def selects(self) -> bool:
-        return self.op in ("max", "min")
+        return self.reduction.selects
 
     @property
     def is_masked(self) -> bool:
@@ -90,10 +99,10 @@ class Pool(WindowProblem):
     def fill_value(self) -> float:
         if self.fill is not None:
             return self.fill
-        is_masked_mean = self.op == "avg" and self.where is not None
+        is_masked_mean = self.reduction.divides and self.where is not None
         if self.result.is_float and (self.skipna or self.min_count > 1 or is_masked_mean):
             return math.nan
-        return self.result.extreme(high=self.op == "min") if self.selects else 0
+        return self.reduction.default_fill(self.result)
 
     @property
     def count_dtype(self) -> DType:
@@ -110,7 +119,7 @@ class Pool(WindowProblem):
     def outputs(self) -> dict[str, ArraySpec]:
         shape = self.geometry.result_shape
         dtypes = {"out": self.result, "indices": self.indices, "argmax": self.argmax}
-        dtypes |= {"scales": self.slopes, "slopes": self.slopes, "counts": self.counts}
+        dtypes |= {**self.records, "counts": self.counts}
         return {name: ArraySpec(shape, dtype) for name, dtype in dtypes.items() if dtype}
 
     @property
@@ -130,14 +139,17 @@ class Pool(WindowProblem):
             constants["divisor"] = (
                 int(divisor) if 0 < divisor < 2**40 and divisor % 1 == 0 else float(divisor)
             )
-        if self.op == "lp":
-            constants["p"] = float(self.p)
+        constants |= {name: float(getattr(self, name)) for name in self.reduction.parameters}
         for at, step in enumerate(self.post):
             constants |= {f"post{at}.{number}": constant for number, constant in enumerate(step.constants)}
         return constants
 
     def _changed(self, arguments: Mapping[str, Any]) -> Self:
-        changes = {name: arguments[name] for name in ("fill", "divisor", "p") if name in arguments}
+        changes = {
+            name: arguments[name]
+            for name in ("fill", "divisor", *self.reduction.parameters)
+            if name in arguments
+        }
         post = (
             PostStep(
                 step.name, tuple(arguments.get(f"post{at}.{n}", old) for n, old in enumerate(step.constants))
@@ -182,13 +194,12 @@ class Pool(WindowProblem):
         """The operands that derivatives read."""
         if self.selects:
             return ("argmax",)
-        counts_matter = self.min_count > 1 or (self.op, self.divisor) == ("avg", "valid")
+        counts_matter = self.min_count > 1 or (self.reduction.divides and self.divisor == "valid")
         needed = {
-            "x": self.skipna or self.op == "lp",
+            "x": self.skipna or self.reduction.shares_vary,
             "where": self.where is not None,
-            "out": self.op == "lp" and self.slopes is None,
-            "scales": self.slopes is not None,
-            "slopes": self.slopes is not None,
+            "out": self.reduction.shares_vary and self.slopes is None,
+            **dict.fromkeys(self.records, True),
             "counts": self.is_masked and (counts_matter or self.counts is not None),
         }
         return tuple(name for name in needed if needed[name])
@@ -201,8 +212,7 @@ class Pool(WindowProblem):
         if self.selects:
             return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps))
         pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
-        # A share is a power of the norm, which magnifies the result's rounding and is lost to its overflow.
-        if self.op == "lp" and not (self.p in (1, math.inf) and self.result == self.source):
+        if self.reduction.needs_records(self):
             return replace(pool, slopes=work_dtype(self.source, self.result))
         return pool
 
@@ -215,7 +225,7 @@ class Pool(WindowProblem):
 
 
 def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:
-    if pool.op in ("sum", "avg") and not pool.skipna:
+    if pool.reduction.is_linear and not pool.skipna:
         # Linear already, so the fast forward kernels serve.
         linear = replace(pool, source=seed, result=result, fill=0, counts=None)
         return Step(linear, (SEED, *list(pool.inputs)[1:]))
@@ -227,11 +237,8 @@ class PoolDerivative(WindowProblem):
     """A linear map in which a tap and its output are tied by the tap's share in that output.
 
     For max and min the winner's share is 1; for a sum every element's is; for an average it is one over
-    the divisor; for a norm it is sign(x) (|x| / out)^(p - 1). Absent taps and short windows have no tie
+    the divisor; where shares vary, the reduction has a formula. Absent taps and short windows have no tie
     at all, so not even a NaN passes through them.
-
-    Where the pool records slopes, a norm's share is found as sign(x) (|x| / scale)^(p - 1) slope. The scale
-    is any magnitude near the window's largest, and the slope is the share of an element of that magnitude.
     """
 
     pool: Pool  # a recording problem
@@ -264,12 +271,13 @@ class PoolDerivative(WindowProblem):
     @property
     def differentiable(self) -> tuple[str, ...]:
         seed = next(iter(self.inputs))
-        return (seed, "x", "out") if self.pool.op == "lp" else (seed,)
+        return (seed, "x", "out") if self.pool.reduction.shares_vary else (seed,)
 
     def recording(self, names: Collection[str]) -> Self:
-        if self.pool.op == "lp" and {"x", "out"} & set(names):
+        if self.pool.reduction.shares_vary and {"x", "out"} & set(names):
             raise TypeError(
-                "lp_pool has no second derivative. Write it as sum_pool(abs(x) ** p, ...) ** (1 / p)."
+                f"{self.pool.op}_pool has no second derivative. "
+                f"Write it as {self.pool.reduction.spelled_out}."
             )
         return self
 

@@ -122,7 +122,7 @@ def _add(problem: GatherScatter, item: _Item) -> None:
     np.add.at(counts, targets, each)
     has_terms = np.zeros(old.shape, bool)
     np.logical_or.at(has_terms, targets, present)
-    if problem.op == "mean":
+    if _known(problem, "sum", "mean") == "mean":
         has_terms &= counts != 0
         divisors = np.where(has_terms, counts, 1).astype(totals.dtype)
         if problem.arithmetic.is_float:
@@ -136,7 +136,14 @@ def _add(problem: GatherScatter, item: _Item) -> None:
     item.write("counts", counts)
 
 
+def _known(problem: GatherScatter, *ops: str) -> str:
+    if problem.op not in ops:
+        raise NotImplementedError(f"the reference has no table reduction {problem.op!r}")
+    return problem.op
+
+
 def _select(problem: GatherScatter, item: _Item) -> None:
+    op = _known(problem, "max", "min", "set")
     terms = item.linked("x")
     if problem.is_scaled or problem.source != problem.compared:
         terms = rounded(_terms(problem, item) if problem.is_scaled else terms, problem.compared)
@@ -145,8 +152,8 @@ def _select(problem: GatherScatter, item: _Item) -> None:
     winners, indices = np.full(old.shape, -1), np.full(old.shape, -1)
     for term, number, source, target in zip(terms, item.numbers, *item.rows.values(), strict=True):
         wins = np.ones(term.shape, bool)
-        if problem.op != "set":
-            wins = (term > best[target] if problem.op == "max" else term < best[target]) | (term != term)
+        if op != "set":
+            wins = (term > best[target] if op == "max" else term < best[target]) | (term != term)
             if not problem.accumulates:
                 wins |= winners[target] < 0
         if problem.skipna:

@@ -35,7 +35,7 @@ def pool(problem: Pool, arrays: Arrays) -> None:
         counts = present.sum(-1)
         is_short = counts < problem.min_count
         block = {"counts": counts}
-        if problem.selects:
+        if problem.op in ("max", "min"):
             winners = _winners(exact(stored), present, largest=problem.op == "max")
             values = np.take_along_axis(stored, winners[..., None], -1)[..., 0]
             none = -1 if problem.no_winner == "none" else 0
@@ -44,10 +44,11 @@ def pool(problem: Pool, arrays: Arrays) -> None:
         elif problem.op == "lp":
             sizes = np.where(present, np.abs(exact(stored).astype(np.float64)), 0)
             values, block["scales"], block["slopes"] = _norms(sizes, problem.p)
+        elif problem.op in ("sum", "avg"):
+            terms = np.where(present, summable(stored), 0)
+            values = _totals(problem, terms, _divisors(problem, taps, counts))
         else:
-            values = _totals(
-                problem, np.where(present, summable(stored), 0), _divisors(problem, taps, counts)
-            )
+            raise NotImplementedError(f"the reference has no window reduction {problem.op!r}")
         operands = {name: matrix[rows, outputs] for name, matrix in given.items() if problem.is_pooled(name)}
         block["out"] = _finished(problem, values, is_short, operands)
         for name, matrix in found.items():
@@ -165,18 +166,21 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
     """For each block: which taps are tied to their outputs, and their shares."""
     forward = problem.pool
     for rows, outputs, taps in blocks(problem.geometry, len(given["dy"])):
-        if forward.selects:
+        if forward.op in ("max", "min"):
             is_winner = taps.numbers == given["argmax"][rows, outputs, None].astype(np.int64)
             yield rows, outputs, taps, taps.present & is_winner, np.array(1.0)
             continue
         present = _present(forward, given, rows, taps)
         counts = present.sum(-1)
-        shares = 1 / _divisors(forward, taps, counts)[..., None]
-        if forward.op == "lp":
+        if forward.op in ("sum", "avg"):
+            shares = 1 / _divisors(forward, taps, counts)[..., None]
+        elif forward.op == "lp":
             x = exact(_listed(given["x"][rows], taps)).astype(np.float64)
             scales = exact(given["scales" if forward.slopes else "out"][rows, outputs, None])
             ratios = np.abs(x) / scales.astype(np.float64)
             powers = np.where(ratios < 1, 0, ratios) if forward.p == math.inf else ratios ** (forward.p - 1)
             powers = powers * given["slopes"][rows, outputs, None] if forward.slopes else powers
             shares = np.where((x == 0) | (scales == 0), 0, np.sign(x) * powers)
+        else:
+            raise NotImplementedError(f"the reference has no derivative of {forward.op!r}")
         yield rows, outputs, taps, present & (counts >= forward.min_count)[..., None], shares

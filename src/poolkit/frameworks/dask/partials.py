@@ -8,11 +8,7 @@ import numpy as np
 
 from poolkit.frameworks.dask.graph import Array, solve
 from poolkit.spec.problem import Problem
-
-# "out" holds the values. A selection may have "rank", its winner's place in the order of the whole reduction
-# (-1 for none), and then "indices". Any reduction may have "counts".
-Partial = Mapping[str, Array]
-
+from poolkit.spec.reduction import Partial, ReductionTraits
 
 _HUGE = 2**62  # two integers below this add up within 64 bits
 
@@ -27,19 +23,21 @@ def solve_partial(problem: Problem, arrays: Mapping[str, Array], *, is_sum: bool
     return partial
 
 
-def combine(op: str, a: Partial, b: Partial, p: float = 1) -> Partial:
-    """A selection without ranks needs all of `a` to come before `b`."""
+def combine(reduction: type[ReductionTraits], a: Partial, b: Partial) -> Partial:
+    """Of a sum or a selection. The latter needs all of `a` to come before `b`, unless it has "rank": its
+    winner's place in the order of the whole reduction (-1 for none). Then it may have "indices" too."""
     with np.errstate(all="ignore"):
         if "rank" in a:
-            wins = _beats(op, b, a)
+            wins = _beats(reduction, b, a)
             return {n: a[n] + b[n] if n == "counts" else np.where(wins, b[n], a[n]) for n in a}
-        return {n: _values(op, a[n], b[n], p) if n == "out" else a[n] + b[n] for n in a}
+        return {n: _values(reduction, a[n], b[n]) if n == "out" else a[n] + b[n] for n in a}
 
 
-def _values(op: str, a: Array, b: Array, p: float) -> Array:
-    if op not in ("max", "min"):
-        return _norm(a, b, p) if op == "lp" else add(a, b)
-    further: Array = (np.maximum if op == "max" else np.minimum)(a, b)
+def _values(reduction: type[ReductionTraits], a: Array, b: Array) -> Array:
+    if reduction.is_linear:
+        return add(a, b)
+    assert reduction.selects
+    further: Array = (np.maximum if reduction.largest else np.minimum)(a, b)
     np.copyto(further, a, where=a == b)  # of two zeros, the first
     return further
 
@@ -55,15 +53,10 @@ def _is_huge(values: Array) -> bool:
     return bool(values.max(initial=0) >= _HUGE or values.min(initial=0) <= -_HUGE)
 
 
-def _beats(op: str, rival: Partial, holder: Partial) -> Array:
+def _beats(reduction: type[ReductionTraits], rival: Partial, holder: Partial) -> Array:
     new, old = rival["out"], holder["out"]
     wins: Array = rival["rank"] > holder["rank"]  # as the last NaN does, or the last to be set
-    if op != "set":
-        further = new > old if op == "max" else new < old
+    if not reduction.overwrites:
+        further = new > old if reduction.largest else new < old
         wins = np.where(new != new, wins | (old == old), further | ((new == old) & ~wins))
     return (rival["rank"] >= 0) & ((holder["rank"] < 0) | wins)
-
-
-def _norm(a: Array, b: Array, p: float) -> Array:
-    high, low = np.maximum(a, b), np.minimum(a, b)
-    return np.where((low > 0) & (high < np.inf), high * (1 + (low / high) ** p) ** (1 / p), high)

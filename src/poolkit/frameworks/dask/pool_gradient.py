@@ -63,7 +63,7 @@ def _block_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[st
 def _stretch_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[str, Array]) -> Array:
     """A stretch knows nothing of its window's count, so the seed is divided, or dropped, beforehand."""
     pool = problem.pool
-    op = "sum" if pool.op == "avg" else pool.op
+    op = "sum" if pool.reduction.divides else pool.op
     local = local_pool(pool, tile, arrays, op=op, divisor="valid", min_count=1, counts=None)
     if pool.selects:
         dtype = argmax_dtype(local.geometry.taps)
@@ -72,13 +72,13 @@ def _stretch_gradient(problem: PoolGradient, tile: Sequence[Part], arrays: dict[
     counts = arrays.get("counts", tap_counts(pool, tile, "valid"))
     is_full = counts >= max(pool.min_count, 1)
     seed = arrays["dy"].astype(np.float64)
-    if pool.op == "avg":
+    if pool.reduction.divides:
         seed /= np.where(
             is_full, counts if pool.divisor == "valid" else tap_counts(pool, tile, pool.divisor), 1
         )
     arrays = arrays | {"dy": np.where(is_full, seed, 0)}
-    for name in {"out", "scales", "slopes"} & set(arrays):
-        arrays[name] = np.where(is_full, arrays[name], np.ones((), arrays[name].dtype))
+    for name in {"out", *pool.records} & set(arrays):
+        arrays[name] = np.where(is_full, arrays[name], np.zeros((), arrays[name].dtype))
     return solve(replace(problem, pool=local, seed=FLOAT64), arrays)["dx"]
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from poolkit.backends.reference.rounding import divided, quotients, rounded
 from poolkit.frameworks.dask.graph import Array, Graph, Node, Run, named, solve
-from poolkit.frameworks.dask.partials import Partial, combine, solve_partial
+from poolkit.frameworks.dask.partials import combine, solve_partial
 from poolkit.frameworks.dask.parts import BlockTiling, Part, local_pool, tap_counts
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import BOOL, FLOAT64, INT64, argmax_dtype, dtype_of, sum_dtype
 from poolkit.spec.problem import ArraySpec
+from poolkit.spec.reduction import Partial
 from poolkit.spec.window import Pool
 
 Tile = Sequence[Part]
@@ -59,20 +60,21 @@ def _needs_ranks(pool: Pool, tiles: Sequence[Tile]) -> bool:
 
 
 def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]) -> Partial:
-    wide = FLOAT64 if pool.op == "lp" or pool.source.is_float else sum_dtype(pool.source)
+    reduction = pool.reduction
+    wide = sum_dtype(pool.source) if reduction.is_linear and not pool.source.is_float else FLOAT64
     local = local_pool(pool, tile, arrays, post=(), post_arrays=())
     local = replace(
         local,
-        op="sum" if pool.op == "avg" else pool.op,
+        op="sum" if pool.reduction.divides else pool.op,
         result=pool.source if pool.selects else wide,
         divisor="valid",
         min_count=1,
-        fill=pool.source.extreme(high=pool.op == "min") if pool.selects else 0,
+        fill=reduction.default_fill(pool.source) if pool.selects else 0,
         argmax=argmax_dtype(local.geometry.taps) if ranked else None,
         counts=INT64 if local.is_masked else None,
         slopes=None,
     )
-    partial = solve_partial(local, arrays, is_sum=local.op == "sum")
+    partial = solve_partial(replace(local, **reduction.partial(pool)), arrays, is_sum=reduction.is_linear)
     if "counts" not in partial:
         own = [replace(part, outputs=range(len(part.outputs))) for part in tile]
         partial["counts"] = tap_counts(local, own, "valid")
@@ -91,14 +93,22 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
 
 
 def _merge(pool: Pool, partials: Sequence[Partial]) -> Partial:
-    return functools.reduce(functools.partial(combine, pool.op, p=pool.p), partials)
+    def join(a: Partial, b: Partial) -> Partial:
+        if pool.selects or pool.reduction.is_linear:
+            return combine(pool.reduction, a, b)
+        with np.errstate(all="ignore"):
+            return {**pool.reduction.combine(pool, a, b), "counts": a["counts"] + b["counts"]}
+
+    return functools.reduce(join, partials)
 
 
 def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> list[Array]:
     """Windows of one tap apply the fill, the post-ops and the rounding just as the whole pooling would."""
-    values, counts = whole["out"], whole["counts"]
+    with np.errstate(all="ignore"):
+        concluded = pool.reduction.conclude(pool, whole)
+    values, counts = concluded["out"], whole["counts"]
     stays_whole = values.dtype.kind in "iuO" and not (pool.result.is_float or pool.post)
-    if pool.op == "avg":
+    if pool.reduction.divides:
         values = _mean(pool, tile, values, counts, stays_whole)
     if values.dtype == object:
         with np.errstate(over="ignore"):
@@ -121,11 +131,7 @@ def _finish(pool: Pool, tile: Tile, whole: Partial, post: dict[str, Array]) -> l
     )
     outputs = solve(local_pool(last, single, arrays), arrays)
     outputs["counts"] = np.broadcast_to(counts, values.shape)
-    if pool.slopes:
-        with np.errstate(all="ignore"):
-            outputs["scales"] = np.minimum(values, pool.slopes.highest).astype(pool.slopes.numpy)
-            ratios = np.where(values > 0, outputs["scales"] / values, 1)
-            outputs["slopes"] = ratios ** (pool.p - 1)
+    outputs |= {name: concluded[name] for name in pool.records}
     for name, source in (("indices", "indices"), ("argmax", "rank")):
         if name in pool.outputs:
             outputs[name] = np.where(is_full, whole[source], -1)

@@ -14,7 +14,7 @@ from dask.task_spec import List
 
 from poolkit.backends.reference.rounding import rounded
 from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, auto_chunks, blocks, named, solve, spans
-from poolkit.frameworks.dask.partials import Partial, add, combine, solve_partial
+from poolkit.frameworks.dask.partials import add, combine, solve_partial
 from poolkit.frameworks.dask.routing import (
     Route,
     Router,
@@ -25,6 +25,7 @@ from poolkit.frameworks.dask.routing import (
 )
 from poolkit.spec.dtypes import INT64, DType, dtype_of
 from poolkit.spec.index_map import Bags, Identity, Ids
+from poolkit.spec.reduction import Partial
 from poolkit.spec.table import GatherScatter
 
 
@@ -140,7 +141,7 @@ def _fold_shard(
     source = Ids("row", INT64, rows["x"].shape[problem.index_map.axis], "skip")
     local = GatherScatter(
         local_index_map(problem.index_map, columns, int(last - first), source, Bags(len(starts), INT64)),
-        problem.op if problem.selects else "sum",
+        "sum" if problem.reduction.divides else problem.op,
         problem.source,
         _partial_dtype(problem),
         problem.weights,
@@ -148,7 +149,7 @@ def _fold_shard(
         skipna=problem.skipna,
         factors=tuple(factor for factor in problem.factors if factor.side == "source"),
         winners=problem.selects,
-        counts=not problem.selects and (problem.op == "mean" or problem.skipna),
+        counts=not problem.selects and (problem.reduction.divides or problem.skipna),
         divisor=problem.divisor,
     )
     arrays = route | rows | {"offsets": np.append(starts, last - first)}
@@ -174,7 +175,9 @@ def _merge(problem: GatherScatter, parts: Sequence[Reduced]) -> Reduced:
     total = _blank(problem, parts[0].partial, len(targets))
     for part in parts:
         rows = _rows(problem, np.searchsorted(targets, part.targets))
-        combined = combine(problem.op, {name: each[rows] for name, each in total.items()}, part.partial)
+        combined = combine(
+            problem.reduction, {name: each[rows] for name, each in total.items()}, part.partial
+        )
         for name, each in combined.items():
             total[name] = total[name].astype(each.dtype, copy=False)  # huge sums turn into Python integers
             total[name][rows] = each
@@ -188,7 +191,7 @@ def _finish(
     values, targets = whole.partial["out"], whole.targets - span.start
     if problem.accumulates and not len(targets) and not problem.winners:
         return [own["out"].astype(problem.result.numpy, copy=False)]
-    if problem.op == "mean":
+    if problem.reduction.divides:
         counts = whole.partial["counts"]
         with np.errstate(all="ignore"):
             values = values.astype(np.float64) / np.where(counts == 0, 1, counts)
@@ -201,7 +204,7 @@ def _finish(
         local_index_map(
             problem.index_map, columns, len(targets), Identity(), Ids("target", INT64, len(span), "skip")
         ),
-        problem.op if problem.selects else "sum",
+        "sum" if problem.reduction.divides else problem.op,
         dtype_of(values.dtype),
         problem.result,
         accumulates=problem.accumulates,

@@ -194,7 +194,7 @@ class Running(NamedTuple):
         recent = self.recent
         with recent.k.loop(0, count) as step:
             record = record_at(step)
-            with recent.frame.when(record.count() > 0 if recent.formula.op == "set" else None):
+            with recent.frame.when(record.count() > 0 if recent.formula.reduction.overwrites else None):
                 recent.join(recent, record)
             self.set_aside_if(
                 (step % schedule.PIECE_LINKS).eq(schedule.PIECE_LINKS - 1) & (recent.count() > 0)

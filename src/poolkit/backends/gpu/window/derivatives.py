@@ -15,38 +15,35 @@ from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
 from poolkit.formulas.reductions import State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
-from poolkit.formulas.windows import Reader, is_unmasked, is_winner, norm_share, output_divisor
+from poolkit.formulas.windows import Reader, apply_divisor, apply_share, is_unmasked, is_winner, tangent_term
 from poolkit.spec.dtypes import work_dtype
 from poolkit.spec.window import PoolDerivative, PoolGradient, PoolTangent
 
 
 def work_type(problem: PoolDerivative) -> ScalarType:
     pool = problem.pool
-    if WindowSignature.of(pool).has_steep_shares:
+    if WindowSignature.of(pool).formula.has_steep_shares:
         return F64
-    return storage(work_dtype(problem.seed, problem.result, *[pool.source, pool.result] * (pool.op == "lp")))
+    return storage(
+        work_dtype(problem.seed, problem.result, *[pool.source, pool.result] * pool.reduction.shares_vary)
+    )
 
 
 def _known(condition: Value | None) -> Condition:
     return True if condition is None else condition
 
 
-def _norm_share(a: Arithmetic, read: Reader, ty: ScalarType) -> Value:
-    return norm_share(a.k, a.signature, a.arguments, widen(a.k, read("x"), a.signature.source, ty), read)
-
-
-def _divisor(
-    a: Arithmetic, ty: ScalarType, read: Reader, windows: Windows, output: Sequence[Value]
-) -> tuple[Value | None, Condition]:
-    divisor, is_tied = output_divisor(
-        a.k,
+def _divided(
+    a: Arithmetic, term: Value, read: Reader, windows: Windows, output: Sequence[Value]
+) -> tuple[Value, Condition]:
+    term, is_tied = apply_divisor(
         a.signature,
         a.arguments,
-        ty,
+        term,
         read,
         lambda which: windows.count(output, which).to(a.signature.count_type),
     )
-    return divisor, _known(is_tied)
+    return term, _known(is_tied)
 
 
 def _summing(k: Builder, problem: PoolDerivative, ty: ScalarType) -> Arithmetic:
@@ -78,11 +75,8 @@ class TangentTerms(Source):
     def lift(self, a: Arithmetic, read: Reader, present: Condition, tap: Value | int) -> State:
         (term,) = a.reduction.lift(a.k, read("dx"))
         assert isinstance(tap, Value)
-        if a.signature.selects:
-            return a.only(both(present, is_winner(read("argmax"), tap)), (term,))
-        if a.signature.op == "lp":
-            term *= _norm_share(a, read, term.type)
-        return a.only(both(present, _known(is_unmasked(a.k, a.signature, read))), (term,))
+        term, is_tied = tangent_term(a.k, a.signature, a.arguments, term, read, tap)
+        return a.only(both(present, _known(is_tied)), (term,))
 
 
 class TangentResults(Sink):
@@ -95,11 +89,8 @@ class TangentResults(Sink):
     def finish(
         self, a: Arithmetic, state: State, read: Reader, windows: Windows, output: Sequence[Value]
     ) -> dict[str, Value]:
-        (total,) = state
-        if not a.signature.selects:
-            divisor, is_tied = _divisor(a, total.type, read, windows, output)
-            total = a.k.where(is_tied, total if divisor is None else total / divisor, 0)
-        return {"dy": narrow(a.k, total, self._problem.result)}
+        total, is_tied = _divided(a, state[0], read, windows, output)
+        return {"dy": narrow(a.k, a.k.where(is_tied, total, 0), self._problem.result)}
 
 
 @dataclass(frozen=True)
@@ -171,16 +162,10 @@ class Flow:
             return (value,)
         if self._shares_factor(a):
             return (value * self._share(a, windows, output),)
-        divisor, is_tied = _divisor(a, ty, read, windows, output)
-        if divisor is not None:
-            value /= divisor
-        if a.signature.op == "lp":
-            value *= _norm_share(a, read, ty)
-        return (
-            value
-            if a.signature.op == "sum" and is_tied is True
-            else k.where(both(present, is_tied), value, 0),
-        )
+        value, is_tied = _divided(a, value, read, windows, output)
+        value = apply_share(k, a.signature, a.arguments, value, read)
+        stays_zero = a.signature.formula.is_linear and not a.signature.divisor and is_tied is True
+        return (value if stays_zero else k.where(both(present, is_tied), value, 0),)
 
     def _shares_factor(self, a: Arithmetic) -> bool:
         """Whether an average's share is a product over the axes, and is needed too often to divide for it."""

@@ -17,10 +17,10 @@ from poolkit.spec.axis import Axis
 def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     check_overlap(space)
     pool, axes, order = flow.problem.pool, space.axes, space.active
-    if pool.op in ("sum", "avg") and all(axis.stride == 1 and axis.edge == "omit" for axis in axes):
+    if pool.reduction.is_linear and all(axis.stride == 1 and axis.edge == "omit" for axis in axes):
         _add_transposed(program, setting, space, replace(flow, is_blocked=True))
         return
-    if len(order) < 2 or pool.op == "lp" or pool.no_winner != "none":
+    if len(order) < 2 or pool.reduction.shares_vary or pool.no_winner != "none":
         raise Declined("the shares do not factor into several axes")
     shape = [axis.outputs for axis in axes]
     for d in order:

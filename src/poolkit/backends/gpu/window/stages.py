@@ -101,7 +101,7 @@ class Method:
 
 
 def pads_neutrally(pool: Pool) -> bool:
-    return not (pool.is_masked or pool.threshold is not None or pool.op == "lp")
+    return (pool.selects or pool.reduction.zero_is_neutral) and not pool.is_masked and pool.threshold is None
 
 
 class Source(ABC):
@@ -138,7 +138,7 @@ class Elements(Source):
         pool = self._method.pool
         if not pool.selects:
             return 0
-        extreme = pool.source.extreme(high=pool.op == "min")
+        extreme = pool.source.extreme(high=not pool.reduction.largest)
         if pool.source.is_narrow_float:
             return int(pool.source.numpy.type(extreme).view(f"u{pool.source.size}"))
         return extreme
@@ -165,7 +165,7 @@ class PoolResults(Sink):
         k, pool, state = a.k, self._method.pool, a.moved(state, self._first_tap)
         if a.position and self._method.neutral_padding and any(w.before > 0 for w in pool.geometry.windows):
             # Padding can have come first only in a window that holds nothing but the neutral element.
-            is_neutral = state[0].eq(stored_extreme(k, pool.source, high=pool.op == "min"))
+            is_neutral = state[0].eq(stored_extreme(k, pool.source, high=not pool.reduction.largest))
             state = (*state[:-1], k.select(is_neutral, windows.first_tap(output).to(a.position), state[-1]))
         return finish_window(
             k,

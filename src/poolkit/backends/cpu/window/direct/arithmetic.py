@@ -13,12 +13,10 @@ from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Tot
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.formulas.windows import (
     Reader,
+    apply_divisor,
     finish_window,
-    is_unmasked,
-    is_winner,
     lift_tap,
-    norm_share,
-    output_divisor,
+    tangent_term,
 )
 from poolkit.spec.dtypes import FLOAT32, FLOAT64
 
@@ -79,7 +77,7 @@ class FastMaxPooling(Pooling):
         k, signature, lanes = self.k, self.signature, plan.lanes
         self.position = self.position if signature.reports_winner else None
         self.skips_gaps = False
-        ty = k, signature.source, signature.op == "max", lanes.count * plan.tap_cells
+        ty = k, signature.source, signature.formula.largest, lanes.count * plan.tap_cells
         if signature.source.is_narrow_float:
             self.folding = FastMaxNarrow(*ty)
         else:
@@ -118,7 +116,7 @@ class Tangent(Pooling):
 
     def __init__(self, nest: NestValues, plan: Forward) -> None:
         is_long = plan.chain > LONGEST_FLOAT32_SUM and not plan.signature.selects
-        is_wide = plan.signature.has_steep_shares or FLOAT64 in nest.dtypes.values()
+        is_wide = plan.signature.formula.has_steep_shares or FLOAT64 in nest.dtypes.values()
         self.type = F64 if is_long or is_wide else F32
         super().__init__(nest, plan)
         self.position = self.signature.position_type if self.signature.selects else None
@@ -126,25 +124,15 @@ class Tangent(Pooling):
     def _reduction(self) -> Reduction:
         return Total(FLOAT64 if self.type == F64 else FLOAT32, self.type)
 
-    def _float(self, name: str, read: Reader) -> Value:
-        return widen(self.k, read(name), self.nest.dtypes[name], self.type)
-
     def lift(self, read: Reader, position: Value | None) -> State:
-        k, signature = self.k, self.signature
-        term = self._float("dx", read)
-        tied = (
-            is_winner(read("argmax"), position) if position is not None else is_unmasked(k, signature, read)
-        )
-        if signature.op == "lp":
-            term *= norm_share(k, signature, self.nest.arguments, self._float("x", read), read)
+        k = self.k
+        dx = widen(k, read("dx"), self.nest.dtypes["dx"], self.type)
+        term, tied = tangent_term(k, self.signature, self.nest.arguments, dx, read, position)
         return (term if tied is None else k.select(tied, term, 0),)
 
     def finish(
         self, state: State, read: Reader, taps: Counter, locate: Callable[[Value], Value]
     ) -> dict[str, Value]:
-        total = state[0]
-        if not self.signature.selects:
-            divisor, tied = output_divisor(self.k, self.signature, self.nest.arguments, self.type, read, taps)
-            total = total if divisor is None else total / divisor
-            total = total if tied is None else self.k.select(tied, total, 0)
+        total, tied = apply_divisor(self.signature, self.nest.arguments, state[0], read, taps)
+        total = total if tied is None else self.k.select(tied, total, 0)
         return {"dy": narrow(self.k, total, self.nest.dtypes["dy"])}

@@ -36,8 +36,8 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     axis = axes[dim]
     in_phases = is_small(axis) and axis.edge == "omit"
     in_phases &= axis.is_identity or (axis.outputs > 1 and axis.size > axis.stride)
-    in_phases &= axis.window <= 2 or not signature.has_costly_taps
-    band_axis = None if signature.op == "lp" else _band_axis(nest, dim)
+    in_phases &= axis.window <= 2 or not signature.formula.has_costly_taps
+    band_axis = None if signature.formula.shares_vary else _band_axis(nest, dim)
 
     # A cell of the band's axis, or of the lanes' when it goes in phases, is one stride of elements.
     spans = [each.stride if number == band_axis else 1 for number, each in enumerate(axes)]
@@ -45,12 +45,14 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     lengths = [-(-each.size // span) for each, span in zip(axes, spans, strict=True)]
     length = lengths[dim]
 
-    is_wide = signature.has_steep_shares or FLOAT64 in nest.dtypes.values()
+    is_wide = signature.formula.has_steep_shares or FLOAT64 in nest.dtypes.values()
     sum_type = F64 if is_wide else nest.sum_type(axes)
     per_register = target.vector_bytes // max(sum_type.size, *(each.size for each in nest.dtypes.values()))
     registers = 4 if axis.is_identity or axis.is_whole else 2 if phases == 1 else 1
     waiting_rows = 1 if band_axis is None else axes[band_axis].window
-    while registers > 1 and (signature.op == "lp" or registers * waiting_rows > target.registers // 2):
+    while registers > 1 and (
+        signature.formula.shares_vary or registers * waiting_rows > target.registers // 2
+    ):
         registers //= 2
     if not (in_phases or axis.is_whole) and axis.extent < 2 * per_register:
         registers = 1
@@ -65,7 +67,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     layout = TaskLayout(nest, "dx", lengths, spans, channels, cells, band_axis)
     overrun = _overrun(nest, axes, spans, cells) if in_phases and not always_inside else None
     lanes, arguments = layout.finish(overrun)
-    is_plain_average = signature.op == "avg" and not signature.is_masked and nest.pool.min_count <= 1
+    is_plain_average = signature.formula.divides and not signature.is_masked and nest.pool.min_count <= 1
     is_regular = not any(each.adaptive for each in geometry.windows)
     plan = Backward(
         nest.signature(LARGEST_KNOWN),

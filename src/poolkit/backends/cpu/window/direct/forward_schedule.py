@@ -38,7 +38,7 @@ LONGEST_SHARED_WINDOW = 256  # up to here, folding a vector's lanes costs enough
 SHARED_WINDOWS = 8  # each has its own address, and more would not fit the integer registers
 LONGEST_UNEVEN_WINDOW = 64  # its taps can be numbered in lanes of one byte
 UNEVEN_REGISTERS = 6  # of taps in a step; their masks take as many again
-LARGEST_STATE = 32  # bytes in a lane
+LARGEST_STATE = 32  # bytes in a lane, unless the reduction is heavy
 
 
 def schedule_forward(nest: Nest, target: Target) -> list[KernelLaunch]:
@@ -49,7 +49,8 @@ def schedule_forward(nest: Nest, target: Target) -> list[KernelLaunch]:
 def part_bytes(launch: KernelLaunch) -> int:
     """The memory in which a launch that makes parts leaves them."""
     assert isinstance(launch.signature, Forward)
-    return launch.tasks * launch.parameters["steps"] * launch.signature.lanes.count * LARGEST_STATE
+    state_bytes = _room_for_state(launch.signature.signature)
+    return launch.tasks * launch.parameters["steps"] * launch.signature.lanes.count * state_bytes
 
 
 class _Schedule:
@@ -69,7 +70,7 @@ class _Schedule:
             nest = nest.with_rows_joined()
         dim, channels = (len(nest.dims) - 1, 1) if self.is_tangent else lane_axis(nest, self.lead)
         method = _method(nest.dims[dim].axis, channels, self.per_register)
-        if method == "unrolled" and signature.has_costly_taps and nest.dims[dim].axis.window > 2:
+        if method == "unrolled" and signature.formula.has_costly_taps and nest.dims[dim].axis.window > 2:
             method = "looped"
         if method is None:
             nest = nest if channels > 1 else nest.with_unit_dim()
@@ -129,7 +130,7 @@ class _Schedule:
             part = -(-self.axes[split_axis].window // parts)
             parameters |= {"parts": parts, "part": -(-part // tap_cells) * tap_cells}
         launch = functools.partial(KernelLaunch, emit_forward, parameters=parameters, target=self.target)
-        scratch = layout.steps * lanes.count * LARGEST_STATE if sweeps else 0
+        scratch = layout.steps * lanes.count * _room_for_state(self.signature) if sweeps else 0
         cost = nest.bytes_moved + self.work // 4
         launches = [launch(plan, tasks=layout.tasks * parts, cost=cost, scratch_bytes=scratch)]
         if split_axis is not None:
@@ -161,7 +162,7 @@ class _Schedule:
             rolled = self.axes[self.pooled[0]]
             states *= rolled.window - rolled.stride + 1
         most = 4
-        if self.signature.op == "lp":
+        if self.signature.formula.heavy_parts:
             most = 1
         elif (self.method == "unrolled" and reach > 1) or self.signature.post:  # which multiply the code
             most = 2 if reach * self.state_parts <= 8 else 1
@@ -170,7 +171,7 @@ class _Schedule:
     def _windows_in_step(self) -> int:
         axis = self.axis
         is_irregular = axis.is_clipped or axis.adaptive
-        if axis.window > LONGEST_SHARED_WINDOW or is_irregular or self.signature.op == "lp":
+        if axis.window > LONGEST_SHARED_WINDOW or is_irregular or self.signature.formula.heavy_parts:
             return 1
         return _power_of_two_in(min(SHARED_WINDOWS // (self.state_parts * self.channels), axis.outputs))
 
@@ -217,7 +218,7 @@ class _Schedule:
 
     def _should_roll(self) -> bool:
         signature = self.signature
-        if not self.pooled or self.method != "unrolled" or self.is_tangent or signature.op == "lp":
+        if not self.pooled or self.method != "unrolled" or self.is_tangent or signature.formula.heavy_parts:
             return False
         first = self.axes[self.pooled[0]]
         if not (first.overlaps and can_roll(first)) or (signature.is_masked and signature.reports_winner):
@@ -231,7 +232,7 @@ class _Schedule:
         return has_masks and has_short_rows(self.nest, self.lead, self.dim - 1)
 
     def _unrolled_axes(self, cells: int) -> tuple[int, ...]:
-        if self.method != "unrolled" or self.signature.op == "lp":
+        if self.method != "unrolled" or self.signature.formula.heavy_parts:
             return ()
         loads = self.axis.window * -(-cells * self.channels // self.per_register)
         unrolled: list[int] = []
@@ -284,17 +285,20 @@ def _method(axis: Axis, channels: int, per_register: int) -> ForwardMethod | Non
     return "taps" if axis.window >= 4 else None
 
 
+def _room_for_state(signature: WindowSignature) -> int:
+    return max(LARGEST_STATE, 8 * (signature.formula.heavy_parts + 1))
+
+
 def _state_size(nest: Nest, signature: WindowSignature) -> tuple[int, int]:
     """The bytes of the widest part of a lane's state, and the number of parts, roughly."""
     if isinstance(nest.problem, PoolTangent):
         return max(4, signature.source.size), 2
     if not signature.selects:
-        narrow_sum = not signature.source.is_float and signature.op != "lp" and signature.largest_sum < 2**16
-        is_double = (
-            signature.op == "lp" or signature.source.size == 8 or signature.most_taps > LONGEST_FLOAT32_SUM
-        )
-        widest = 8 if is_double else 2 if narrow_sum and not signature.is_masked else 4
-        return widest, 1 + signature.is_masked + (signature.op == "lp")
+        if parts := signature.formula.heavy_parts:
+            return 8, parts + signature.is_masked
+        narrow_sum = not signature.source.is_float and signature.largest_sum < 2**16
+        is_double = signature.source.size == 8 or signature.most_taps > LONGEST_FLOAT32_SUM
+        return 8 if is_double else 2 if narrow_sum and not signature.is_masked else 4, 1 + signature.is_masked
     widest = signature.position_type.size if signature.reports_winner else signature.source.size
     parts = 1 + signature.source.is_narrow_float + signature.reports_winner + signature.is_masked
     return max(widest, 4 * signature.is_masked), parts

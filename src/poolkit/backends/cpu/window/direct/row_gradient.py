@@ -17,7 +17,7 @@ from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import I32, U64, ScalarType, Value
 from poolkit.formulas.reductions import State
-from poolkit.formulas.windows import Reader, both, norm_share, output_divisor
+from poolkit.formulas.windows import Reader, apply_divisor, apply_share, both
 from poolkit.spec.window import WindowProblem
 
 Counter = Callable[[str], Value]
@@ -135,8 +135,6 @@ class RowGradient(ABC):
         """What outputs pass to each of their taps, and whether they do (None for true)."""
         k, signature = self.k, self.signature
         dy = self._float("dy", read("dy"))
-        if signature.selects:
-            return dy, None
         if self.plan.divides_last:
             if self._is_weighed(self.axis) and not (self.inside and self.plan.method == "phases"):
                 dy *= self.axis.window.to(self.type) / count(signature.divisor or "").to(self.type)
@@ -148,8 +146,7 @@ class RowGradient(ABC):
                 total *= self.nest.axes[number].count(output, counted)
             return count(counted).to(signature.count_type) * total.to(signature.count_type)
 
-        divisor, tied = output_divisor(k, signature, self.nest.arguments, self.type, read, taps)
-        return dy if divisor is None else dy / divisor, tied
+        return apply_divisor(signature, self.nest.arguments, dy, read, taps)
 
     def _argmax(self, windows: WindowRow, read: Reader) -> Value:
         """The winners' tap numbers less the walked axes' share, in lanes as wide as the totals."""
@@ -158,10 +155,14 @@ class RowGradient(ABC):
 
     def _share(self, target: TargetRow, phase: int, term: Value, tied: Value | None, read: Reader) -> Value:
         k = self.k
-        if self.signature.op == "lp":
+
+        def read_tap(name: str) -> Value:
+            if name != "x":
+                return read(name)
             cells = range(phase, self.lanes.cells * self.phases, self.phases)
-            x = self._float("x", self.lanes.pick(k, self.source_reader(target.pointers)("x"), cells))
-            term *= norm_share(k, self.signature, self.nest.arguments, x, read)
+            return self.lanes.pick(k, self.source_reader(target.pointers)("x"), cells)
+
+        term = apply_share(k, self.signature, self.nest.arguments, term, read_tap)
         # AVX-512 can mask an addition, and LLVM sees one only in adding the true neutral number.
         return term if tied is None else k.select(tied, term, -0.0 if k.target.name == "avx512" else 0.0)
 

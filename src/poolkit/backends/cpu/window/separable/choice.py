@@ -75,5 +75,5 @@ def _check_covered(nest: Nest) -> None:
         raise Declined("adaptive windows vary in length")
     if 0 in nest.pool.geometry.shape or all(dim.rank is None for dim in nest.dims):
         raise Declined("there is nothing to slide over")
-    if isinstance(nest.problem, PoolGradient) and nest.pool.op == "lp":
-        raise Declined("an element's share in a norm differs from window to window")
+    if isinstance(nest.problem, PoolGradient) and nest.pool.reduction.shares_vary:
+        raise Declined("an element's share differs from window to window")

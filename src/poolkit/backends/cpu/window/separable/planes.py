@@ -42,7 +42,7 @@ MOST_WRITTEN_OUT = 160  # steps, each a merge or a shuffle for one element of a 
 def planes_launch(nest: Nest, target: Target) -> KernelLaunch | None:
     """None unless the problem is a plain pooling of many small, dense planes."""
     pool, signature = nest.pool, WindowSignature.of(nest.pool)
-    if signature.is_masked or pool.post or pool.op == "lp" or (pool.indices and pool.argmax):
+    if signature.is_masked or pool.post or pool.reduction.heavy_parts or (pool.indices and pool.argmax):
         return None
     sizes = [part.type.size for part in _reduction(signature, {}).start(VectorEmitter(target))]
     grouping = PlaneGrouping.of(nest, target, sizes)

@@ -132,7 +132,8 @@ class Schedule:
             self.types = [self.shares]
         else:
             k = VectorEmitter(self.target)
-            reduction = sliding_reduction(signature, {"p": k.constant(1, F64)}, self.chain, self.position)
+            arguments = {name: k.constant(1, ty) for name, ty in signature.formula.argument_types.items()}
+            reduction = sliding_reduction(signature, arguments, self.chain, self.position)
             self.types = [part.type for part in reduction.start(k)]
             self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), isinstance(reduction, Norm)
         most_terms = 3 if self.is_heavy else MOST_TERMS

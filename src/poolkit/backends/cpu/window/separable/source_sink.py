@@ -27,7 +27,7 @@ from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I16, I32, ScalarType, Value
 from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
 from poolkit.formulas.signature import Arguments, WindowSignature
-from poolkit.formulas.windows import finish_window, is_unmasked, lift_tap, output_divisor, tap_numbers
+from poolkit.formulas.windows import apply_divisor, finish_window, is_unmasked, lift_tap, tap_numbers
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
@@ -290,9 +290,8 @@ class GradientSourceSink(SourceSink):
         def lift(spot: Spot) -> State:
             read = functools.partial(runs.read, spot=spot)
             count = functools.partial(taps, spot.element + skipped)
-            divisor, is_tied = output_divisor(k, self.signature, self.nest.arguments, ty, read, count)
-            share = widen(k, read("dy"), self.nest.dtypes["dy"], ty)
-            share = share if divisor is None else share / divisor
+            dy = widen(k, read("dy"), self.nest.dtypes["dy"], ty)
+            share, is_tied = apply_divisor(self.signature, self.nest.arguments, dy, read, count)
             return (share if is_tied is None else k.select(is_tied, share, 0),)
 
         return lift
