@@ -21,12 +21,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from poolkit.arrays.layout import dense_strides
+from poolkit.spec.sizes import CACHE_LINE, round_up
 from poolkit.system.finalisers import as_finaliser
 from poolkit.system.machine import usable_memory
 
 ALIGNED_FROM = 64 << 10  # below this, aligning costs more than the split cache lines that it avoids
 RECYCLED_FROM = 256 << 10  # from about here malloc returns freed results' memory to the system
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_IDLE_BLOCKS = 64
 _size_of = operator.attrgetter("size")
@@ -46,11 +46,11 @@ def empty(shape: Sequence[int], dtype: DTypeLike, order: Sequence[int] | None = 
         lease.__del__ = as_finaliser(block.give_back)
         return np.ndarray(shape, dtype, lease, 0, strides)
     try:
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
+        memory = np.empty(size + CACHE_LINE, np.uint8)
     except MemoryError:
         release_memory()
-        memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -_address(memory) % _CACHE_LINE, strides)
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -_address(memory) % CACHE_LINE, strides)
 
 
 def release_memory() -> int:
@@ -139,7 +139,7 @@ def _capacity() -> int:
 def _block_size(size: int) -> int:
     """Eight sizes between powers of two: results of nearly one size share blocks, and little is wasted."""
     step = max(1 << (size.bit_length() - 4), mmap.PAGESIZE)
-    return -(-size // step) * step
+    return round_up(size, step)
 
 
 def _take(size: int) -> _Block:

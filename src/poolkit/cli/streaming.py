@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import poolkit as pk
+from poolkit.spec.sizes import round_up
 
 try:
     import dask
@@ -138,7 +139,7 @@ def stream(
         return pool(_dask.array.from_array(array, chunks, name=False, meta=meta))
 
     itemsize = max(array.dtype.itemsize, pooled(-1).dtype.itemsize)  # this checks the arguments too
-    unit = [-(-spans().get(axis, 1) // length) * length for axis, length in enumerate(stored)]
+    unit = [round_up(spans().get(axis, 1), length) for axis, length in enumerate(stored)]
     least = math.prod(chunk_shape(array.shape, unit, 0, fortran)) * itemsize * _CHUNKS_A_BLOCK
     if least > memory:
         need = -(-least >> 20)

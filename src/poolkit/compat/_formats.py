@@ -17,6 +17,7 @@ from poolkit.spec.arguments import is_sequence, lengths
 from poolkit.spec.axis import Axis
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
+from poolkit.spec.sizes import ceil_div, round_up
 from poolkit.spec.window import Pool
 
 _SPACE = "(?:x|c|cd|cde)"
@@ -54,7 +55,7 @@ class Format:
         if self.channels_last:
             return (dims[0], *dims[2:], dims[1])
         blocks = dict(self.blocks)
-        return (*(-(-size // blocks.get(axis, 1)) for axis, size in enumerate(dims)), *blocks.values())
+        return (*(ceil_div(size, blocks.get(axis, 1)) for axis, size in enumerate(dims)), *blocks.values())
 
     def dims(self, shape: Shape, dims: Sequence[int] | None, argument: str) -> Shape:
         """The logical sizes of an array in this format. Without `dims`, every block is taken to be full."""
@@ -90,7 +91,7 @@ class Format:
             return _permuted(x, (0, *range(2, rank), 1))
         for axis, block in reversed(self.blocks):
             length = 1 if broadcasts and x.shape[axis] == 1 else block
-            slots = np.arange(-(-x.shape[axis] // length) * length).reshape(-1, length)
+            slots = np.arange(round_up(x.shape[axis], length)).reshape(-1, length)
             x = gather(x, slots, axis=axis, invalid="skip")  # which leaves zeros in the padding
         return _permuted(x, self._blocks_last(rank))
 

@@ -17,6 +17,7 @@ from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import UINT64
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.unpool import Unpool
 from poolkit.spec.window import Pool
 
@@ -98,7 +99,7 @@ def _geometry(shape: Shape, kernel: Integers, stride: Integers, pad: Integers) -
     windows, steps = lengths(kernel, "kernel", 2)[::-1], lengths(stride, "stride", 2)[::-1]
     pads, axes = lengths(pad, "pad", 2, least=0)[::-1], []
     for size, window, step, before in zip(shape[2:], windows, steps, pads, strict=True):
-        outputs = -(-(size + 2 * before - window) // step) + 1
+        outputs = ceil_div(size + 2 * before - window, step) + 1
         if any(pads) and (outputs - 1) * step - before >= size:
             outputs -= 1
         if outputs < 1:

@@ -13,6 +13,7 @@ import numpy as np
 from poolkit.spec.axis import Axis, Edge
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
+from poolkit.spec.sizes import ceil_div
 
 Integers = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -226,6 +227,6 @@ def _padding(padding: Any, count: int, stride: Any) -> list[tuple[int, int] | st
 def _named_padding(name: str, size: int, extent: int, stride: int) -> tuple[int, int]:
     if name == "causal":
         return extent - 1, 0
-    total = max(0, (-(-size // stride) - 1) * stride + extent - size)
+    total = max(0, (ceil_div(size, stride) - 1) * stride + extent - size)
     before = total // 2 if name == "same" else total - total // 2
     return before, total - before

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from poolkit.spec.sizes import ceil_div
+
 Edge = Literal["omit", "wrap", "reflect", "mirror", "nearest"]
 LONGEST_UNTRIMMED = 64  # a shorter window costs little, and shares its kernel with larger arrays
 
@@ -46,7 +48,7 @@ class Axis:
     ) -> Axis:
         """Windows at a regular step. `outputs` is below 1 if none fits."""
         room = size + before + after - (window - 1) * dilation - 1
-        outputs = (-(-room // stride) if ceil_mode else room // stride) + 1
+        outputs = (ceil_div(room, stride) if ceil_mode else room // stride) + 1
         if ceil_mode and (outputs - 1) * stride - before >= size:
             outputs -= 1
         # Settings that change nothing are dropped, so that equal work shares one kernel.
@@ -71,7 +73,7 @@ class Axis:
             return cls(size, size // outputs + 2, 1, outputs, adaptive=True)
         if size % outputs == 0:
             return cls.sliding(size, size // outputs, size // outputs)
-        longest = -(-(size + outputs - math.gcd(size, outputs)) // outputs)
+        longest = ceil_div(size + outputs - math.gcd(size, outputs), outputs)
         return cls(size, longest, 1, outputs, adaptive=True)
 
     @property
@@ -93,7 +95,7 @@ class Axis:
     def stop(self, output: int) -> int:
         """One past the position of an output's last tap."""
         if self.adaptive:
-            return -(-(output + 1) * self.size // self.outputs)
+            return ceil_div((output + 1) * self.size, self.outputs)
         return self.start(output) + self.extent
 
     def taps(self, output: int) -> range:
@@ -108,7 +110,7 @@ class Axis:
         """The outputs whose every tap lies on the data."""
         if self.adaptive:
             return range(self.outputs)
-        first = min(max(0, -(-self.before // self.stride)), self.outputs)
+        first = min(max(0, ceil_div(self.before, self.stride)), self.outputs)
         last = min((self.size + self.before - self.extent) // self.stride + 1, self.outputs)
         return range(first, max(first, last))
 
@@ -147,10 +149,10 @@ class Axis:
         """An upper bound on the taps that read one element, itself or through the padding."""
         if self.adaptive:
             return min(self.outputs, self.outputs // self.size + 2)
-        readers = total = min(self.outputs, self.window, -(-self.extent // self.stride))
+        readers = total = min(self.outputs, self.window, ceil_div(self.extent, self.stride))
         for width in (self.before, max(self.after, 0)) if self.edge != "omit" else ():
-            copies = width if self.edge == "nearest" else -(-width // max(self.size - 1, 1))
-            total += copies * min(readers, -(-width // self.stride) + 1)
+            copies = width if self.edge == "nearest" else ceil_div(width, max(self.size - 1, 1))
+            total += copies * min(readers, ceil_div(width, self.stride) + 1)
         return total
 
     @property

@@ -1,10 +1,15 @@
 """Arithmetic on sizes and counts."""
 
+from typing import Any, TypeVar
+
+Size = TypeVar("Size", bound=Any)  # an integer, or an array of them
+
 CACHE_LINE = 64  # bytes
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
+def ceil_div(number: Size, divisor: Any) -> Size:
+    quotient: Size = -(-number // divisor)
+    return quotient
 
 
 def round_up(number: int, step: int) -> int:

@@ -14,7 +14,7 @@ from poolkit.arrays import recycling
 from poolkit.backends.base import Program
 from poolkit.backends.cpu.runtime.job import GIL_RELEASE_COST, Job, native
 from poolkit.backends.cpu.runtime.records import MAX_FRAME_WORDS
-from poolkit.backends.cpu.target import CACHE_LINE
+from poolkit.spec.sizes import CACHE_LINE, round_up
 
 _BYTE = np.dtype(np.uint8)
 
@@ -79,7 +79,7 @@ def _assemble(arguments: Mapping[str, float], arrays: int, steps: Sequence[JobSt
         for at, operand in enumerate(step.operands, len(frame)):
             if isinstance(operand, Temporary):
                 if starts.setdefault(operand, size) == size:
-                    size += -(-max(operand.bytes, 1) // CACHE_LINE) * CACHE_LINE
+                    size += round_up(max(operand.bytes, 1), CACHE_LINE)
                 moves.append((at, block, 1, starts[operand]))
             else:
                 moves.append((at, 0, 0, 0) if operand is None else (at, len(names) + operand, 1, 0))

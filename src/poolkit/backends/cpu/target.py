@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 
 from poolkit.system.critical import critical_section
 
-CACHE_LINE = 64  # bytes
-
 
 @dataclass(frozen=True)
 class Target:

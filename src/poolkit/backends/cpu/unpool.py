@@ -11,7 +11,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
@@ -22,19 +21,15 @@ from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
 from poolkit.formulas.integers import long_to_integer
 from poolkit.formulas.reductions import LongTotal, Total
 from poolkit.spec.dtypes import DType
+from poolkit.spec.nest import StridedLoop, merged_loops
 from poolkit.spec.problem import Strides
+from poolkit.spec.sizes import CACHE_LINE, ceil_div
 from poolkit.spec.unpool import Placement, Unpool
 
-LINE_BYTES = 64  # the shortest run of lanes, so that threads seldom share a cache line
 ENOUGH_TASKS = 16  # with fewer planes than this, the lanes are shared out too
 OPERANDS = ("values", "indices", "full")
 
 Addresses = dict[str, Pointer]
-
-
-class StridedLoop(NamedTuple):
-    size: int
-    strides: dict[str, int]  # in bytes, by operand
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,8 @@ class UnpoolSignature:
 
 def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
     def loops(axes: Sequence[int], shape: Sequence[int], *names: str) -> list[StridedLoop]:
-        return _merged([StridedLoop(shape[n], {name: strides[name][n] for name in names}) for n in axes])
+        each = (StridedLoop(shape[n], {name: strides[name][n] for name in names}) for n in axes)
+        return merged_loops(each) or [StridedLoop(1, dict.fromkeys(OPERANDS, 0))]
 
     shape, full_shape, cells = problem.shape, problem.full_shape, math.prod(problem.size)
     by_memory = sorted(range(len(shape)), key=lambda number: -abs(strides["full"][number]))
@@ -69,8 +65,8 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
 
     cell_bytes = _scratch_per_cell(signature)
     share = 0 if cell_bytes > 1 else lanes.size * planes // ENOUGH_TASKS  # sums keep their scratch small
-    run = max(1, min(lanes.size, max(share, LINE_BYTES // problem.dtype.size)))
-    runs = -(-lanes.size // run)
+    run = max(1, min(lanes.size, max(share, CACHE_LINE // problem.dtype.size)))  # threads seldom share a line
+    runs = ceil_div(lanes.size, run)
     parameters = {"cells": cells, "run": run, "runs": runs}
     for name, nest in {**nests, "lane": [lanes]}.items():
         for depth, loop in enumerate(nest):
@@ -89,19 +85,6 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
         lambda: load(problem, launch),
         {"planes a task": run, "tasks": launch.tasks},
     )
-
-
-def _merged(loops: Sequence[StridedLoop]) -> list[StridedLoop]:
-    """The same walk in as few loops as the strides allow, and at least one."""
-    merged: list[StridedLoop] = []
-    for inner in (loop for loop in loops if loop.size != 1):
-        if merged and all(
-            merged[-1].strides[name] == step * inner.size for name, step in inner.strides.items()
-        ):
-            merged[-1] = StridedLoop(merged[-1].size * inner.size, inner.strides)
-        else:
-            merged.append(inner)
-    return merged or [StridedLoop(1, dict.fromkeys(OPERANDS, 0))]
 
 
 def _total(dtype: DType) -> Total | LongTotal:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from poolkit.spec.axis import Axis
 from poolkit.spec.geometry import Geometry
+from poolkit.spec.sizes import ceil_div
 
 Integers = NDArray[np.int64]
 BLOCK = 2**18  # taps written out at a time
@@ -75,12 +76,12 @@ def _most_listed(axis: Axis) -> int:
 def _axis_taps(axis: Axis, outputs: Integers) -> Taps:
     if axis.adaptive:
         starts = outputs * axis.size // axis.outputs
-        whole = _ceil_divide((outputs + 1) * axis.size, axis.outputs) - starts
+        whole = ceil_div((outputs + 1) * axis.size, axis.outputs) - starts
     else:
         starts = outputs * axis.stride - axis.before
         whole = np.full(len(outputs), axis.window)
-    padded = np.clip(_ceil_divide(axis.size + axis.after - starts, axis.dilation), 0, whole)
-    skipped = np.maximum(_ceil_divide(-starts, axis.dilation), 0) * (axis.edge == "omit")
+    padded = np.clip(ceil_div(axis.size + axis.after - starts, axis.dilation), 0, whole)
+    skipped = np.maximum(ceil_div(-starts, axis.dilation), 0) * (axis.edge == "omit")
     numbers = skipped[:, None] + np.arange(_most_listed(axis))
     positions = starts[:, None] + numbers * axis.dilation
     if axis.edge == "omit":
@@ -97,7 +98,3 @@ def _repeated(axis: Axis, positions: Integers) -> Integers:
     return_trip = {"wrap": cells[:0], "reflect": cells[::-1], "mirror": cells[-2:0:-1]}[axis.edge]
     cycle = np.concatenate([cells, return_trip])
     return cycle[positions % len(cycle)]
-
-
-def _ceil_divide(numbers: Integers, divisor: int) -> Integers:
-    return -(-numbers // divisor)

@@ -21,6 +21,7 @@ from poolkit.backends.cpu.target import Target, current_target
 from poolkit.bench.peers import Options
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Array, Arrays, Workload, empty
+from poolkit.spec.sizes import ceil_div
 
 LINE = 64
 _TASK_BYTES = 1 << 20
@@ -141,9 +142,9 @@ class Pass:
 
     def __init__(self, read: int, written: int, threads: int) -> None:
         total = read + written
-        self.tasks = -(-total // (_TASK_BYTES * threads)) * threads if total > _TASK_BYTES // 4 else 1
+        self.tasks = ceil_div(total, _TASK_BYTES * threads) * threads if total > _TASK_BYTES // 4 else 1
         most = max(loop.streams for loop in LOOPS)
-        self.lines = [max(1, -(-size // (self.tasks * most * LINE))) * most for size in (read, written)]
+        self.lines = [max(1, ceil_div(size, self.tasks * most * LINE)) * most for size in (read, written)]
         self.source, self.result = (self._buffer(lines) for lines in self.lines)
 
     def _buffer(self, lines: int) -> Array:

@@ -19,6 +19,7 @@ from poolkit.bench.workloads.base import (
     scaled_length,
     spot_values,
 )
+from poolkit.spec.sizes import ceil_div
 
 POST_SCALE = 0.5
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
@@ -122,7 +123,7 @@ class Window:
     def expected(self, arrays: Arrays) -> list[Expected]:
         tolerance = _TOLERANCES.get(self.dtype, 1e-4)
         exact = self.op == "max" and (not self.post or element_type(self.dtype).kind in "iu")
-        margins = (0, 0, *(-(-p // s) for _, _, s, p in self.geometry))
+        margins = (0, 0, *(ceil_div(p, s) for _, _, s, p in self.geometry))
         values = spot_values(self.result_shape, functools.partial(self._result_at, arrays))
         results = [Expected(self.result_shape, values, 0 if exact else tolerance, margins)]
         if self.train:

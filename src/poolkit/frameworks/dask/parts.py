@@ -15,6 +15,7 @@ from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import DType
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import ArraySpec
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.window import Pool
 
 # Windows that span more than this, and several chunks, are reduced chunk by chunk and never assembled.
@@ -134,7 +135,7 @@ def _axis_blocks(axis: Axis | None, chunks: Sequence[range], is_wide: bool) -> l
     shared = 0 if axis.adaptive else axis.extent - axis.stride
     cuts = [0]
     for span in chunks[1:]:
-        output = -(-span.start // period) * outputs_each
+        output = ceil_div(span.start, period) * outputs_each
         # A block reads no more of its neighbours' data than of its own.
         if cuts[-1] < output < axis.outputs and (output - cuts[-1]) * axis.stride >= shared:
             cuts.append(output)

@@ -16,6 +16,8 @@ from typing import Generic, TypeVar, cast
 from poolkit.backends.cpu.codegen.listing import Listing
 from poolkit.backends.cpu.target import Target
 from poolkit.formulas.emitter import F32, F64, I32, I64, TRUTH, U16, Emitter, Operand, ScalarType, Value
+from poolkit.spec.sizes import power_of_two_at_least as _padded
+from poolkit.spec.sizes import power_of_two_at_most
 
 Index = Value | int  # a Python int is known when the kernel is generated
 
@@ -49,15 +51,11 @@ class Pointer(Value):
         return cast(VectorEmitter, self.k).emit(I64, 1, f"ptrtoint {typed(self)} to i64")
 
 
-def _padded(lanes: int) -> int:
-    return 1 << (lanes - 1).bit_length()
-
-
 def _pieces(lanes: int, widest: int) -> Iterator[range]:
     """Runs of a power of two that cover the lanes exactly."""
     first = 0
     while first < lanes:
-        count = min(1 << ((lanes - first).bit_length() - 1), widest)
+        count = min(power_of_two_at_most(lanes - first), widest)
         yield range(first, first + count)
         first += count
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 from poolkit.backends.cpu.codegen.emitter import Pointer
-from poolkit.backends.cpu.target import CACHE_LINE
 from poolkit.backends.cpu.window.nest import Nest, NestValues
 from poolkit.formulas.emitter import U64, ScalarType, Value, storage
 from poolkit.formulas.windows import source_position
+from poolkit.spec.nest import Spacing
+from poolkit.spec.sizes import CACHE_LINE
 from poolkit.spec.window import WindowProblem
-
-Spacing = Literal["dense", "repeated", "strided"]
 
 
 def spacing(nest: Nest, name: str, lane_dim: int) -> Spacing:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Operand, Word
-from poolkit.backends.cpu.target import CACHE_LINE, Target
+from poolkit.backends.cpu.target import Target
+from poolkit.spec.sizes import CACHE_LINE
 
 SCRATCH_KEPT = 16 << 20  # a thread frees more than this when the job ends
 _MXCSR_DEFAULT = 0x1F80  # round to nearest, keep denormals, trap nothing

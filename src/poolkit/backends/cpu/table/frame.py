@@ -14,10 +14,10 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.layout import LayoutSignature
-from poolkit.backends.cpu.target import CACHE_LINE
 from poolkit.formulas.emitter import I64, TRUTH, ScalarType, Value, storage
 from poolkit.formulas.table import named_row
 from poolkit.spec.index_map import Bags, Identity, Ids, Side
+from poolkit.spec.sizes import CACHE_LINE, floor_log2
 
 BAD_LINKS = 1  # the status for a bad id or offset
 
@@ -173,7 +173,7 @@ class Frame:
         with k.loop(0, self.width, lanes, entered=True) as start:
             within = k.minimum(start, self.width - lanes)
             self._prefetch(self._upcoming, within, lanes)
-            yield Columns(start >> schedule.floor_log2(lanes), within, start - within)
+            yield Columns(start >> floor_log2(lanes), within, start - within)
 
     def load(self, name: str, row: Value, columns: Columns) -> Value:
         k, operand, lanes = self.k, self.operands[name], self.signature.lanes

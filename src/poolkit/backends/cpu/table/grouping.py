@@ -17,11 +17,11 @@ from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, Vecto
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.layout import LayoutSignature
 from poolkit.backends.cpu.table.schedule import CHANCE_HITS, SLOT_BITS, SORT_SCRATCH_LINKS, LinkGrouping
-from poolkit.backends.cpu.target import CACHE_LINE
 from poolkit.formulas.emitter import I64, U16, U32, U64, ScalarType, Value
 from poolkit.formulas.table import named_row
 from poolkit.formulas.windows import both
 from poolkit.spec.index_map import Identity, Ids
+from poolkit.spec.sizes import CACHE_LINE
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples spread evenly
 # Entries are counted in groups, loads first. A load that may alias an earlier store has to wait for that

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from poolkit.backends.cpu.table import schedule
-from poolkit.backends.cpu.target import CACHE_LINE
 from poolkit.spec.dtypes import DType
 from poolkit.spec.index_map import Bags, End, Ids, Side
+from poolkit.spec.nest import Spacing, StridedLoop, merged_loops
 from poolkit.spec.problem import ArraySpec, Strides
+from poolkit.spec.sizes import CACHE_LINE, power_of_two_at_most
 from poolkit.spec.table import TableProblem
-
-Spacing = Literal["dense", "repeated", "strided"]
 
 
 class Access(NamedTuple):
@@ -46,11 +45,6 @@ class LayoutSignature:
 
     def end(self, side: Side) -> End:
         return self.source if side == "source" else self.target
-
-
-class _Axis(NamedTuple):
-    size: int
-    strides: Mapping[str, int]  # by operand
 
 
 @dataclass(frozen=True)
@@ -93,14 +87,14 @@ class TableLayout:
             and max(map(abs, run.strides.values())) > CACHE_LINE
         )
         if run is None or (is_far and not joins_far_columns):
-            run = _Axis(1, dict.fromkeys(problem.sides, 0))
+            run = StridedLoop(1, dict.fromkeys(problem.sides, 0))
         else:
             planes.remove(run)
 
         spacings = {name: _spacing(stride, specs[name].dtype) for name, stride in run.strides.items()}
         if "strided" in spacings.values():
             lanes, most_vectors = min(lanes, schedule.STRIDED_LANES), 1
-        lanes = min(lanes, 1 << schedule.floor_log2(run.size))
+        lanes = min(lanes, power_of_two_at_most(run.size))
         width: int | None = run.size
         if run.size > lanes * most_vectors and run.size >= 2 * lanes:
             width = None
@@ -142,8 +136,8 @@ class TableLayout:
         cls, problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
     ) -> TableLayout:
         index_map, sides = problem.index_map, problem.sides
-        batch = _merged(
-            _Axis(size, {name: strides[name][axis] for name in specs})
+        batch = merged_loops(
+            StridedLoop(size, {name: strides[name][axis] for name in specs})
             for axis, size in enumerate(index_map.batch)
         )
         arguments = _axis_arguments("batch", batch)
@@ -159,8 +153,10 @@ class TableLayout:
         for name, (shape, dtype) in specs.items():
             first = index_map.axis if name in sides else len(index_map.batch)
             last = first + len(index_map.row_shape(sides[name])) if name in sides else len(shape)
-            axes = _merged(_Axis(shape[axis], {name: strides[name][axis]}) for axis in range(first, last))
-            axes = axes or [_Axis(1, {name: strides[name][first] if first < last else dtype.size})]
+            axes = merged_loops(
+                StridedLoop(shape[axis], {name: strides[name][axis]}) for axis in range(first, last)
+            )
+            axes = axes or [StridedLoop(1, {name: strides[name][first] if first < last else dtype.size})]
             for number, axis in enumerate(axes):
                 arguments |= {f"{name}.size{number}": axis.size, f"{name}.stride{number}": axis.strides[name]}
             is_dense = len(axes) == 1 and (axes[0].strides[name] == dtype.size or axes[0].size < 2)
@@ -179,36 +175,20 @@ def _without_sizes(end: End) -> End:
     return replace(end, rows=0) if isinstance(end, Bags) else end
 
 
-def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
-    """The same walk, outermost first, in the fewest axes."""
-    merged: list[_Axis] = []
-    for axis in axes:
-        if axis.size == 0:
-            return [axis]
-        if axis.size == 1:
-            continue
-        if merged and all(
-            merged[-1].strides[name] == axis.size * step for name, step in axis.strides.items()
-        ):
-            axis = _Axis(merged.pop().size * axis.size, axis.strides)
-        merged.append(axis)
-    return merged
-
-
 def _column_axes(
     problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
-) -> list[_Axis]:
+) -> list[StridedLoop]:
     index_map, sides = problem.index_map, problem.sides
     outer = enumerate(index_map.outer, len(index_map.batch))
     inner = enumerate(index_map.inner, -len(index_map.inner))
     axes = [
-        _Axis(size, {name: strides[name][axis] * (specs[name].shape[axis] > 1) for name in sides})
+        StridedLoop(size, {name: strides[name][axis] * (specs[name].shape[axis] > 1) for name in sides})
         for axis, size in (*outer, *inner)
     ]
-    return _merged(sorted(axes, key=lambda axis: -_distance(axis)))
+    return merged_loops(sorted(axes, key=lambda axis: -_distance(axis)))
 
 
-def _distance(axis: _Axis) -> int:
+def _distance(axis: StridedLoop) -> int:
     """How far apart an axis puts the elements that are read, or written if those that are read repeat."""
     return next((abs(stride) for stride in axis.strides.values() if stride), 0)
 
@@ -217,7 +197,7 @@ def _spacing(stride: int, dtype: DType) -> Spacing:
     return "dense" if stride == dtype.size else "strided" if stride else "repeated"
 
 
-def _axis_arguments(kind: str, axes: Sequence[_Axis]) -> dict[str, int]:
+def _axis_arguments(kind: str, axes: Sequence[StridedLoop]) -> dict[str, int]:
     arguments = {}
     for number, axis in enumerate(axes):
         arguments[f"{kind}{number}"] = axis.size

@@ -10,10 +10,11 @@ from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Columns, Frame, Rows
 from poolkit.backends.cpu.table.layout import TableLayout
-from poolkit.backends.cpu.target import CACHE_LINE, TARGETS
+from poolkit.backends.cpu.target import TARGETS
 from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.reductions import State
 from poolkit.formulas.table import Link, TableSignature
+from poolkit.spec.sizes import CACHE_LINE, round_up
 
 
 @functools.lru_cache(maxsize=256)
@@ -30,8 +31,8 @@ def _header_bytes(formula: TableSignature, lanes: int) -> int:
 def record_bytes(formula: TableSignature, layout: TableLayout) -> int:
     lanes = layout.signature.lanes
     header = _header_bytes(formula, lanes)
-    states = schedule.divide_up(layout.widest_block, lanes) * lanes * sum(state_sizes(formula))
-    return header + schedule.divide_up(states, header) * header
+    states = round_up(layout.widest_block, lanes) * sum(state_sizes(formula))
+    return header + round_up(states, header)
 
 
 class RowState:

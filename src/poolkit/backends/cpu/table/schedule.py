@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from poolkit.backends.cpu.target import CACHE_LINE
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, floor_log2, power_of_two_at_most
 
 # Rows
 
@@ -64,20 +64,12 @@ IN_PLACE_LINKS_PER_ROW = 8  # with more, direct chunks on several threads repay 
 CROWD_STRETCH = 16  # links for each sample: a row of 1,000 links expects 62 hits, and is crowded from 17
 
 
-def divide_up(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
 def _clamp(number: int, bounds: tuple[int, int]) -> int:
     return min(max(number, bounds[0]), bounds[1])
 
 
-def floor_log2(number: int) -> int:
-    return max(number, 1).bit_length() - 1
-
-
 def prefetch_links(row_bytes: int) -> int:
-    return max(LINKS_TOGETHER, PREFETCH_LINES // divide_up(row_bytes, CACHE_LINE))
+    return max(LINKS_TOGETHER, PREFETCH_LINES // ceil_div(row_bytes, CACHE_LINE))
 
 
 def task_links(row_bytes: int, links: int) -> int:
@@ -108,7 +100,7 @@ def _direct_chunks(links: int, rows: int, state_bytes: int, planes: int, chunk_l
         return 0
     row_bytes = state_bytes * planes
     shortest = rows * _clamp(row_bytes // DIRECT_BYTES_PER_LINK, DIRECT_LINKS_PER_ROW)
-    chunks = 1 << floor_log2(links // max(shortest, chunk_links))  # which most thread counts divide
+    chunks = power_of_two_at_most(links // max(shortest, chunk_links))  # which most thread counts divide
     if chunks >= _clamp(row_bytes // CACHE_LINE, FEWEST_DIRECT_CHUNKS):
         return chunks
     # Sorting a narrow row's links takes longer than folding them all on one thread.
@@ -141,10 +133,10 @@ class LinkGrouping:
     def of(
         cls, links: int, rows: int, row_bytes: int, state_bytes: int, planes: int, items: int
     ) -> LinkGrouping:
-        chunk_links = _clamp(1 << floor_log2(CHUNK_BYTES // row_bytes), CHUNK_LINKS)
+        chunk_links = _clamp(power_of_two_at_most(CHUNK_BYTES // row_bytes), CHUNK_LINKS)
         if chunks := _direct_chunks(links, rows, state_bytes, planes, chunk_links):
             is_alone = chunks == items == 1  # no item of a batch is written until all are checked
-            return cls(True, rows, divide_up(links, chunks), chunks, is_alone)
+            return cls(True, rows, ceil_div(links, chunks), chunks, is_alone)
         samples = min(SAMPLES, links // 16) if links >= FEWEST_SAMPLED_LINKS else 0
         slots = min(
             chunk_links // LINKS_PER_SLOT, max(8, FREQUENT_STATE_BYTES // max(state_bytes, 1)), samples // 4
@@ -153,7 +145,7 @@ class LinkGrouping:
         bucket_bits = min(
             floor_log2(min(links // BUCKET_LINKS, chunk_links // 16)), MOST_BUCKET_BITS, row_bits - 1
         )
-        passes = divide_up(row_bits - bucket_bits, _clamp(floor_log2(links >> bucket_bits), DIGIT_BITS))
+        passes = ceil_div(row_bits - bucket_bits, _clamp(floor_log2(links >> bucket_bits), DIGIT_BITS))
         return cls(
             is_direct=False,
             samples=samples,
@@ -161,9 +153,9 @@ class LinkGrouping:
             least_hits=max(2, 2 * samples // chunk_links),
             slots=slots,
             chunk_links=min(chunk_links, max(links, 1)),
-            chunks=divide_up(links, chunk_links),
+            chunks=ceil_div(links, chunk_links),
             link_bits=max(links - 1, 1).bit_length(),
             bucket_bits=bucket_bits,
-            digit_bits=divide_up(row_bits - bucket_bits, passes),
+            digit_bits=ceil_div(row_bits - bucket_bits, passes),
             passes=passes,
         )

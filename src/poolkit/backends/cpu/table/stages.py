@@ -14,10 +14,11 @@ from poolkit.backends.cpu.runtime import Compiled, Job, compile_kernel
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Frame
 from poolkit.backends.cpu.table.layout import LayoutSignature, TableLayout
-from poolkit.backends.cpu.target import CACHE_LINE, Target, has_fast_streaming_stores
+from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
 from poolkit.formulas.table import Terms
 from poolkit.spec.index_map import Identity, IndexMap, Side
 from poolkit.spec.problem import Strides
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 
@@ -83,7 +84,7 @@ class Stages:
         return TableLayout.of_links(self.problem, self.strides)
 
     def reserve(self, name: str, size: int) -> None:
-        self._temporaries[name] = schedule.divide_up(size, CACHE_LINE) * CACHE_LINE
+        self._temporaries[name] = round_up(size, CACHE_LINE)
         self.link_arguments[f"{name}.bytes"] = self._temporaries[name]
 
     def reserve_records(self, name: str, per_plane: int) -> None:
@@ -146,7 +147,7 @@ class Stages:
         cost: int,
         scratch: int,
     ) -> None:
-        units = schedule.divide_up(total, unit_size)
+        units = ceil_div(total, unit_size)
         parameters = {
             **layout.arguments,
             **self.link_arguments,

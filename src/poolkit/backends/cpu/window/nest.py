@@ -13,19 +13,9 @@ from poolkit.formulas.emitter import F32, F64, I64, ScalarType, Value
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
+from poolkit.spec.nest import Dim, merged_dims, unpooled
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
-
-
-def unpooled(size: int) -> Axis:
-    return Axis(size, 1, 1, size)
-
-
-@dataclass(frozen=True)
-class Dim:
-    axis: Axis
-    rank: int | None  # the place of a pooled axis in row-major order; None for any other
-    strides: Mapping[str, int]  # in bytes, by operand
 
 
 @dataclass(frozen=True)
@@ -46,13 +36,12 @@ class Nest:
             axis = windows.get(number, unpooled(size))
             counts_in_indices = number in windows and pool.indices is not None and problem is pool
             rank = number if counts_in_indices or not axis.is_identity else None
-            if not (axis.is_identity and size == 1):
-                dims.append(Dim(axis, rank, {name: steps[number] for name, steps in spread.items()}))
+            dims.append(Dim(axis, rank, {name: steps[number] for name, steps in spread.items()}))
         lead = "dx" if "dx" in spread else "x"
         # An axis along which the source repeats goes outermost, where it needs no vectors.
         dims.sort(key=lambda dim: -abs(dim.strides[lead]) or -math.inf)
         dtypes = {name: spec.dtype for name, spec in {**problem.inputs, **problem.outputs}.items()}
-        return cls(problem, pool, dtypes, _ranked(_merged(_ranked(dims), ordered=pool.selects)))
+        return cls(problem, pool, dtypes, merged_dims(dims, keeps_tap_order=pool.selects))
 
     def with_unit_dim(self) -> Nest:
         """With one more innermost axis, of length 1."""
@@ -115,33 +104,6 @@ class Nest:
             tuple(AxisSignature.of(dim.axis, largest_known) for dim in self.dims),
             tuple(dim.rank for dim in self.dims),
         )
-
-
-def _ranked(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:
-    ranks = sorted(dim.rank for dim in dims if dim.rank is not None)
-    return tuple(dim if dim.rank is None else replace(dim, rank=ranks.index(dim.rank)) for dim in dims)
-
-
-def _merged(dims: tuple[Dim, ...], *, ordered: bool) -> list[Dim]:
-    """Neighbours become one axis if both are unpooled, or both pooled whole, and every operand allows."""
-    merged: list[Dim] = []
-    for inner in dims:
-        outer = merged[-1] if merged else None
-        if outer and all(
-            outer.strides[name] == step * inner.axis.size for name, step in inner.strides.items()
-        ):
-            size = outer.axis.size * inner.axis.size
-            if outer.rank is None or inner.rank is None:
-                if outer.rank is inner.rank:
-                    merged[-1] = replace(inner, axis=unpooled(size))
-                    continue
-            elif (
-                outer.axis.is_whole and inner.axis.is_whole and (inner.rank == outer.rank + 1 or not ordered)
-            ):
-                merged[-1] = replace(inner, axis=Axis.whole(size))
-                continue
-        merged.append(inner)
-    return merged
 
 
 @dataclass(frozen=True)

@@ -33,17 +33,6 @@ def layout_of(name: str, ty: ScalarType, strides: Sequence[int], setting: Settin
     return ViewLayout(ty, tuple(strides), setting.alignment(name))
 
 
-def merge_free(dimensions: Sequence[tuple[int, dict[str, int]]]) -> list[tuple[int, dict[str, int]]]:
-    """Join neighbouring (size, strides by operand) dimensions that every operand runs straight through."""
-    merged: list[tuple[int, dict[str, int]]] = []
-    for size, strides in dimensions:
-        if merged and all(merged[-1][1][name] == size * step for name, step in strides.items()):
-            size *= merged.pop()[0]
-        if size != 1:
-            merged.append((size, strides))
-    return merged
-
-
 class View:
     def __init__(
         self, k: Builder, layout: ViewLayout, pointer: DevicePointer, origin: Value | None = None

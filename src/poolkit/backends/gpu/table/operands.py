@@ -12,14 +12,13 @@ from typing import NamedTuple
 from poolkit.backends.gpu.codegen.builder import Builder, index_type, split
 from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.codegen.memory import DevicePointer
-from poolkit.backends.gpu.codegen.views import View, layout_of, merge_free
+from poolkit.backends.gpu.codegen.views import View, layout_of
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.formulas.emitter import I64, U64, Value, storage
 from poolkit.formulas.table import named_row
 from poolkit.spec.index_map import Bags, Identity, Ids, Side
+from poolkit.spec.nest import StridedLoop, merged_loops
 from poolkit.spec.table import TableProblem
-
-Dimensions = list[tuple[int, dict[str, int]]]  # each a size, with every operand's stride
 
 
 class TableOperands:
@@ -31,15 +30,21 @@ class TableOperands:
         index_map, specs = problem.index_map, {**problem.inputs, **problem.outputs}
         parts = {name: self._parts(name, spec.shape) for name, spec in specs.items()}
 
-        def dimensions(sizes: Sequence[int], part: int) -> Dimensions:
-            return [(size, {name: parts[name][part][d] for name in specs}) for d, size in enumerate(sizes)]
+        def dimensions(sizes: Sequence[int], part: int) -> list[StridedLoop]:
+            return [
+                StridedLoop(size, {name: parts[name][part][d] for name in specs})
+                for d, size in enumerate(sizes)
+            ]
 
-        batch, link = merge_free(dimensions(index_map.batch, 0)), merge_free(dimensions(index_map.shape, 1))
+        batch, link = (
+            merged_loops(dimensions(index_map.batch, 0)),
+            merged_loops(dimensions(index_map.shape, 1)),
+        )
         row = dimensions([1], 2)
         columns = sorted(
             dimensions(index_map.outer + index_map.inner, 3), key=lambda column: -abs(column[1][leader])
         )
-        columns = merge_free(columns) or [(1, dict.fromkeys(specs, 0))]
+        columns = merged_loops(columns) or [StridedLoop(1, dict.fromkeys(specs, 0))]
         self.batch, self.link, self.columns = (
             [size for size, _ in group] for group in (batch, link, columns)
         )

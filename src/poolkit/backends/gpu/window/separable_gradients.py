@@ -9,9 +9,10 @@ from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow, GradientResults, Summing
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
 from poolkit.backends.gpu.window.separable import add_separable, check_overlap
-from poolkit.backends.gpu.window.space import Space, identity
+from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import SavedStates
 from poolkit.spec.axis import Axis
+from poolkit.spec.nest import unpooled
 
 
 def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
@@ -42,7 +43,7 @@ def _add_transposed(program: GpuProgram, setting: Setting, space: Space, flow: F
     outputs = [axis.outputs for axis in axes]
     space, shares = space.with_temporaries(program, flow.state_types, outputs)
     add_gradient_tiles(
-        program, setting, space.with_axes([*map(identity, outputs)]), replace(flow, later=shares)
+        program, setting, space.with_axes([*map(unpooled, outputs)]), replace(flow, later=shares)
     )
     space = space.with_axes([*map(_transposed, axes)])
     add_separable(program, setting, space, Summing(flow.problem), SavedStates(shares), GradientResults(flow))

@@ -13,26 +13,23 @@ from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.formulas.axes import AxisSignature, AxisValues
 from poolkit.formulas.emitter import I64, ScalarType, Value, storage
 from poolkit.spec.axis import Axis
+from poolkit.spec.nest import Dim, merged_dims, unpooled
 from poolkit.spec.window import WindowProblem
 
 LONGEST_UNROLLED = 128
-
-
-def identity(size: int) -> Axis:
-    return Axis(size, 1, 1, size)
 
 
 @dataclass(frozen=True)
 class Dimension:
     axis: Axis  # what this pass does; the identity if it pools nothing here
     pooled: Axis | None = None  # what the whole problem does, if it pools here
-    number: int = -1  # the array's axis, which orders ties
+    number: int = -1  # its place among the pooled axes, which orders ties
     tap_step: int = 0  # what one tap adds to a tap number
     flat_step: int = 0  # what one element adds to a flat index
 
     @property
     def is_idle(self) -> bool:
-        return self.axis == identity(self.axis.size)
+        return self.axis == unpooled(self.axis.size)
 
 
 @dataclass(frozen=True)
@@ -44,30 +41,17 @@ class Space:
     def of(cls, problem: WindowProblem, setting: Setting, leader: str) -> Space:
         """Dimensions follow the memory of the operand `leader`, and neighbours join where they can."""
         geometry, spread = problem.geometry, problem.spread(setting.strides)
-        dimensions: list[Dimension] = []
-        strides: list[dict[str, int]] = []
+        windows, dims = dict(zip(geometry.axes, geometry.windows, strict=True)), []
         for number in memory_order(geometry.shape, spread[leader]):
-            dimension = Dimension(identity(geometry.shape[number]))
-            if number in geometry.axes:
-                axis, *later = geometry.windows[geometry.axes.index(number) :]
-                steps = math.prod(a.window for a in later), math.prod(a.size for a in later)
-                dimension = Dimension(axis, axis, number, *steps)
-            if dimension.axis == identity(1):
-                continue
+            axis = windows.get(number, unpooled(geometry.shape[number]))
             own = {name: steps[number] for name, steps in spread.items()}
-            runs_on = strides and all(strides[-1][name] == dimension.axis.size * own[name] for name in own)
-            if runs_on and (joined := _join(dimensions[-1], dimension)):
-                dimensions[-1], strides[-1] = joined, own
-            else:
-                dimensions.append(dimension)
-                strides.append(own)
-        if not dimensions:
-            dimensions, strides = [Dimension(identity(1))], [dict.fromkeys(spread, 0)]
+            dims.append(Dim(axis, number if number in windows else None, own))
+        nest = merged_dims(dims, keeps_tap_order=True) or (Dim(unpooled(1), None, dict.fromkeys(spread, 0)),)
         layouts = {
-            name: layout_of(name, storage(spec.dtype), [own[name] for own in strides], setting)
+            name: layout_of(name, storage(spec.dtype), [dim.strides[name] for dim in nest], setting)
             for name, spec in {**problem.inputs, **problem.outputs}.items()
         }
-        return cls(tuple(dimensions), layouts)
+        return cls(tuple(_dimension(dim, nest) for dim in nest), layouts)
 
     @property
     def axes(self) -> list[Axis]:
@@ -88,7 +72,7 @@ class Space:
 
     def along(self, dimension: int, axis: Axis, shape: Sequence[int]) -> Space:
         """A pass over one dimension alone, of an array that has `shape` along the others."""
-        return self.with_axes([axis if d == dimension else identity(size) for d, size in enumerate(shape)])
+        return self.with_axes([axis if d == dimension else unpooled(size) for d, size in enumerate(shape)])
 
     def with_temporaries(
         self, program: GpuProgram, types: Sequence[ScalarType], shape: Sequence[int]
@@ -118,15 +102,12 @@ class Space:
         return index_type(*counts, *reaches, *periods, taps)
 
 
-def _join(outer: Dimension, inner: Dimension) -> Dimension | None:
-    size = outer.axis.size * inner.axis.size
-    if outer.pooled is None and inner.pooled is None:
-        return Dimension(identity(size))
-    are_whole = all(d.pooled == Axis.whole(d.axis.size) for d in (outer, inner))
-    steps = inner.tap_step * inner.axis.size, inner.flat_step * inner.axis.size
-    if are_whole and size and outer.number < inner.number and (outer.tap_step, outer.flat_step) == steps:
-        return replace(inner, axis=Axis.whole(size), pooled=Axis.whole(size))
-    return None
+def _dimension(dim: Dim, nest: Sequence[Dim]) -> Dimension:
+    if dim.rank is None:
+        return Dimension(dim.axis)
+    later = [each.axis for each in nest if each.rank is not None and each.rank > dim.rank]
+    steps = math.prod(axis.window for axis in later), math.prod(axis.size for axis in later)
+    return Dimension(dim.axis, dim.axis, dim.rank, *steps)
 
 
 def axis_values(k: Builder, axis: Axis, *, unrolled: bool = False) -> AxisValues:

@@ -16,11 +16,12 @@ from poolkit.backends.gpu.codegen.builder import (
 from poolkit.backends.gpu.codegen.emitter import StateVariable, both
 from poolkit.backends.gpu.codegen.views import open_views
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.backends.gpu.window.space import Dimension, Space, Windows, axis_values, identity
+from poolkit.backends.gpu.window.space import Dimension, Space, Windows, axis_values
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.spec.axis import Axis
+from poolkit.spec.nest import unpooled
 
 BUSY_THREADS = 2**17  # about a thousand for each multiprocessor of a large device
 LOADS_IN_FLIGHT = 4
@@ -90,10 +91,10 @@ def add_teams(
         return
     # Each part is a further outermost dimension of the first pass's outputs, which a second pass pools away.
     layouts = {name: replace(layout, strides=(0, *layout.strides)) for name, layout in space.layouts.items()}
-    space = Space((Dimension(identity(schedule.parts)), *space.dimensions), layouts)
+    space = Space((Dimension(unpooled(schedule.parts)), *space.dimensions), layouts)
     space, names = space.with_temporaries(program, method.state_types, [axis.outputs for axis in space.axes])
     _add_pass(program, setting, space, method, source, SaveStates(names), schedule)
-    axes = [Axis.whole(schedule.parts), *(identity(axis.outputs) for axis in space.axes[1:])]
+    axes = [Axis.whole(schedule.parts), *(unpooled(axis.outputs) for axis in space.axes[1:])]
     add_teams(program, setting, space.with_axes(axes), method, SavedStates(names), sink)
 
 

@@ -24,6 +24,7 @@ from poolkit.formulas.emitter import F64, I32, I64
 from poolkit.formulas.signature import WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64
+from poolkit.spec.sizes import ceil_div
 
 
 def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
@@ -42,7 +43,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     # A cell of the band's axis, or of the lanes' when it goes in phases, is one stride of elements.
     spans = [each.stride if number == band_axis else 1 for number, each in enumerate(axes)]
     phases = spans[dim] = axis.stride if in_phases else 1
-    lengths = [-(-each.size // span) for each, span in zip(axes, spans, strict=True)]
+    lengths = [ceil_div(each.size, span) for each, span in zip(axes, spans, strict=True)]
     length = lengths[dim]
 
     is_wide = signature.formula.has_steep_shares or FLOAT64 in nest.dtypes.values()
@@ -111,6 +112,6 @@ def _overrun(nest: Nest, axes: list[Axis], spans: list[int], cells: int) -> Over
         return low // axis.stride, high // axis.stride + 1
 
     axis = axes[-1]
-    past_the_outputs = max(reads(len(axes) - 1, 0, -(-axis.size // axis.stride))[1] - axis.outputs, 0)
+    past_the_outputs = max(reads(len(axes) - 1, 0, ceil_div(axis.size, axis.stride))[1] - axis.outputs, 0)
     operands = [name for name in nest.problem.inputs if nest.problem.is_pooled(name)]
     return Overrun(operands, cells + axis.extent + abs(axis.before) + past_the_outputs, reads)

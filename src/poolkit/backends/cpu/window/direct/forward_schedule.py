@@ -28,6 +28,7 @@ from poolkit.backends.cpu.window.nest import Nest
 from poolkit.formulas.emitter import I32, I64
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
+from poolkit.spec.sizes import ceil_div, power_of_two_at_most, round_up
 from poolkit.spec.window import PoolTangent
 
 UNROLLED_LOADS = 40  # registers' worth in one body; compile time grows with it
@@ -127,8 +128,8 @@ class _Schedule:
         if sweeps:
             parameters |= self._sweep_parameters(lanes.prefetched)
         if split_axis is not None:
-            part = -(-self.axes[split_axis].window // parts)
-            parameters |= {"parts": parts, "part": -(-part // tap_cells) * tap_cells}
+            part = ceil_div(self.axes[split_axis].window, parts)
+            parameters |= {"parts": parts, "part": round_up(part, tap_cells)}
         launch = functools.partial(KernelLaunch, emit_forward, parameters=parameters, target=self.target)
         scratch = layout.steps * lanes.count * _room_for_state(self.signature) if sweeps else 0
         cost = nest.bytes_moved + self.work // 4
@@ -144,9 +145,9 @@ class _Schedule:
         if self.method == "taps":
             return self._windows_in_step(), self._taps_in_vector(registers)
         if self.method == "uneven":
-            taps = _power_of_two_in(2 * axis.window - 1)
+            taps = power_of_two_at_most(2 * axis.window - 1)
             lanes = UNEVEN_REGISTERS * self.per_register // self.state_parts
-            return _power_of_two_in(min(max(lanes // (taps * self.channels), 2), 16, axis.outputs)), taps
+            return power_of_two_at_most(min(max(lanes // (taps * self.channels), 2), 16, axis.outputs)), taps
         reads_by_output = "accumulate" in self.signature.post or any(
             nest.problem.is_pooled(name) and spacing(nest, name, self.dim) != "repeated"
             for name in nest.problem.inputs
@@ -166,21 +167,21 @@ class _Schedule:
             most = 1
         elif (self.method == "unrolled" and reach > 1) or self.signature.post:  # which multiply the code
             most = 2 if reach * self.state_parts <= 8 else 1
-        return _power_of_two_in(min(most, self.target.registers // 2 // states))
+        return power_of_two_at_most(min(most, self.target.registers // 2 // states))
 
     def _windows_in_step(self) -> int:
         axis = self.axis
         is_irregular = axis.is_clipped or axis.adaptive
         if axis.window > LONGEST_SHARED_WINDOW or is_irregular or self.signature.formula.heavy_parts:
             return 1
-        return _power_of_two_in(min(SHARED_WINDOWS // (self.state_parts * self.channels), axis.outputs))
+        return power_of_two_at_most(min(SHARED_WINDOWS // (self.state_parts * self.channels), axis.outputs))
 
     def _taps_in_vector(self, registers: int) -> int:
         """Several registers hide the latency of a long fold, but cost a short one more to fold together."""
         window, widest = self.axis.window, min(widest_step(self.per_register, registers, self.channels), 64)
         is_long = window >= 16 * widest and window > LONGEST_SHARED_WINDOW
         fitting = widest if is_long else min(self.per_register, widest, window)
-        return _power_of_two_in(max(fitting, 2))
+        return power_of_two_at_most(max(fitting, 2))
 
     def _allows_fast_max(self, *, in_order: bool) -> bool:
         signature = self.signature
@@ -234,7 +235,7 @@ class _Schedule:
     def _unrolled_axes(self, cells: int) -> tuple[int, ...]:
         if self.method != "unrolled" or self.signature.formula.heavy_parts:
             return ()
-        loads = self.axis.window * -(-cells * self.channels // self.per_register)
+        loads = self.axis.window * ceil_div(cells * self.channels, self.per_register)
         unrolled: list[int] = []
         for number in reversed(self.pooled):
             axis = self.axes[number]
@@ -302,10 +303,6 @@ def _state_size(nest: Nest, signature: WindowSignature) -> tuple[int, int]:
     widest = signature.position_type.size if signature.reports_winner else signature.source.size
     parts = 1 + signature.source.is_narrow_float + signature.reports_winner + signature.is_masked
     return max(widest, 4 * signature.is_masked), parts
-
-
-def _power_of_two_in(number: int) -> int:
-    return 1 << (max(number, 1).bit_length() - 1)
 
 
 def _absent_taps(axis: Axis) -> tuple[int, ...]:

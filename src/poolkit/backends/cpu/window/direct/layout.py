@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.rows import spacing
-from poolkit.backends.cpu.target import CACHE_LINE, has_fast_streaming_stores
+from poolkit.backends.cpu.target import has_fast_streaming_stores
 from poolkit.backends.cpu.window.direct.plans import Fit, Lanes
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.spec.axis import Axis
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 
 LARGEST_KNOWN = 12  # windows, strides and dilations up to this are constants in the code
 LARGEST_SHUFFLED_STRIDE = 8  # beyond it a vector of outputs takes more shuffles than it saves
@@ -53,7 +54,7 @@ def step_cells(length: int, per_register: int, registers: int, channels: int, *,
     choices = [1 << bits for bits in range(max(min(longest, widest), 1).bit_length())]
     if length >= 8 * choices[-1]:
         return choices[-1]  # long rows share one kernel whatever their length
-    return min(choices, key=lambda cells: -(-length // cells) * (max(cells / per_register, 1) + 1))
+    return min(choices, key=lambda cells: ceil_div(length, cells) * (max(cells / per_register, 1) + 1))
 
 
 def is_small(axis: Axis) -> bool:
@@ -124,15 +125,15 @@ class TaskLayout:
         self._levels.append(self._segments(lengths[-1], sweeps))
         self.tasks = math.prod(level.count for level in self._levels)
         first, last = self._levels[-1].cells(self._levels[-1].count - 1)
-        self.steps = -(-(last - first) // cells)  # the most in any task
+        self.steps = ceil_div(last - first, cells)  # the most in any task
 
     def _bands(self, number: int, length: int) -> Level:
         most = LONG_BAND
         if has_short_rows(self._nest, self._lead, number):
             row_bytes = abs(self._nest.dims[number].strides[self._lead]) * self._spans[number]
             most = max(TILE_BYTES // row_bytes, most)
-        size = -(-length // -(-length // most))
-        return Level(length, size, -(-length // size))
+        size = ceil_div(length, ceil_div(length, most))
+        return Level(length, size, ceil_div(length, size))
 
     def _segments(self, length: int, sweeps: bool) -> Level:
         cell_bytes = self._nest.dtypes[self._lead].size * self._channels * self._spans[-1]
@@ -196,7 +197,7 @@ class TaskLayout:
                 if level.count > 1 or stride < 0:
                     if stride <= 0:
                         return range(0)
-                    margin = -(-overrun.cells * cell_bytes // stride)
+                    margin = ceil_div(overrun.cells * cell_bytes, stride)
                     front, back = self._parts_near_ends(overrun, name, number, margin)
                 last_near_front = last_near_front * level.count + front
                 first_near_back = first_near_back * level.count + back
@@ -238,7 +239,7 @@ class TaskLayout:
             # Steps cross a tile in any order, so each asks for its own place in a later tile.
             rows = min(self._levels[number].size * self._spans[number], nest.dims[number].axis.size)
             tile = max(rows, 1) * abs(nest.dims[number].strides[self._lead])
-            distance = -(-2 * distance // tile) * tile
+            distance = round_up(2 * distance, tile)
         sizes = {name: nest.bytes_of(name) for name in names}
         return {
             name: max(distance * size // whole, 512) for name, size in sizes.items() if 32 * size >= whole

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.codegen.rows import Spacing
 from poolkit.backends.cpu.window.nest import NestSignature
 from poolkit.formulas.emitter import ScalarType, Value
 from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.nest import Spacing
 
 # What a row is: less than one step, exactly one, several in one task, or several tasks.
 Fit = Literal["short", "step", "steps", "segments"]

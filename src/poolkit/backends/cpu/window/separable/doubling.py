@@ -6,6 +6,8 @@ import functools
 import math
 from dataclasses import dataclass
 
+from poolkit.spec.sizes import ceil_div
+
 MOST_TERMS = 6
 PASS_COST = 1.5  # of a pass's store and loop, in loads
 
@@ -36,7 +38,7 @@ def doublings_for(
     candidates = []
     for copies in range(2, min(window, most_terms) + 1):
         if may_overlap:
-            below = -(-window // copies)
+            below = ceil_div(window, copies)
             doubling = DoublingPass(tuple(min(copy * below, window - below) for copy in range(copies)))
         else:
             below = window // copies

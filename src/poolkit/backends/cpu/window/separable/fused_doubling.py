@@ -15,10 +15,10 @@ from poolkit.backends.cpu.window.separable.doubling import Stages, longest_delay
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot
-from poolkit.backends.cpu.window.separable.tiling import ceil_divide, round_up
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import Reduction, State
+from poolkit.spec.sizes import ceil_div, round_up
 
 
 def buffer_slots(delay: int, lanes: int) -> int:
@@ -44,9 +44,7 @@ class FusedDoubling:
         take = self._source(place, axis.start(tile.first[tile.row]))
         nothing = self.merger.reduction.start(k)
         for source, delay in self.shuffled.items():
-            self.kept[source] = [
-                k.variable(nothing, self.width) for _ in range(ceil_divide(delay, self.width))
-            ]
+            self.kept[source] = [k.variable(nothing, self.width) for _ in range(ceil_div(delay, self.width))]
         following = k.variable(k.index(-1))  # the element for which the delay lines are ready
 
         def fetch(spot: Spot) -> State:

@@ -15,21 +15,16 @@ from typing import Any, cast
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.codegen.rows import spacing
-from poolkit.backends.cpu.target import CACHE_LINE, Target
+from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.tiles import CellRuns, Tile
-from poolkit.backends.cpu.window.separable.tiling import (
-    ScratchLayout,
-    TileSignature,
-    Tiling,
-    ceil_divide,
-    round_up,
-)
+from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, TileSignature, Tiling
 from poolkit.formulas.axes import AxisSignature, AxisValues
 from poolkit.formulas.emitter import I32, Value, storage
 from poolkit.formulas.signature import WindowSignature
 from poolkit.spec.axis import Axis
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_most, round_up
 
 LONGEST_LINE = 64  # beyond it, rows fill vectors well enough
 MOST_CELLS = 4096
@@ -67,7 +62,7 @@ class PlaneGrouping:
                 members *= 2
         else:
             shortest = min(math.prod(axis.size for axis in outer), row.size, row.outputs)
-            channels, side = 1, min(STRIP_BYTES // max(sizes), 1 << shortest.bit_length() - 1)
+            channels, side = 1, min(STRIP_BYTES // max(sizes), power_of_two_at_most(shortest))
             members = min(lanes // side, MOST_PIECES)
             lanes = members * side
         tile = TileSignature.of(across, WindowSignature.of(nest.pool), members, None)
@@ -150,7 +145,7 @@ def each_line(k: VectorEmitter, grouping: PlaneGrouping, lengths: Sequence[int])
     """`lengths` are those of the axes inside the lines."""
     (*between, columns), side = lengths, grouping.side
     with contextlib.ExitStack() as loops:
-        counts = (*between, ceil_divide(columns, side), grouping.vectors)
+        counts = (*between, ceil_div(columns, side), grouping.vectors)
         *outputs, strip, vector = (loops.enter_context(k.loop(0, count, entered=True)) for count in counts)
         row = k.index(0)
         for length, output in zip(between, outputs, strict=True):

@@ -30,10 +30,11 @@ from poolkit.backends.cpu.window.separable.run_accumulator import (
     argmax_tap,
 )
 from poolkit.backends.cpu.window.separable.tiles import Tile, is_below
-from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, ceil_divide
+from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I32, TRUTH, Value
 from poolkit.formulas.windows import tap_numbers
+from poolkit.spec.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class PlaneScatter:
         k, accumulator, grouping, (first, *inner) = self.k, self.accumulator, self.grouping, self.axes
         lengths = [axis.outputs for axis in inner]
         cells, weight = math.prod(lengths), math.prod(axis.window for axis in inner)
-        pace = ceil_divide(self.cells * grouping.lanes * self.dtypes["dx"].size, cells * first.outputs)
+        pace = ceil_div(self.cells * grouping.lanes * self.dtypes["dx"].size, cells * first.outputs)
         with each_line(k, grouping, lengths) as line:
             for group in (dy, argmax):
                 group.seek(line.row * lengths[-1] + line.column, line.vector, 1, cells)

@@ -28,13 +28,14 @@ from poolkit.backends.cpu.window.separable.groups import (
 )
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.tiles import Tile
-from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, ceil_divide, round_up
+from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import I32, Value
 from poolkit.formulas.reductions import Reduction, State
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.formulas.windows import finish_window, lift_tap
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT32, FLOAT64
+from poolkit.spec.sizes import ceil_div, round_up
 
 MOST_WRITTEN_OUT = 160  # steps, each a merge or a shuffle for one element of a line: 2 ms to compile
 
@@ -117,7 +118,7 @@ class Planes:
         self.grouping = grouping
         self.axes, self.side, self.signature = grouping.axes, grouping.side, grouping.tile.pooling
         self.lanes = grouping.lanes
-        self.strips = ceil_divide(self.axes[-1].outputs, grouping.side)
+        self.strips = ceil_div(self.axes[-1].outputs, grouping.side)
         self.tile = Tile(k, grouping.tile)
         self.reduction = _reduction(self.signature, self.tile.nest.arguments)
         self.merger = Merger(k, self.reduction, self.lanes)

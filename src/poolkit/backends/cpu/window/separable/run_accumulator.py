@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.separable.packing import LEAST_PACKED_BYTES, Packer
 from poolkit.backends.cpu.window.separable.tiles import Tile, divide
-from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, round_up
+from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import I32, U32, ScalarType, Value
+from poolkit.spec.sizes import round_up
 
 # Neighbouring entries often share a winner too, and each addition to it would wait for the one before.
 INTERLEAVE = 8

@@ -40,18 +40,17 @@ from poolkit.backends.cpu.window.separable.tiling import (
     TileSignature,
     Tiling,
     bundle_of,
-    ceil_divide,
     cheapest_tiling,
     check_scratch,
     imbalance_factor,
     lanes_for,
     prefetch_distances,
-    round_up,
     spill_factor,
 )
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I32, ScalarType, Value
 from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.sizes import ceil_div, round_up
 
 PIECE_ELEMENTS = 2048  # of a row, decoded at a time
 TOTALS_BYTES = 256 << 10
@@ -70,7 +69,7 @@ def scatter_launch(nest: Nest, target: Target) -> KernelLaunch:
     *axes, channels = (dim.axis for dim in nest.dims)
     row, bundle = len(axes) - 1, bundle_of(nest)
     lanes = lanes_for(min(axes[row].size, axes[row].outputs) * channels.size, target.vector_bytes // 4, 2)
-    least = ceil_divide(lanes, channels.size)
+    least = ceil_div(lanes, channels.size)
     across = [dim.axis for dim in nest.dims[:row] if dim.rank is not None]
     accumulator = AccumulatorSignature(lanes, nest.sum_type(across or axes), nest.sum_type(axes))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.target import CACHE_LINE, Target, has_fast_streaming_stores
+from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
 from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.doubling import (
@@ -29,13 +29,11 @@ from poolkit.backends.cpu.window.separable.tiling import (
     TileSignature,
     Tiling,
     bundle_of,
-    ceil_divide,
     cheapest_tiling,
     check_scratch,
     imbalance_factor,
     lanes_for,
     prefetch_distances,
-    round_up,
     spill_factor,
 )
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature
@@ -44,6 +42,7 @@ from poolkit.formulas.reductions import Extremum, Norm
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64, work_dtype
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 from poolkit.spec.window import PoolGradient
 from poolkit.system.machine import usable_cores
 from poolkit.system.threads import get_num_threads
@@ -162,7 +161,7 @@ class Schedule:
         if self.bundle is not None:
             # A run that is lengthened to a vector would reach into the next member of its bundle.
             low, high = max(low, row.start(0)), min(high, row.stop(row.outputs - 1))
-        run = min(row.outputs, ceil_divide(high - low, self.spreads[-1])) * self.channels
+        run = min(row.outputs, ceil_div(high - low, self.spreads[-1])) * self.channels
         if run < 1:
             raise Declined("no window reaches the data")
         widest = max(ty.size for ty in self.types)
@@ -170,7 +169,7 @@ class Schedule:
         is_plain &= all(dtype.size <= widest for dtype in self.nest.dtypes.values())
         unroll = 1 if self.is_heavy or len(self.types) > 2 else 4 if is_plain else 2
         self.lanes = lanes_for(run, self.target.vector_bytes // widest, unroll)
-        self.least = ceil_divide(self.lanes, self.channels)
+        self.least = ceil_div(self.lanes, self.channels)
 
     def _choose_fused_stages(self) -> Stages:
         """No stages where the row buffer does better, or alone can do it."""
@@ -183,7 +182,7 @@ class Schedule:
             row.window, row.dilation * self.channels, self.lanes, may_overlap=self.may_overlap
         )
         width = self.target.vector_bytes // max(ty.size for ty in self.types)
-        kept = sum(ceil_divide(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
+        kept = sum(ceil_div(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
         return stages if kept * len(self.types) <= 1.5 * self.target.registers else ()
 
     def _choose_tiling(self, threads: int) -> Tiling:
@@ -226,8 +225,8 @@ class Schedule:
     def _slots(self, number: int) -> int:
         axis, spread = self.slides[number], self.spreads[number]
         low, high = axis.present
-        held = min(axis.window, ceil_divide(max(high - low, 0), axis.dilation))
-        return ceil_divide(held, spread) if axis.overlaps else 0
+        held = min(axis.window, ceil_div(max(high - low, 0), axis.dilation))
+        return ceil_div(held, spread) if axis.overlaps else 0
 
     def _slices_read(self, number: int, outputs: int) -> float:
         axis = self.slides[number]
@@ -293,7 +292,7 @@ class Schedule:
             if self.has_row_buffer and not self.stages
             else None,
             self.stages,
-            tuple((name, ceil_divide(pace, CACHE_LINE)) for name, pace in paces.items()),
+            tuple((name, ceil_div(pace, CACHE_LINE)) for name, pace in paces.items()),
             self.chain,
             self.position,
             coordinate_type(nest) if self.signature.indices else I32,
@@ -346,7 +345,7 @@ class Schedule:
         for number, size in zip(self.van_herk_axes, slices, strict=True):
             # An odd number of lines, so that slices do not compete for the same sets of the cache.
             slice_pitch = scratch.parameters[f"van_herk{number}.pitch"] = (
-                ceil_divide(size, CACHE_LINE) | 1
+                ceil_div(size, CACHE_LINE) | 1
             ) * CACHE_LINE
             scratch.add(f"van_herk{number}", slice_pitch * (self._slots(number) + 1))
         if slices:
@@ -382,4 +381,4 @@ class Schedule:
             + max(len(self.doublings), 1) * (self.has_row_buffer and not self.stages)
             + len(self.van_herk_axes)
         )
-        return {name: ceil_divide(self.lanes * self.nest.dtypes[name].size, passes) for name in names}
+        return {name: ceil_div(self.lanes * self.nest.dtypes[name].size, passes) for name in names}

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
-from poolkit.backends.cpu.target import CACHE_LINE
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.backends.cpu.window.separable.tiling import TileSignature
 from poolkit.formulas.emitter import U64, ScalarType, Value, storage
+from poolkit.spec.sizes import CACHE_LINE
 
 OuterIndex = Mapping[int, Value]  # an index along each axis outside the row
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.base import Declined
-from poolkit.backends.cpu.codegen.rows import Spacing, spacing
-from poolkit.backends.cpu.target import CACHE_LINE
+from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
 from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.nest import Spacing
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 from poolkit.spec.window import WindowProblem
 
 # Fewer channels than fill this many bytes are too short a loop, so they join the pooled axis outside them.
@@ -19,14 +20,6 @@ FOLDED_BYTES = 128
 BUNDLED_BYTES = 512
 MOST_SCRATCH = 1 << 30  # scratch grows with the span of a window, and with nothing else
 SCRATCH_PER_BYTE = 16  # or this many times the operands, since the direct kernels would take for ever
-
-
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_divide(a, b) * b
 
 
 def with_channels(nest: Nest) -> Nest:
@@ -95,7 +88,7 @@ class Tiling:
 
     @property
     def counts(self) -> list[int]:
-        *counts, _ = map(ceil_divide, self.lengths, self.sizes)
+        *counts, _ = map(ceil_div, self.lengths, self.sizes)
         return [*counts, (self.lengths[-1] - self.least) // self.sizes[-1] + 1]
 
     @property
@@ -121,7 +114,7 @@ def cheapest_tiling(largest: Tiling, grains: Sequence[int], cost: Callable[[Tili
     while True:
         candidates = []
         for number, (size, grain) in enumerate(zip(best.sizes, grains, strict=True)):
-            half = round_up(ceil_divide(size, 2), grain)
+            half = round_up(ceil_div(size, 2), grain)
             if half < size:
                 sizes = (*best.sizes[:number], half, *best.sizes[number + 1 :])
                 tiling = Tiling(best.lengths, sizes, best.least)
@@ -154,7 +147,7 @@ def prefetch_distances(nest: Nest, signature: TileSignature, tiling: Tiling) -> 
         if signature.bundle is not None and all(tiling.counts[number] == 1 for number in outer):
             distances[name] = nest.dims[signature.bundle].strides[name] * tiling.sizes[signature.bundle]
         elif outer:
-            distances[name] = nest.dims[outer[-2:][0]].strides[name] * ceil_divide(4 * CACHE_LINE, run)
+            distances[name] = nest.dims[outer[-2:][0]].strides[name] * ceil_div(4 * CACHE_LINE, run)
         else:
             distances[name] = run
     return distances
