@@ -11,7 +11,7 @@ from poolkit.api.coercion import as_array, as_zero_filled, spec_of
 from poolkit.api.public import describe_call
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import Binding, bind_to, framework_of, solve_with
-from poolkit.frameworks.derivatives import Derivatives
+from poolkit.frameworks.derivatives import Derivative
 from poolkit.spec.problem import SEED, Order, Problem
 
 
@@ -58,8 +58,12 @@ def _bind(
     order: Order | None,
 ) -> Binding:
     """A binding whose two outputs are the result and `backward`."""
-    framework, derivatives = framework_of((*inputs, out)), Derivatives.of(problem)
-    needed = {source for name in names for source in derivatives.sources("gradient", name)} - {SEED}
+    framework, operand_names = framework_of((*inputs, out)), [*problem.inputs, *problem.outputs]
+    old = dict(zip(operand_names, (*inputs, out), strict=False))  # the result is laid out as `out` is
+    derivatives = [
+        Derivative.of(problem, "gradient", name, framework.order_of(old[name]), framework) for name in names
+    ]
+    needed = {source for derivative in derivatives for source in derivative.sources} - {SEED}
     first, end = len(problem.arguments), len(problem.arguments) + len(inputs)
 
     def solve_in_copy(
@@ -77,8 +81,7 @@ def _bind(
     def run(*given: Any) -> tuple[Any, Callable[[Any], Any]]:
         arguments, outputs = given[:first], forward.run(*given[: end + updates])
         made = [as_array(output, "a result") for output in outputs]  # a foreign CUDA array is adopted again
-        operands = dict(zip(derivatives.operands, (*given[first:end], *made), strict=True))
-        orders = {name: framework.order_of(operands[name]) for name in names}
+        operands = dict(zip(operand_names, (*given[first:end], *made), strict=True))
         saved = {name: operands[name] for name in needed}
         for name in returned & needed:  # the caller may change a result in place
             saved[name] = as_array(framework.copy(saved[name]), "a result")
@@ -95,10 +98,7 @@ def _bind(
                     "backward: an array's shape or type changed in place after vjp. Change a view."
                 )
             sources = saved | {SEED: grad}
-            gradients = [
-                derivatives.take("gradient", name, arguments, sources, orders[name], framework)
-                for name in names
-            ]
+            gradients = [each.take(arguments, [sources[n] for n in each.sources]) for each in derivatives]
             return gradients[0] if is_single else tuple(gradients)
 
         return present(outputs), backward

@@ -31,7 +31,8 @@ class Framework(Protocol):
     def layout_reader(self, kind: type) -> Callable[[Any], tuple[Any, ...] | None] | None:
         """For arrays of one class: what gives the shape, and then all else that `bind` depends on.
 
-        Either may give None, and the call is then checked and bound afresh.
+        Either may give None, and the call is then checked and bound afresh. What `bind` depends on beside
+        the arrays comes likewise from the module's `current_mode()`, if it has one: once for each call.
         """
 
     def order_of(self, array: Any) -> Order | None:

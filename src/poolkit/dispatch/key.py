@@ -10,20 +10,26 @@ from __future__ import annotations
 import operator
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from poolkit.arrays.device import Device
-from poolkit.dispatch.frameworks import framework_named, framework_of_type
-from poolkit.dispatch.key_builder import Role, load_builder
+from poolkit.dispatch import native
+from poolkit.dispatch.frameworks import framework_of_type
+from poolkit.dispatch.key_builder import Role
 from poolkit.spec.classes import typical
 from poolkit.spec.post import PostOp
 
 # From any arguments to their key, or None, and their values. These are, in order of appearance, each array
 # followed by its length, each `Length` and each float.
 Split = Callable[..., tuple[Hashable, Any]]
-Reader = tuple[Role, Callable[[Any], Any] | None]
+
+
+class Reader(NamedTuple):
+    role: Role
+    read: Callable[[Any], Any] | None = None
+    mode: Callable[[], Any] | None = None  # see `Framework`
 
 
 class Length(int):
@@ -39,7 +45,7 @@ class Token:
 
 
 class _Readers(dict[type, Reader | None]):
-    """How a value enters a key, by its class. The builder itself knows integers, strings and containers."""
+    """How a value enters a key, by its class. The builder knows integers, strings, containers and ndarray."""
 
     def __missing__(self, kind: type) -> Reader | None:
         return self.setdefault(kind, _reader(kind))
@@ -47,29 +53,29 @@ class _Readers(dict[type, Reader | None]):
 
 def _reader(kind: type) -> Reader | None:
     if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Token):
-        return Role.OBJECT, None
+        return Reader(Role.OBJECT)
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):
-        return (Role.SETTING, tuple) if issubclass(kind, tuple) else (Role.OBJECT, None)
+        return Reader(Role.SETTING, tuple) if issubclass(kind, tuple) else Reader(Role.OBJECT)
     if issubclass(kind, np.generic):
         plain = {"b": bool, "i": int, "u": int, "f": float}.get(np.dtype(kind).kind)
-        return (Role.SETTING, plain) if plain and np.dtype(kind).itemsize <= 8 else None
-    framework = framework_named("host") if kind is np.ndarray else framework_of_type(kind)  # type: ignore[arg-type]
+        return Reader(Role.SETTING, plain) if plain and np.dtype(kind).itemsize <= 8 else None
+    framework = framework_of_type(kind)  # type: ignore[arg-type]
     read = framework and framework.layout_reader(kind)
-    return (Role.ARRAY, read) if read else None
+    return Reader(Role.ARRAY, read, getattr(framework, "current_mode", None)) if read else None
 
 
 _readers = _Readers(
     {
-        float: (Role.CONSTANT, typical),
-        Length: (Role.LENGTH, int),
-        PostOp: (Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
+        float: Reader(Role.CONSTANT, typical),
+        Length: Reader(Role.LENGTH, int),
+        PostOp: Reader(Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
     }
 )
 
 
 def _load_and_split(*arguments: Any) -> tuple[Hashable, Any]:
     global split
-    split = load_builder(_readers)
+    split = native.builtin("split", _readers)
     return split(*arguments)  # type: ignore[no-any-return]
 
 

@@ -5,19 +5,19 @@ A key is a tuple: the objects that it holds as themselves, and then one string o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from poolkit import cache
+import numpy as np
+
 from poolkit.spec.classes import EXACT_UP_TO
-from poolkit.system.critical import critical_section
 
 if TYPE_CHECKING:
+    from poolkit.backends.cpu.runtime.foreign import Python
     from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
 LONGEST_SETTING = 32  # a longer list is data
-MOST_WORDS, MOST_LENGTHS = 384, 16
+MOST_WORDS, MOST_OBJECTS, MOST_LENGTHS = 384, 96, 16
 
 
 class Role(IntEnum):
@@ -30,35 +30,32 @@ class Role(IntEnum):
     CONSTANT = 4  # the float that stands for its class
 
 
-# The state of one walk. READERS, OBJECTS and VALUES are Python objects.
-_READERS, _OBJECTS, _VALUES, _WORD_COUNT, _LENGTH_COUNT, _LENGTHS = range(6)
-_WORDS = _LENGTHS + MOST_LENGTHS
+# The state of one walk: the readers, the last mode asked, and four lists, each a count and its items.
+# OBJECTS and VALUES own their references.
+_READERS, _MODE, _LENGTHS = range(3)
+_OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
+_VALUES = _OBJECTS + 1 + MOST_OBJECTS
+_WORDS = _VALUES + 1 + MOST_OBJECTS
 _FAILED = 1  # the arguments have no key, or an exception is set
 
 
-@critical_section()
-def load_builder(readers: Mapping[type, Any]) -> Callable[..., Any]:
-    from poolkit.backends.cpu.runtime import foreign, load_module
-
-    code = load_module(f"key builder {cache.source_version('dispatch/key_builder.py')}", _emit, ["split"])
-    return foreign.builtin_factory(b"split", code.address)(readers)
-
-
-def _emit(p: ModuleBuilder) -> None:
-    from poolkit.backends.cpu.runtime.foreign import Python
-
-    py = Python(p)
-
+def emit_split(p: ModuleBuilder, py: Python) -> None:
     def check(failed: Word) -> None:
         p.return_if(failed, _FAILED)
 
-    def push(state: Word, word: Word | int) -> None:
-        check(state[_WORD_COUNT] >= MOST_WORDS)
-        state[state[_WORD_COUNT] + _WORDS] = word
-        state[_WORD_COUNT] += 1
+    def append(state: Word, which: int, most: int, word: Word | int) -> None:
+        check(state[which] >= most)
+        state[which] += 1
+        state[state[which] + which] = word
 
-    def append(state: Word, which: int, value: Word) -> None:
-        check(p.call("PyList_Append", state[which], value).as_c_int())
+    def push(state: Word, word: Word | int) -> None:
+        append(state, _WORDS, MOST_WORDS, word)
+
+    @p.function
+    def keep(state: Word, which: Word, value: Word) -> None:
+        check(state[which] >= MOST_OBJECTS)
+        state[which] += 1
+        state[state[which] + which] = py.new_reference(value)
 
     def integer(value: Word) -> Word:
         overflow = p.local(1)
@@ -70,22 +67,37 @@ def _emit(p: ModuleBuilder) -> None:
     @p.function
     def walk_length(state: Word, value: Word) -> None:
         """Its class, and how it stands to each earlier length: checks want some equal, or one apart."""
-        check((py.type_of(value) != py.builtin(int)) | (state[_LENGTH_COUNT] >= MOST_LENGTHS))
-        append(state, _VALUES, value)
+        check(py.type_of(value) != py.builtin(int))
+        check(p.call(keep, state, _VALUES, value))
         length, step = integer(value), p.variable(1)
         with p.forever():
             p.break_if(length // EXACT_UP_TO < step.get())
             step.set(step.get() * 2)
         push(state, (length + step.get() - 1) & (step.get() * -1))
         relations = p.variable(0)
-        with p.loop(0, state[_LENGTH_COUNT]) as i:
-            difference = length - state[i + _LENGTHS]
+        with p.loop(0, state[_LENGTHS]) as i:
+            difference = length - state[i + (_LENGTHS + 1)]
             relations.set(
                 relations.get() * 4 + p.select((difference >= -1) & (difference <= 1), difference + 2, 0)
             )
         push(state, relations.get())
-        state[state[_LENGTH_COUNT] + _LENGTHS] = length
-        state[_LENGTH_COUNT] += 1
+        append(state, _LENGTHS, MOST_LENGTHS, length)
+
+    @p.function
+    def walk_ndarray(state: Word, array: Word) -> Word:
+        rank, sizes, strides, dtype = py.array_fields(array)
+        push(state, py.builtin(np.ndarray))
+        push(state, rank)
+        first = p.variable(0)
+        with p.loop(0, rank) as axis:
+            push(state, strides[axis])
+            with p.when(axis > 0):
+                push(state, sizes[axis])
+            first.set(sizes[0])
+        check(p.call(keep, state, _OBJECTS, dtype) | p.call(keep, state, _VALUES, array))
+        length = p.call("PyLong_FromLongLong", first.get())
+        check(length == 0)
+        return py.then_release(length, p.call(walk_length, state, length))
 
     @p.function
     def walk_items(state: Word, items: Word, first: Word) -> None:
@@ -93,7 +105,7 @@ def _emit(p: ModuleBuilder) -> None:
         check((count < 0) | (count > LONGEST_SETTING))
         push(state, count)
         with p.loop(first, count) as i:
-            check(p.call("walk", state, p.call("PyTuple_GetItem", items, i)))
+            check(p.call("walk", state, py.items(items)[i]))
 
     @p.function
     def walk_reading(state: Word, role: Word, value: Word, reading: Word) -> Word:
@@ -102,18 +114,28 @@ def _emit(p: ModuleBuilder) -> None:
         push(state, py.type_of(value))
         with p.when(role == Role.LENGTH):
             p.leave(p.call(walk_length, state, reading))
-        append(state, _VALUES, value)
+        check(p.call(keep, state, _VALUES, value))
         with p.when(role == Role.CONSTANT):
             push(state, py.payload(reading))
             p.leave()
         check(reading == py.builtin(None))
         shape = p.call("PyTuple_GetItem", reading, 0)
+        check(shape == 0)
         length = p.variable(py.builtin(0))
         with p.when(p.call("PyTuple_Size", shape) > 0):
-            length.set(p.call("PyTuple_GetItem", shape, 0))
+            length.set(py.items(shape)[0])
         check(p.call(walk_length, state, length.get()))
         check(p.call(walk_items, state, shape, 1))
         return p.call(walk_items, state, reading, 1)
+
+    @p.function
+    def walk_mode(state: Word, ask: Word) -> Word:
+        """Once for all of a framework's arrays."""
+        p.return_if((ask == py.builtin(None)) | (ask == state[_MODE]))
+        state[_MODE] = ask
+        mode = p.call("PyObject_CallNoArgs", ask)
+        check(mode == 0)
+        return py.then_release(mode, (mode == py.builtin(None)) | p.call("walk", state, mode))
 
     @p.function
     def walk(state: Word, value: Word) -> Word:
@@ -126,7 +148,12 @@ def _emit(p: ModuleBuilder) -> None:
         with p.when((value == py.builtin(None)) | (kind == py.builtin(bool))):
             push(state, value)
             p.leave()
-        with p.when((kind == py.builtin(tuple)) | (kind == py.builtin(list))):
+        with p.when(kind == py.builtin(np.ndarray)):
+            p.leave(p.call(walk_ndarray, state, value))
+        with p.when(kind == py.builtin(tuple)):
+            push(state, kind)
+            p.leave(p.call(walk_items, state, value, 0))
+        with p.when(kind == py.builtin(list)):
             check(p.call("PySequence_Size", value) > LONGEST_SETTING)
             push(state, py.builtin(tuple))
             items = p.call("PySequence_Tuple", value)  # a list could change under the walk
@@ -146,40 +173,46 @@ def _emit(p: ModuleBuilder) -> None:
             check(reader == 0)
             p.call("Py_DecRef", reader)  # the table keeps it
             check(reader == py.builtin(None))
-            role = p.call("PyLong_AsLongLong", p.call("PyTuple_GetItem", reader, 0))
+            role = p.call("PyLong_AsLongLong", py.items(reader)[0])
             with p.when(role != Role.OBJECT):
-                reading = p.call("PyObject_CallOneArg", p.call("PyTuple_GetItem", reader, 1), value)
+                check(p.call(walk_mode, state, py.items(reader)[2]))
+                reading = p.call("PyObject_CallOneArg", py.items(reader)[1], value)
                 check(reading == 0)
                 p.leave(py.then_release(reading, p.call(walk_reading, state, role, value, reading)))
         push(state, kind)
-        return p.call("PyList_Append", state[_OBJECTS], value).as_c_int()
+        return p.call(keep, state, _OBJECTS, value)
 
     @p.function
-    def build(state: Word, arguments: Word, count: Word) -> Word:
-        """A new reference to the key, or 0."""
+    def walk_all(state: Word, arguments: Word, count: Word) -> Word:
         with p.loop(0, count) as i:
-            p.return_if(p.call(walk, state, arguments[i]))
-        words = p.call("PyBytes_FromStringAndSize", state + 8 * _WORDS, state[_WORD_COUNT] * 8)
-        p.return_if(words == 0)
-        p.return_if(py.then_release(words, p.call("PyList_Append", state[_OBJECTS], words).as_c_int()))
-        return p.call("PyList_AsTuple", state[_OBJECTS])
+            check(p.call(walk, state, arguments[i]))
+        words = p.call("PyBytes_FromStringAndSize", state + 8 * (_WORDS + 1), state[_WORDS] * 8)
+        check(words == 0)
+        return py.then_release(words, p.call(keep, state, _OBJECTS, words))
+
+    @p.function
+    def as_tuple(kept: Word) -> Word:
+        """It takes over the list's references. 0 if there is no memory."""
+        made = p.call("PyTuple_New", kept[0])
+        with p.loop(0, kept[0]) as i:
+            with p.when(made):
+                py.items(made)[i] = py.new_reference(kept[i + 1])
+            p.call("Py_DecRef", kept[i + 1])
+        return made
 
     @p.function
     def split(readers: Word, arguments: Word, count: Word) -> Word:
-        state, pair = p.local(_WORDS + MOST_WORDS), p.call("PyTuple_New", 2)
-        state[_READERS], state[_WORD_COUNT], state[_LENGTH_COUNT] = readers, 0, 0
-        state[_OBJECTS], state[_VALUES] = p.call("PyList_New", 0), p.call("PyList_New", 0)
-        key = p.variable(0)
-        with p.when((pair != 0) & (state[_OBJECTS] != 0) & (state[_VALUES] != 0)):
-            key.set(p.call(build, state, arguments, count))
-        p.call("Py_DecRef", state[_OBJECTS])
-        with p.when(key.get() == 0):
-            with p.when(p.call("PyErr_Occurred")):
-                p.call("Py_DecRef", state[_VALUES])
-                p.call("Py_DecRef", pair)
-                p.leave()
-            key.set(py.builtin(None))
-            p.call("Py_IncRef", key.get())
-        p.call("PyTuple_SetItem", pair, 0, key.get())
-        p.call("PyTuple_SetItem", pair, 1, state[_VALUES])
-        return pair
+        state, pair = p.local(_WORDS + 1 + MOST_WORDS), p.local(3)
+        state[_READERS] = readers
+        for counter in (_MODE, _LENGTHS, _OBJECTS, _VALUES, _WORDS):
+            state[counter] = 0
+        failed = p.call(walk_all, state, arguments, count)
+        key, values = (p.call(as_tuple, state + 8 * which) for which in (_OBJECTS, _VALUES))
+        pair[0], pair[1], pair[2] = 2, key, values
+        with p.when(failed):
+            pair[1] = py.then_release(key, py.new_reference(py.builtin(None)))
+        with p.when(p.call("PyErr_Occurred")):
+            p.call("Py_DecRef", pair[1])
+            p.call("Py_DecRef", values)
+            p.leave()
+        return p.call(as_tuple, pair)

@@ -12,6 +12,7 @@ from poolkit.arrays.memory import Memory
 from poolkit.backends.bad_indices import raise_for_bad_indices
 from poolkit.backends.base import Program
 from poolkit.backends.choice import backend_named
+from poolkit.dispatch import native
 from poolkit.dispatch.cache import cached
 from poolkit.dispatch.frameworks import Binding, Solve, bind_to
 from poolkit.spec.problem import Order, Problem, Strides
@@ -46,7 +47,9 @@ class Plan:
     def binding(self) -> Binding:
         """No input may overlap `out`; see `guarded`."""
         if self._run is None:
-            self._run = self._runner(self.memory.launcher(self.load().launch))
+            outputs, launch = list(self.problem.outputs), self.memory.launcher(self.load().launch)
+            allocators = tuple(map(self._allocator, outputs[self._has_out :]))
+            self._run = native.builtin("run", (allocators, launch, self._report, len(outputs)))
         return Binding(self._run, self.fixed)
 
     def guarded(self, problem: Problem, inputs: Sequence[Any], out: Any, solve: Solve) -> Binding:
@@ -61,36 +64,13 @@ class Plan:
 
         return Binding(run, self.fixed)
 
-    def _runner(self, launch: Callable[..., int]) -> Callable[..., Sequence[Any]]:
-        allocators = [self._allocator(name) for name in list(self.problem.outputs)[self._has_out :]]
-        given = slice(-1 if self._has_out else 0, None if self._has_out else 0)
-
-        def run(*operands: Any) -> Sequence[Any]:
-            made = [allocate(operands) for allocate in allocators]
-            if launch(*operands, *made):
-                self._report(operands)
-            return [*operands[given], *made]
-
-        if self._has_out or len(allocators) > 1:
-            return run
-        (allocate,) = allocators
-
-        def run_for_one(*operands: Any) -> Sequence[Any]:  # the lists would add a fifth to a tiny call
-            if launch(*operands, result := allocate(operands)):
-                self._report(operands)
-            return (result,)
-
-        return run_for_one
-
-    def _allocator(self, output: str) -> Callable[[Sequence[Any]], Any]:
-        (shape, dtype), arguments = self.problem.outputs[output], list(self.problem.arguments)
+    def _allocator(self, output: str) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
+        """A function, its arguments, and the position of the operand that is the first size, or -1."""
+        shape, dtype = self.problem.outputs[output]
         empty, details = self.memory.allocator(shape, self._strides[output], dtype.numpy)
         length, _ = self.problem.length_axes().get((output, 0), (None, 0))
-        if length is None or length in self.fixed:
-            details = shape, *details
-            return lambda operands: empty(*details)
-        at, rest = arguments.index(length), shape[1:]
-        return lambda operands: empty((operands[at], *rest), *details)
+        at = -1 if length is None or length in self.fixed else list(self.problem.arguments).index(length)
+        return empty, (tuple(shape), *details), at
 
     def _report(self, operands: Sequence[Any]) -> NoReturn:
         first = len(self.problem.arguments)

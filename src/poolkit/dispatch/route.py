@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from poolkit.dispatch import native
 from poolkit.dispatch.cache import cached, remember
 from poolkit.dispatch.frameworks import Binding
 from poolkit.spec.classes import EXACT_UP_TO, typical
 from poolkit.spec.problem import Problem
 
-Route = Callable[[list[Any]], Any]
+Route = Callable[[tuple[Any, ...]], Any]
 
 
 class Pins:
@@ -23,7 +24,7 @@ class Pins:
         self.pick = operator.itemgetter(*positions)
 
 
-def file_route(key: Hashable, values: list[Any], route: Route, pinned: Sequence[int]) -> None:
+def file_route(key: Hashable, values: Sequence[Any], route: Route, pinned: Sequence[int]) -> None:
     if pinned:
         pins = remember(key, cached((Pins, key, *pinned), lambda: Pins(pinned)))
         key = pins, pins.pick(values)
@@ -35,7 +36,7 @@ def make_route(
     arrays: Sequence[Any],
     binding: Binding,
     present: Callable[[Sequence[Any]], Any],
-    values: list[Any],
+    values: Sequence[Any],
 ) -> tuple[Route, list[int]] | None:
     """With the positions of the values that must stay as they are.
 
@@ -49,24 +50,9 @@ def make_route(
     sources, used = _sources(problem, binding.fixed | problem.fixed, array_positions, values)
     pinned = [at for at, value in enumerate(values) if at not in used and _has_classmates(value)]
 
-    # After the values stand the problem's own arguments, and then the bags that each array of offsets has.
-    own = [*problem.arguments.values()]
-    shortened = [at for at, excess in sources.values() if excess]
-    positions = []
-    for number, name in enumerate(problem.arguments):
-        at, excess = sources.get(name, (len(values) + number, 0))
-        positions.append(len(values) + len(own) + shortened.index(at) if excess else at)
-    positions += array_positions
-    pick = operator.itemgetter(*positions if len(positions) > 1 else [slice(positions[0], positions[0] + 1)])
-    run = binding.run
-
-    def route(values: list[Any]) -> Any:
-        values += own
-        for at in shortened:
-            values.append(values[at] - 1)
-        return present(run(*pick(values)))
-
-    return route, pinned
+    picks = [(*sources.get(name, (-1, 0)), own) for name, own in problem.arguments.items()]
+    picks += [(at, 0, None) for at in array_positions]
+    return native.builtin("follow", (tuple(picks), binding.run, present)), pinned
 
 
 def _sources(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from poolkit.dispatch.cache import cached
 from poolkit.dispatch.call import Call, dispatch
@@ -15,52 +15,36 @@ from poolkit.spec.problem import SEED, Order, Problem, Step
 Mode = Literal["gradient", "tangent"]
 
 
-class Derivatives(Token):
-    """Those of a recording problem, and of any that differs from it only in its arguments."""
+class Derivative(Token):
+    """For one operand of a recording problem, and of any that differs from it only in its arguments.
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.operands = problem, [*problem.inputs, *problem.outputs]
-        self._lengths = len(problem.lengths)
-        self._sources: dict[tuple[Mode, str], tuple[str, ...]] = {}
+    `sources` are the operands that it reads: none if it is zero. TypeError if there is no rule. The result is
+    `framework`'s if all that it is made from is NumPy's.
+    """
+
+    def __init__(
+        self, problem: Problem, mode: Mode, name: str, order: Order | None, framework: Framework | None = None
+    ) -> None:
+        problem.recording([name])
+        self._problem, self._mode, self._name = problem, mode, name
+        self._order, self._framework, self._lengths = order, framework, len(problem.lengths)
+        is_zero = name not in problem.differentiable
+        self.sources: tuple[str, ...] = () if is_zero else getattr(problem, mode)(name, FLOAT32).sources
 
     @classmethod
-    def of(cls, problem: Problem) -> Derivatives:
-        return cached((cls, problem), lambda: cls(problem))
+    def of(cls, *arguments: Any) -> Self:
+        return cached((cls, *arguments), lambda: cls(*arguments))
 
-    def sources(self, mode: Mode, name: str) -> tuple[str, ...]:
-        """The operands that one derivative reads: none if it is zero, and TypeError if there is no rule."""
-        if (mode, name) not in self._sources:
-            self.problem.recording([name])
-            is_zero = name not in self.problem.differentiable
-            self._sources[mode, name] = () if is_zero else getattr(self.problem, mode)(name, FLOAT32).sources
-        return self._sources[mode, name]
+    def take(self, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        """From the problem's arguments, and an array for each of `sources`."""
+        given = [*arguments]
+        for at in range(self._lengths):
+            if type(given[at]) is int:
+                given[at] = Length(given[at])
+        return dispatch(Derivative._describe, (self, given, *arrays), {})
 
-    def take(
-        self,
-        mode: Mode,
-        name: str,
-        arguments: Sequence[Any],
-        operands: Mapping[str, Any],
-        order: Order | None,
-        framework: Framework | None = None,
-    ) -> Any:
-        """`operands` holds the seed. The result is `framework`'s if all that it is made from is NumPy's."""
-        lengths = [Length(each) if type(each) is int else each for each in arguments[: self._lengths]]
-        arrays = [operands[source] for source in self.sources(mode, name)]
-        settings = self, mode, name, order, framework, lengths, arguments[self._lengths :]
-        return dispatch(Derivatives._describe, (*settings, *arrays), {})
-
-    def _describe(
-        self,
-        mode: Mode,
-        name: str,
-        order: Order | None,
-        framework: Framework | None,
-        lengths: Sequence[Any],
-        constants: Sequence[float],
-        *arrays: Any,
-    ) -> Call:
-        problem = self.problem.given([*(int(n) if type(n) is Length else n for n in lengths), *constants])
-        seed = arrays[self.sources(mode, name).index(SEED)]
-        step: Step = getattr(problem, mode)(name, dtype_of(seed.dtype))
-        return Call(step.problem, arrays, order=order, bind=framework_of(arrays, framework).bind)
+    def _describe(self, arguments: Sequence[Any], *arrays: Any) -> Call:
+        problem = self._problem.given([int(each) if type(each) is Length else each for each in arguments])
+        seed = arrays[self.sources.index(SEED)]
+        step: Step = getattr(problem, self._mode)(self._name, dtype_of(seed.dtype))
+        return Call(step.problem, arrays, order=self._order, bind=framework_of(arrays, self._framework).bind)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -48,8 +47,8 @@ def _plan(problem: Problem, inputs: Sequence[Array], out: Array | None, order: O
     return plan_for(problem, chosen_backend.get() or "cpu", HOST, strides, out_strides, order)
 
 
-def layout_reader(kind: type) -> Callable[[Array], tuple[Any, ...]]:
-    return operator.attrgetter("shape", "strides", "dtype")
+def layout_reader(kind: type) -> None:
+    """The key builder reads NumPy's arrays itself."""
 
 
 def order_of(array: Array) -> Order:

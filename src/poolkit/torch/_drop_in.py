@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._device import DeviceContext
 
+from poolkit.dispatch.call import dispatch
+from poolkit.frameworks.torch.direct import current_mode
 from poolkit.system.critical import critical_section
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,8 +23,6 @@ _SETTINGS = frozenset({type(None), bool, int, float, str, tuple, list, torch.Siz
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _TYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 
-_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-_is_tracing, _is_transformed = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 _has_storage, _is_profiling = torch._C._has_storage, torch._C._autograd._profiler_enabled
 
 
@@ -33,17 +31,23 @@ class RefusedError(ValueError):
 
 
 def drop_in(function: Function) -> Function:
-    """Run `function` where poolkit serves the call, and its namesake in PyTorch everywhere else."""
+    """Make a stand-in of `function`, which describes a call for `dispatch`. PyTorch gets what it refuses."""
     original, event = getattr(torch.nn.functional, function.__name__), f"poolkit::{function.__name__}"
+
+    def describe(*args: Any, **kwargs: Any) -> Any:
+        if is_watched() or not are_plain((*args, *kwargs.values())):
+            raise RefusedError
+        return function(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_watched() and are_plain((*args, *kwargs.values()) if kwargs else args):
+        if not is_dynamo_compiling():
             try:
                 if not _is_profiling():
-                    return function(*args, **kwargs)
-                with torch._C._profiler._RecordFunctionFast(event):
-                    return function(*args, **kwargs)
+                    return dispatch(describe, args, kwargs)
+                if not is_watched() and are_plain((*args, *kwargs.values())):
+                    with torch._C._profiler._RecordFunctionFast(event):
+                        return dispatch(describe, args, kwargs)
             except RefusedError:
                 pass
         return original(*args, **kwargs)
@@ -56,10 +60,7 @@ def is_watched() -> bool:
 
     A compiler also fuses those with their neighbours, which it cannot do with poolkit's.
     """
-    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _is_transformed():
-        return True
-    modes = _function_modes()
-    return forward_ad._current_level >= 0 or (modes > 0 and not _only_sets_the_default_device(modes))
+    return is_dynamo_compiling() or current_mode() is None
 
 
 def are_plain(arguments: Iterable[Any]) -> bool:
@@ -82,11 +83,6 @@ def are_plain(arguments: Iterable[Any]) -> bool:
         elif device != each.get_device():
             return False
     return device is not None
-
-
-def _only_sets_the_default_device(modes: int) -> bool:
-    """`torch.set_default_device` is a mode too, but one that looks only at functions that make tensors."""
-    return all(type(torch._C._get_function_stack_at(place)) is DeviceContext for place in range(modes))
 
 
 def _can_launch_on_cuda() -> bool:

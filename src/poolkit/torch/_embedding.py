@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import poolkit as pk
+from poolkit.api.public import describe_call
+from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.frameworks import Binding
+from poolkit.frameworks.derivatives import Derivative, Mode
+from poolkit.frameworks.torch import autograd, direct, operators
+from poolkit.spec.index_map import Bags, Identity, Ids
+from poolkit.spec.problem import Order, Problem
+from poolkit.spec.table import GatherScatter
 from poolkit.torch._drop_in import RefusedError, drop_in
+
+_INDEX_TYPES = (torch.int64, torch.int32)
+_sparse_rows = torch.ops.aten.embedding_sparse_backward.default
 
 
 @drop_in
@@ -22,7 +34,7 @@ def embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor:
+) -> Any:
     """Look up rows of `weight`, as `torch.nn.functional.embedding` does.
 
     >>> import torch
@@ -30,13 +42,7 @@ def embedding(
     [[3.0, 4.0], [1.0, 2.0]]
     """
     padding = _check_table(input, weight, padding_idx)
-    if max_norm is not None:
-        torch.embedding_renorm_(weight.detach(), input.contiguous(), max_norm, norm_type)
-    table = _table_to_read(weight, input, sparse) if scale_grad_by_freq or sparse else weight
-    rows: Tensor = pk.gather(table, input, padding_id=padding).contiguous()
-    if sparse and _is_learning(weight):
-        return _with_sparse_gradient(rows, weight, input.reshape(-1), None, None, padding, scale_grad_by_freq)
-    return rows
+    return _look_up(_describe_rows, weight, input, max_norm, norm_type, scale_grad_by_freq, sparse, padding)
 
 
 @drop_in
@@ -52,7 +58,7 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Tensor:
+) -> Any:
     """Reduce bags of rows of `weight`, as `torch.nn.functional.embedding_bag` does.
 
     >>> import torch
@@ -67,39 +73,91 @@ def embedding_bag(
         mode != "sum" or weights.shape != input.shape or weights.dtype != weight.dtype
     ):
         raise RefusedError("per_sample_weights needs mode='sum', the shape of input and the type of weight.")
-    has_own_gradient = (scale_grad_by_freq or sparse) and _is_learning(weight)
-    ids, bounds, table = input, None, weight
-    if has_own_gradient or offsets is not None or input.dim() != 2:
-        ids, bounds = _flat_bags(input, offsets, include_last_offset)
-        if weights is not None:
-            weights = weights.reshape(-1)
+    if offsets is None if input.dim() == 1 else offsets is not None or input.dim() != 2:
+        raise RefusedError(f"input has {input.dim()} axes. Give 2-D ids alone, or 1-D ids with offsets.")
+    if offsets is not None and (offsets.dim() != 1 or offsets.dtype not in _INDEX_TYPES):
+        raise RefusedError("offsets must be 1-D, and int64 or int32.")
+    bags = offsets, mode, weights, include_last_offset
+    return _look_up(
+        _describe_bags, weight, input, max_norm, norm_type, scale_grad_by_freq, sparse, padding, *bags
+    )
+
+
+def _look_up(
+    describe: Callable[..., Call],
+    weight: Tensor,
+    ids: Tensor,
+    max_norm: float | None,
+    norm_type: float,
+    by_frequency: bool,
+    sparse: bool,
+    *rest: Any,
+) -> Any:
+    """The call itself; or its result, if there is more to do than a route can."""
+    is_learning = weight.requires_grad and torch.is_grad_enabled()
+    if max_norm is None and not (by_frequency and is_learning):
+        return describe(weight, ids, sparse and is_learning, *rest)
     if max_norm is not None:
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
-    if has_own_gradient:
-        table = _table_to_read(weight, ids, sparse)
-    try:
-        bags: Tensor = pk.gather_pool(table, ids, bounds, mode, weights=weights, padding_id=padding)
-    except ValueError:
-        if include_last_offset and bounds is not None and 0 <= bounds[-1] < ids.shape[0]:
-            raise RefusedError("the last offset is short of the ids.") from None
-        raise
-    bags = bags.contiguous()
-    if bounds is None or not (sparse and _is_learning(weight)):
-        return bags
-    owners = torch.repeat_interleave(bounds.diff(), output_size=ids.shape[0])
-    if mode == "mean":
-        counted = torch.ones_like(ids) if padding is None else ids != padding
-        counts = pk.gather(pk.segment_pool(counted, owners, count=bags.shape[0]).clamp_min(1), owners)
-        weights = counts.to(torch.promote_types(bags.dtype, torch.float32)).reciprocal()
-    scales = None if weights is None else weights.detach()
-    return _with_sparse_gradient(bags, weight, ids, owners, scales, padding, scale_grad_by_freq)
+    if by_frequency and is_learning:
+        flat = ids.reshape(-1)
+        counts = pk.segment_pool(torch.ones_like(flat), flat, count=weight.shape[0]).clamp_min(1)
+        weight = _DividedGradient.apply(weight, counts)  # type: ignore[no-untyped-call]
+    return dispatch(describe, (weight, ids, sparse and is_learning, *rest), {})
+
+
+def _describe_rows(weight: Tensor, ids: Tensor, sparse: bool, padding: int | None) -> Call:
+    call = describe_call(pk.gather, weight, ids, padding_id=padding)
+    return replace(call, order=tuple(range(ids.dim() + 1)), bind=_bind_sparse if sparse else call.bind)
+
+
+def _describe_bags(
+    weight: Tensor,
+    ids: Tensor,
+    sparse: bool,
+    padding: int | None,
+    offsets: Tensor | None,
+    mode: str,
+    weights: Tensor | None,
+    has_last: bool,
+) -> Call:
+    closed = offsets
+    if offsets is not None and not has_last:
+        closed = offsets[:1].expand(len(offsets) + 1)  # the checks see only its shape and type
+    elif offsets is not None and len(offsets) < 2:
+        raise RefusedError("the last offset is short of the ids.")
+    call = describe_call(pk.gather_pool, weight, ids, closed, mode, weights=weights, padding_id=padding)
+    call.order, call.bind = (0, 1), _bind_sparse if sparse else call.bind
+    if closed is not offsets:
+        problem = cast(GatherScatter, call.problem)
+        bags = replace(cast(Bags, problem.index_map.target), open_ended=True)
+        call.problem = replace(problem, index_map=replace(problem.index_map, target=bags))
+        call.inputs = (*call.inputs[:-1], offsets)
+    elif offsets is not None:
+        call.bind = functools.partial(_bind_refusing_short_offsets, call.bind)
+    return call
+
+
+def _bind_refusing_short_offsets(bind: Any, *arguments: Any) -> Binding:
+    """PyTorch lets the last offset stop short of the ids, which only a kernel's check can find."""
+    binding: Binding = bind(*arguments)
+
+    def run(*operands: Any) -> Sequence[Any]:
+        try:
+            return binding.run(*operands)
+        except ValueError:
+            if 0 <= operands[-1][-1] < len(operands[-2]):
+                raise RefusedError("the last offset is short of the ids.") from None
+            raise
+
+    return binding._replace(run=run)
 
 
 def _check_table(ids: Tensor, weight: Tensor, padding_idx: int | None) -> int | None:
     """Return the padding row, counted from the start."""
     if weight.dim() != 2:
         raise RefusedError(f"weight has shape {tuple(weight.shape)}. It must be (rows, width).")
-    if ids.dtype not in (torch.int64, torch.int32):
+    if ids.dtype not in _INDEX_TYPES:
         raise RefusedError(f"input holds {ids.dtype}. Ids must be int64 or int32.")
     if padding_idx is None:
         return None
@@ -107,39 +165,6 @@ def _check_table(ids: Tensor, weight: Tensor, padding_idx: int | None) -> int | 
     if not -rows <= padding_idx < rows:
         raise RefusedError(f"padding_idx is {padding_idx}. It must name one of the {rows} rows.")
     return padding_idx + rows if padding_idx < 0 else padding_idx
-
-
-def _flat_bags(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, Tensor]:
-    """Return 1-D ids and offsets that include the end of the last bag."""
-    if ids.dim() == 2 and offsets is None:
-        return ids.reshape(-1), torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
-    if ids.dim() != 1 or offsets is None or offsets.dim() != 1:
-        raise RefusedError(f"input has {ids.dim()} axes. Give 2-D ids alone, or 1-D ids with 1-D offsets.")
-    if include_last_offset:
-        return ids, offsets
-    if offsets.shape[0] == 0:
-        return ids[:0], offsets.new_zeros(1)
-    return ids, torch.cat([offsets, offsets.new_full((1,), ids.shape[0])])
-
-
-def _is_learning(weight: Tensor) -> bool:
-    return weight.requires_grad and torch.is_grad_enabled()
-
-
-def _table_to_read(weight: Tensor, ids: Tensor, sparse: bool) -> Tensor:
-    """The table behind a sparse gradient, or else behind one that is divided by frequency."""
-    if not _is_learning(weight):
-        return weight
-    if sparse:
-        return weight.detach()
-    return _DividedGradient.apply(weight, _frequencies(ids, weight.shape[0]))  # type: ignore[no-any-return, no-untyped-call]
-
-
-def _frequencies(ids: Tensor, rows: int) -> Tensor:
-    """How often each row is named, and at least 1."""
-    flat = ids.reshape(-1)
-    counts: Tensor = pk.segment_pool(torch.ones_like(flat), flat, count=rows)
-    return counts.clamp_min(1)
 
 
 class _DividedGradient(torch.autograd.Function):
@@ -152,45 +177,34 @@ class _DividedGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad / ctx.saved_tensors[0][:, None], None
+        (counts,) = ctx.saved_tensors
+        if not grad.is_sparse:
+            return grad / counts[:, None], None
+        rows = grad._indices()
+        values = grad._values() / counts[rows[0], None]
+        return torch.sparse_coo_tensor(rows, values, grad.shape, check_invariants=False), None
 
 
-class _SparseGradient(torch.autograd.Function):
-    """Gives `weight` a sparse gradient from a result that was computed on a detached table.
-
-    Id i contributed `scales[i] * weight[ids[i]]` to row `owners[i]` of the result.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        result: Tensor,
-        weight: Tensor,
-        ids: Tensor,
-        owners: Tensor | None,
-        scales: Tensor | None,
-        padding: int | None,
-        by_frequency: bool,
-    ) -> Tensor:
-        ctx.mark_dirty(result)  # else it comes back as a view, which could not be changed in place
-        ctx.save_for_backward(ids, owners, scales)
-        ctx.shape, ctx.padding, ctx.by_frequency = weight.shape, padding, by_frequency
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ids, owners, scales = ctx.saved_tensors
-        values = grad.reshape(ids.shape[0], ctx.shape[1]) if owners is None else pk.gather(grad, owners)
-        if scales is not None:
-            values = values.mul_(scales[:, None])
-        if ctx.by_frequency:
-            values = values / pk.gather(_frequencies(ids, ctx.shape[0]), ids)[:, None]
-        if ctx.padding is not None:
-            kept = ids != ctx.padding
-            ids, values = ids[kept], values[kept]
-        sparse = torch.sparse_coo_tensor(ids[None].long(), values, ctx.shape, check_invariants=False)
-        return grad, sparse, None, None, None, None, None
+def _bind_sparse(problem: Problem, inputs: Sequence[Tensor], out: None, order: Order | None) -> Binding:
+    return autograd.bind(problem, order, inputs, operators.compute, direct.bind, _derive_sparse)
 
 
-_with_sparse_gradient: Callable[..., Tensor] = _SparseGradient.apply
+def _derive_sparse(problem: Problem, mode: Mode, name: str, order: Order | None) -> Derivative:
+    return (_SparseGradient if name == "x" else Derivative).of(problem, mode, name, order)
+
+
+class _SparseGradient(Derivative):
+    """A row for each id, which is the gradient that the rows would have if they had been gathered first."""
+
+    def __init__(self, problem: GatherScatter, mode: Mode, name: str, order: Order | None) -> None:
+        index_map, ids = problem.index_map, cast(Ids, problem.index_map.source)
+        super().__init__(replace(problem, index_map=replace(index_map, source=Identity())), mode, name, None)
+        self._is_bags, self._table_rows = not problem.is_copy, list(problem.arguments).index("source.rows")
+        self._padding = next(row for row in (ids.ignored, ids.frozen, -1) if row is not None)
+        self.sources = (*self.sources, ids.name)
+
+    def take(self, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        others, (*sources, ids) = [*arguments], arrays
+        rows = others.pop(self._table_rows)
+        values = super().take(others, sources) if self._is_bags else sources[0]
+        return _sparse_rows(values, ids, rows, self._padding, False)

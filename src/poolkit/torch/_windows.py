@@ -1,4 +1,7 @@
-"""PyTorch's conventions for window pooling, in any number of dimensions, as calls to poolkit."""
+"""PyTorch's conventions for window pooling, in any number of dimensions, as calls to poolkit.
+
+Each function describes a call for `dispatch`: it gives a `Call` where one is enough, and else the result.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ import torch
 from torch import Tensor
 
 import poolkit as pk
+from poolkit.api.public import describe_call
+from poolkit.dispatch.call import dispatch
 from poolkit.frameworks.torch.autograd import needs_derivative
 from poolkit.torch._drop_in import RefusedError
 
@@ -56,7 +61,8 @@ def avg_pool(
 ) -> Any:
     window, stride, padding = _geometry(dims, kernel_size, stride, padding)
     divisor = "padded" if count_include_pad else "valid"
-    mean = _pool(
+    run = _pool if input.is_floating_point() else _pooled
+    mean = run(
         pk.avg_pool,
         dims,
         input,
@@ -72,14 +78,13 @@ def avg_pool(
 
 def lp_pool(
     dims: int, input: Tensor, p: float, kernel_size: Sizes, stride: Sizes | None, ceil_mode: bool
-) -> Tensor:
-    result: Tensor
+) -> Any:
     if p == 0:
         raise RefusedError("norm_type is 0, which makes no norm.")
     if p in (math.inf, -math.inf):
         pool = pk.max_pool if p > 0 else pk.min_pool
         window, stride, _ = _geometry(dims, kernel_size, stride, 0)
-        result = _pool(pool, dims, input.abs(), window, stride=stride, ceil_mode=bool(ceil_mode))
+        result = _pooled(pool, dims, input.abs(), window, stride=stride, ceil_mode=bool(ceil_mode))
     elif (
         p > 0 and p % 2 == 0 and not ceil_mode and input.is_floating_point() and not needs_derivative([input])
     ):
@@ -88,7 +93,7 @@ def lp_pool(
         window, stride, _ = _geometry(dims, kernel_size, stride, 0)
         result = _pool(pk.lp_pool, dims, input, window, stride=stride, p=p)
     else:
-        mean = avg_pool(dims, input.pow(p), kernel_size, stride, 0, ceil_mode, True, None)
+        mean = dispatch(avg_pool, (dims, input.pow(p), kernel_size, stride, 0, ceil_mode, True, None), {})
         total = mean * math.prod(_per_axis(dims, "kernel_size", kernel_size))
         # The root is infinitely steep at zero, where the gradient is defined to be zero.
         result = torch.where(total == 0, total.detach(), total).pow(1 / p)
@@ -146,14 +151,28 @@ def max_unpool(
 
 def _pool(pool: Callable[..., Any], dims: int, input: Tensor, size: tuple[Any, ...], **options: Any) -> Any:
     """One of poolkit's functions on the last `dims` axes, with PyTorch's autocast and layouts."""
+    if dims == 3 and input.dtype in _NARROW:  # autocast is in no key, so it is asked at every call
+        return _pooled(pool, dims, input, size, **options)
+    return _describe(pool, dims, input, size, **options)
+
+
+def _pooled(pool: Callable[..., Any], dims: int, input: Tensor, size: tuple[Any, ...], **options: Any) -> Any:
+    return dispatch(_describe, (pool, dims, _autocast(input) if dims == 3 else input, size), options)
+
+
+def _describe(pool: Callable[..., Any], dims: int, input: Tensor, size: Any, **options: Any) -> Any:
     _check_input(dims, input)
     try:
-        result = pool(_autocast(input) if dims == 3 else input, size, **options)
+        call = describe_call(pool, input, size, **options)
     except (TypeError, ValueError) as error:
         raise RefusedError(str(error)) from None
-    if type(result) is tuple:
-        return _in_pytorch_layout(result[0], dims), _in_pytorch_layout(result[1], dims)
-    return _in_pytorch_layout(result, dims)
+    if options.get("return_indices"):
+        call.present = lambda outputs: tuple(_in_pytorch_layout(output, dims) for output in outputs[:2])
+    elif input.is_contiguous() and 1 not in input.shape[1:]:  # no other order has such strides
+        call.order = tuple(range(input.dim()))
+    else:
+        call.present = lambda outputs: _in_pytorch_layout(outputs[0], dims)
+    return call
 
 
 def _check_input(dims: int, input: Tensor) -> None:

@@ -156,7 +156,7 @@ def avg_pool3d(
 @drop_in
 def lp_pool1d(
     input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Tensor:
+) -> Any:
     """Power means of windows over the last axis, in PyTorch's sense: with no absolute value.
 
     >>> import torch
@@ -169,7 +169,7 @@ def lp_pool1d(
 @drop_in
 def lp_pool2d(
     input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Tensor:
+) -> Any:
     """Power means of windows over the last two axes, in PyTorch's sense: with no absolute value.
 
     >>> import torch
@@ -182,7 +182,7 @@ def lp_pool2d(
 @drop_in
 def lp_pool3d(
     input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Tensor:
+) -> Any:
     """Power means of windows over the last three axes, in PyTorch's sense: with no absolute value.
 
     >>> import torch

@@ -112,21 +112,21 @@ class AvgPool3d(torch.nn.AvgPool3d):
 
 
 class LPPool1d(torch.nn.LPPool1d):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         return functional.lp_pool1d(
             input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode
         )
 
 
 class LPPool2d(torch.nn.LPPool2d):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         return functional.lp_pool2d(
             input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode
         )
 
 
 class LPPool3d(torch.nn.LPPool3d):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         return functional.lp_pool3d(
             input, float(self.norm_type), self.kernel_size, self.stride, self.ceil_mode
         )
@@ -184,7 +184,7 @@ class MaxUnpool3d(torch.nn.MaxUnpool3d):
 
 
 class Embedding(torch.nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         return functional.embedding(
             input,
             self.weight,
@@ -199,7 +199,7 @@ class Embedding(torch.nn.Embedding):
 class EmbeddingBag(torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
+    ) -> Any:
         return functional.embedding_bag(
             input,
             self.weight,

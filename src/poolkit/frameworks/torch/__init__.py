@@ -12,19 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.autograd import forward_ad
+from torch import Tensor
 
 from poolkit.dispatch.frameworks import Binding, bind_to
 from poolkit.frameworks.torch import autograd, direct, operators
-from poolkit.frameworks.torch.autograd import differentiate, is_transformed, needs_derivative
-from poolkit.frameworks.torch.direct import order_of
+from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
+from poolkit.frameworks.torch.direct import current_mode, is_transformed, order_of
 from poolkit.spec.problem import Order, Problem
 
-__all__ = ["bind", "copy", "layout_reader", "order_of"]
-
-_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-_is_tracing = torch._C._is_tracing
+__all__ = ["bind", "copy", "current_mode", "layout_reader", "order_of"]
 
 
 def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
@@ -32,18 +28,10 @@ def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | No
 
 
 def _layout(x: Tensor) -> tuple[Any, ...] | None:
-    """This asks what `can_run` and `needs_derivative` do, in fewer steps."""
-    if (
-        _dispatch_modes()
-        or _function_modes()
-        or _is_tracing()
-        or is_transformed()
-        or forward_ad._current_level >= 0
-    ):
-        return None
+    """With `current_mode`, this asks what `can_run` and `needs_derivative` do, in fewer steps."""
     try:
         if x.data_ptr() and not x.is_neg():
-            return x.shape, x.stride(), x.dtype, x.is_cpu or _device(x), x.requires_grad and is_grad_enabled()
+            return x.shape, x.stride(), x.dtype, x.is_cpu or _device(x), x.requires_grad
     except RuntimeError:  # no storage, or no one shape
         pass
     return None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,15 +12,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from poolkit.dispatch.frameworks import Bind, Binding, bind_to
-from poolkit.frameworks.derivatives import Derivatives, Mode
-from poolkit.frameworks.torch.direct import TORCH_TYPES, order_of
+from poolkit.frameworks.derivatives import Derivative
+from poolkit.frameworks.torch.direct import TORCH_TYPES, is_transformed, order_of
 from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
 from poolkit.spec.problem import SEED, Order, Problem
 
 # Solves a problem with no thought of derivatives. The tensors are its inputs, then any old contents.
 Compute = Callable[[Problem, Order | None, Sequence[Tensor]], Sequence[Tensor]]
 
-is_transformed = torch._C._are_functorch_transforms_active
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _OUTERMOST = 1  # the level at which `is_grads_batched` batches
 
@@ -63,7 +61,12 @@ def is_plain(problem: Problem) -> bool:
 
 
 def bind(
-    problem: Problem, order: Order | None, tensors: Sequence[Tensor], compute: Compute, bind_forward: Bind
+    problem: Problem,
+    order: Order | None,
+    tensors: Sequence[Tensor],
+    compute: Compute,
+    bind_forward: Bind,
+    derive: Callable[..., Derivative] = Derivative.of,
 ) -> Binding:
     """As one node of the graph."""
     try:
@@ -73,7 +76,7 @@ def bind(
             raise
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
     forward = bind_forward(recorded, tensors, None, order)
-    node = _Node(Derivatives.of(recorded), forward.run, order, [*map(order_of, tensors)], compute)
+    node = _Node(recorded, forward.run, order, [*map(order_of, tensors)], compute, derive)
     # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
     apply: Any = (
         PoolkitInTransform.apply if is_transformed() else super(torch.autograd.Function, Poolkit).apply
@@ -93,59 +96,69 @@ def _is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+@dataclass(eq=False)
 class _Node:
     """All that the calls of one binding have in common."""
 
-    def __init__(
-        self,
-        derivatives: Derivatives,
-        forward: Callable[..., Sequence[Tensor]],
-        order: Order | None,
-        input_orders: Sequence[Order | None],
-        compute: Compute,
-    ) -> None:
-        problem = derivatives.problem
-        self.derivatives, self.forward, self.order, self.compute = derivatives, forward, order, compute
-        self.inputs, self.input_orders = len(problem.inputs), input_orders
-        self.names = derivatives.operands[: self.inputs + problem.updates]  # of the tensors that are passed
-        self.result_order: Order | None = None
-        self._saved: dict[tuple[bool, ...], dict[str, int]] = {}
+    problem: Problem
+    forward: Callable[..., Sequence[Tensor]]
+    order: Order | None
+    input_orders: Sequence[Order | None]  # of the tensors that are passed
+    compute: Compute
+    derive: Callable[..., Derivative]
+    result_order: Order | None = None
+    backwards: dict[tuple[bool, ...], _Backward] = field(default_factory=dict)  # by `needs_input_grad`
 
-    def saved(self, wanted: tuple[bool, ...]) -> dict[str, int]:
-        """The operands that these gradients read, each with its place among the inputs and outputs."""
-        if wanted not in self._saved:
-            needed: set[str] = set()
-            for name in itertools.compress(self.names, wanted):
-                with contextlib.suppress(TypeError):  # left for `backward` to raise, if it ever runs
-                    needed.update(self.derivatives.sources("gradient", name))
-            self._saved[wanted] = {
-                name: at for at, name in enumerate(self.derivatives.operands) if name in needed
+    def __post_init__(self) -> None:
+        self.inputs, self.names = len(self.problem.inputs), [*self.problem.inputs, *self.problem.outputs]
+
+
+class _Backward:
+    """The wanted gradients and what they read: max pooling keeps a byte an output, and not its input."""
+
+    def __init__(self, node: _Node, wanted: Sequence[bool]) -> None:
+        self.count, self.refusal = len(wanted), ""
+        try:
+            derivatives = {
+                at: node.derive(node.problem, "gradient", name, order)
+                for at, (name, order) in enumerate(zip(node.names, node.input_orders, strict=False), 2)
+                if wanted[at]
             }
-        return self._saved[wanted]
+        except TypeError as error:  # left for `backward` to raise, if it ever runs
+            derivatives, self.refusal = {}, str(error)
+        read = [SEED, *(n for n in node.names if any(n in each.sources for each in derivatives.values()))]
+        self.saved = [node.names.index(name) for name in read[1:]]  # among the inputs and outputs
+        self.steps = [
+            (at, each, [*map(read.index, each.sources)]) for at, each in derivatives.items() if each.sources
+        ]
+        self.is_row_major = node.result_order == tuple(sorted(node.result_order or ()))
 
 
 def _remember(
     ctx: Any, node: _Node, arguments: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> None:
-    ctx.node, ctx.arguments = node, arguments
-    node.result_order = node.result_order or order_of(outputs[0])
+    if not (backward := node.backwards.get(wanted := ctx.needs_input_grad)):
+        node.result_order = order_of(outputs[0])
+        backward = node.backwards[wanted] = _Backward(node, wanted)
+    ctx.call = node, backward, arguments
     ctx.set_materialize_grads(False)
     if len(outputs) > 1:
         ctx.mark_non_differentiable(*outputs[1:])
     operands = (*tensors[: node.inputs], *outputs)
-    # Only what the wanted gradients read: max pooling keeps a byte an output, and lets go of its input.
-    ctx.save_for_backward(*map(operands.__getitem__, node.saved(ctx.needs_input_grad[2:]).values()))
+    ctx.save_for_backward(*map(operands.__getitem__, backward.saved))
     if _is_forward_mode():
         ctx.save_for_forward(*operands)
 
 
-def _take(ctx: Any, mode: Mode, name: str, operands: dict[str, Tensor], order: Order | None) -> Tensor:
-    if _is_batched_gradient(operands[SEED]):
+def _take(derivative: Derivative, arguments: Any, places: Sequence[int], seed: Tensor, *saved: Tensor) -> Any:
+    """`places` says where each of the derivative's sources is among the seed and the saved tensors."""
+    if _is_batched_gradient(seed):
         # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
-        seeds = torch._remove_batch_dim(operands[SEED], _OUTERMOST, 1, 0)
-        results = torch.vmap(lambda seed: _take(ctx, mode, name, operands | {SEED: seed}, order))(seeds)
-        return torch._add_batch_dim(results, 0, _OUTERMOST)
-    return ctx.node.derivatives.take(mode, name, ctx.arguments, operands, order)  # type: ignore[no-any-return]
+        take = torch.vmap(functools.partial(_take, derivative, arguments, places), (0, *[None] * len(saved)))
+        return torch._add_batch_dim(
+            take(torch._remove_batch_dim(seed, _OUTERMOST, 1, 0), *saved), 0, _OUTERMOST
+        )
+    return derivative.take(arguments, [*map((seed, *saved).__getitem__, places)])
 
 
 def _in_order(tensor: Tensor, order: Order | None) -> Tensor:
@@ -169,28 +182,29 @@ class Poolkit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        node, wanted = ctx.node, ctx.needs_input_grad[2:]
-        gradients: list[Tensor | None] = [None] * len(wanted)
+        node, backward, arguments = ctx.call
+        gradients: list[Tensor | None] = [None] * backward.count
         if grad is not None:
-            operands = dict(zip(node.saved(wanted), ctx.saved_tensors, strict=True))
-            operands[SEED] = _in_order(grad, node.result_order)
-            for number, name in enumerate(node.names):
-                if wanted[number] and node.derivatives.sources("gradient", name):
-                    gradients[number] = _take(ctx, "gradient", name, operands, node.input_orders[number])
-        return None, None, *gradients
+            if backward.refusal:
+                raise TypeError(backward.refusal)
+            seed = grad.contiguous() if backward.is_row_major else _in_order(grad, node.result_order)
+            saved = ctx.saved_tensors
+            for at, derivative, places in backward.steps:
+                gradients[at] = _take(derivative, arguments, places, seed, *saved)
+        return tuple(gradients)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        node = ctx.node
-        operands = dict(zip(node.derivatives.operands, ctx.saved_tensors, strict=True))
-        result, *others = ctx.saved_tensors[node.inputs :]
+        (node, _, arguments), saved = ctx.call, ctx.saved_tensors
+        result, *others = saved[node.inputs :]
         if not result.is_floating_point():
             return (None,) * (1 + len(others))
-        terms = [
-            _take(ctx, "tangent", name, operands | {SEED: tangent}, node.result_order)
-            for name, tangent in zip(node.names, tangents[2:], strict=True)
-            if tangent is not None and node.derivatives.sources("tangent", name)
-        ]
+        terms = []
+        for name, tangent in zip(node.names, tangents[2:], strict=False):
+            if tangent is not None:
+                derivative = Derivative.of(node.problem, "tangent", name, node.result_order)
+                if places := [*map([SEED, *node.names].index, derivative.sources)]:
+                    terms.append(_take(derivative, arguments, places, tangent, *saved))
         return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *[None] * len(others)
 
 
@@ -211,6 +225,6 @@ class PoolkitInTransform(Poolkit):
             tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             for tensor, dim in zip(tensors, in_dims[2:], strict=True)
         ]
-        problem = node.derivatives.problem.given(arguments).batched(info.batch_size)
+        problem = node.problem.given(arguments).batched(info.batch_size)
         order = node.order and (0, *(axis + 1 for axis in node.order))
         return tuple(differentiate(problem, order, batched, node.compute)), 0

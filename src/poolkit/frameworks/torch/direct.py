@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from poolkit.arrays import recycling
 from poolkit.arrays.device import device_of
@@ -30,13 +32,28 @@ TORCH_TYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for name, d
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_has_storage = torch._C._has_storage
+_function_modes, _has_storage = torch._C._len_torch_function_stack, torch._C._has_storage
+is_transformed = torch._C._are_functorch_transforms_active
 _memory_order = functools.lru_cache(maxsize=4096)(memory_order)
 
 # `Tensor.numpy` would forbid resizing the tensor's storage for good, which sharded training relies on. So a
 # tensor is viewed at an offset into a buffer that spans the address space. NumPy wants a non-null start.
 _START = 1
 _MEMORY: Any = (ctypes.c_char * 2**62).from_address(_START)
+
+
+def current_mode() -> bool | None:
+    """Whether gradients are on; but None if a tracer, mode or transform expects to see what is called."""
+    if _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0:
+        return None
+    if _function_modes() and not _only_sets_the_default_device():
+        return None
+    return is_grad_enabled()
+
+
+def _only_sets_the_default_device() -> bool:
+    """`torch.set_default_device` is a mode too, but one that looks only at functions that make tensors."""
+    return all(type(torch._C._get_function_stack_at(at)) is DeviceContext for at in range(_function_modes()))
 
 
 def can_run(tensors: Sequence[Tensor]) -> bool:

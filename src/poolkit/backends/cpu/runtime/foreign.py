@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _WORD = 8
 TYPE_OFFSET = object.__basicsize__ - _WORD  # PyObject.ob_type ends the header
 PAYLOAD_OFFSET = object.__basicsize__  # PyArrayObject.data and PyFloatObject.ob_fval follow it
+_ITEMS_OFFSET = tuple.__basicsize__  # PyTupleObject.ob_item
 _METH_FASTCALL = 0x80
 _BUILTINS = (None, 0, "data_ptr", bool, int, float, str, tuple, list, dict, np.ndarray)
 IMPORTS = {f"poolkit_builtin{number}": id(each) for number, each in enumerate(_BUILTINS)}
@@ -35,6 +36,19 @@ class Python:
     def payload(self, value: Word) -> Word:
         """A float's bits, or an array's address."""
         return (value + PAYLOAD_OFFSET)[0]
+
+    def items(self, value: Word) -> Word:
+        """The address of a tuple's items."""
+        return value + _ITEMS_OFFSET
+
+    def array_fields(self, value: Word) -> tuple[Word, Word, Word, Word]:
+        """A NumPy array's rank, the addresses of its sizes and of its strides, and its dtype."""
+        fields = value + PAYLOAD_OFFSET
+        return fields[1].as_c_int(), fields[2], fields[3], fields[5]
+
+    def new_reference(self, value: Word) -> Word:
+        self._p.call("Py_IncRef", value)
+        return value
 
     def then_release(self, value: Word, result: Word) -> Word:
         self._p.call("Py_DecRef", value)
@@ -58,8 +72,10 @@ def check_layouts() -> None:
 
     view, smallest = np.arange(4)[1:], 5e-324
     if sys.implementation.name != "cpython" or (
-        (word_at(view, TYPE_OFFSET), word_at(view, PAYLOAD_OFFSET), word_at(smallest, PAYLOAD_OFFSET))
-        != (id(np.ndarray), view.ctypes.data, 1)
+        (word_at(view, TYPE_OFFSET), word_at(smallest, PAYLOAD_OFFSET), word_at((view,), _ITEMS_OFFSET))
+        != (id(np.ndarray), 1, id(view))
+        or (word_at(view, PAYLOAD_OFFSET), word_at(view, PAYLOAD_OFFSET + 5 * _WORD))
+        != (view.ctypes.data, id(view.dtype))
     ):
         raise RuntimeError("poolkit cannot read this interpreter's objects. Use CPython.")
 
