@@ -66,7 +66,7 @@ def _over_sibling(lines: Sequence[Line], sibling: Callable[[Line], Line]) -> Met
 
 
 def _on_cpu(results: Results) -> Iterator[Finding]:
-    network = results.section("network")
+    network, latency = results.section("network"), results.section("latency")
     inference, training = _mode(network, "infer"), _mode(network, "train")
     for label, lines, lead, floor in (
         ("network, inference", inference, 1.4, 1.4),
@@ -74,11 +74,13 @@ def _on_cpu(results: Results) -> Iterator[Finding]:
         ("narrow and science", results.section("narrow", "science"), 3, 2),
         ("table", results.section("table"), 2.5, None),
         ("edge list and SGD step", results.section("table_steps"), None, None),
-        ("latency", results.section("latency"), 2, None),
+        ("latency", [line for line in latency if line.row == "tiny"], 2, None),
         ("missing data", results.section("missing"), None, None),
     ):
         yield from _find(f"{label}: lead over the best peer", lines, results.lead, least=lead)
         yield from _find(f"{label}: time over the floor", lines, over_floor, most=floor)
+    yield from _find("small calls: lead over PyTorch", latency, _lead_over("torch"), least=1.5)
+    yield from _find("small calls: lead over PyTorch, worst", latency, _lead_over("torch"), least=0.9, by=min)
     small = [line for line in network if line.row != "yolo_spp"]
     label = "small windows, inference: lead over PyTorch in the same layout"
     yield from _find(label, _mode(small, "infer"), _lead_over("torch"), least=3)

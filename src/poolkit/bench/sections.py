@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import tomllib
 from collections.abc import Iterator
@@ -16,11 +17,13 @@ from poolkit.backends.cpu.target import host_targets
 from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
+from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
 from poolkit.bench.workloads.window import Window
 
 DEFAULT_SECTIONS = ("network", "narrow", "science", "table", "table_steps", "latency")
 WINDOW_SIDES = (3, 5, 9, 15, 31, 51, 101)
+SMALL_LOOKUPS = ((32, 16), (200, 32), (200, 128), (1000, 64))  # ids and width
 SWEEP_ROWS = 240
 IMAGE_SIZES = 200
 
@@ -93,6 +96,14 @@ def _window_size_rows() -> Iterator[BenchRow]:
                 yield BenchRow(f"{op}_{side}x{side}", work)
 
 
+def _small_rows() -> Iterator[BenchRow]:
+    for spelling in ("dtype", "post", "numpy_window", "functional"):
+        yield BenchRow(f"tiny_{spelling}", SmallCall(spelling))
+    for op, train in itertools.product(("embedding", "embedding_bag"), (False, True)):
+        for count, width in SMALL_LOOKUPS:
+            yield BenchRow(f"{op}_{count}x{width}{'_train' * train}", SmallCall(op, count, width, train))
+
+
 def _random_window(generator: np.random.Generator) -> Window:
     def pick(*choices: Any) -> Any:
         return choices[generator.integers(len(choices))]
@@ -147,7 +158,8 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
     inference, training = _window_rows("network"), _window_rows("network", train=True)
     narrow, science, latency = map(_window_rows, ("narrow", "science", "latency"))
     table, steps = _listed_rows("table", Table), _listed_rows("table_steps", Table)
-    core = zip(DEFAULT_SECTIONS, (inference + training, narrow, science, table, steps, latency), strict=True)
+    small = latency + tuple(_small_rows()) * (backend == "cpu")
+    core = zip(DEFAULT_SECTIONS, (inference + training, narrow, science, table, steps, small), strict=True)
     if backend != "cpu":
         return {
             name: Section(name, rows, (f"poolkit-{backend}", *_DEVICE_PEERS[backend])) for name, rows in core

@@ -8,12 +8,14 @@ import pickle
 import statistics
 import sys
 from dataclasses import asdict, dataclass
+from functools import partial
 
-from poolkit.bench.peers import PEERS, Options
+from poolkit.bench.peers import PEERS, Options, Trials
 from poolkit.bench.results import FLOORS, Timing
 from poolkit.bench.trial import Skipped, Trial, fastest
 from poolkit.bench.workloads.base import Workload, WrongResult
 from poolkit.bench.workloads.program import Model
+from poolkit.bench.workloads.small import SmallCall
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,19 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
+def _small_calls(name: str) -> Trials:
+    """They are timed beside PyTorch's own alone."""
+    if name not in ("poolkit", "torch") or not PEERS["torch"].is_installed():
+        return lambda *_: ()
+    from poolkit.bench.peers import small
+
+    return partial(small.trials, ours=name == "poolkit")
+
+
 def measure(name: str, work: Workload, options: Options) -> Timing:
     """Check each way that a peer has to do `work`, then time those that are right."""
     peer = PEERS[name]
-    make_trials = peer.load()
+    make_trials = _small_calls(name) if isinstance(work, SmallCall) else peer.load()
     idle_bytes = _peak_bytes()
     arrays = work.arrays(aligned=not name.startswith("poolkit"))
     traffic = sum(map(sum, work.traffic(arrays))) if name in FLOORS else None

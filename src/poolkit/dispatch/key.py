@@ -7,6 +7,7 @@ equality would not do: 2 equals 2.0, which is no window, and 0.0 equals -0.0, wh
 
 from __future__ import annotations
 
+import ctypes
 import operator
 import types
 from collections.abc import Callable, Hashable
@@ -29,7 +30,9 @@ Split = Callable[..., tuple[Hashable, Any]]
 class Reader(NamedTuple):
     role: Role
     read: Callable[[Any], Any] | None = None
-    mode: Callable[[], Any] | None = None  # see `Framework`
+    mode: Callable[[], Any] | None = None  # see `Framework` for this and `read_rest`
+    view: int | None = None  # a C function that fills a DLTensor, ten times quicker than `read`
+    read_rest: Callable[[Any], Any] | None = None
 
 
 class Length(int):
@@ -61,7 +64,20 @@ def _reader(kind: type) -> Reader | None:
         return Reader(Role.SETTING, plain) if plain and np.dtype(kind).itemsize <= 8 else None
     framework = framework_of_type(kind)  # type: ignore[arg-type]
     read = framework and framework.layout_reader(kind)
-    return Reader(Role.ARRAY, read, getattr(framework, "current_mode", None)) if read else None
+    if not read:
+        return None
+    mode, read_rest = (getattr(framework, name, None) for name in ("current_mode", "beyond_dlpack"))
+    return Reader(Role.ARRAY, read, mode, read_rest and _dlpack_view(kind), read_rest)
+
+
+def _dlpack_view(kind: type) -> int | None:
+    """`dltensor_from_py_object_no_sync`, where a class has version 1 of DLPack's C exchange API."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if capsule is None or isinstance(capsule, int):  # as it was in a draft
+        return None
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)
+    words = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    return (words[5] or None) if words[0] % 2**32 == 1 else None
 
 
 _readers = _Readers(

@@ -36,6 +36,7 @@ _READERS, _MODE, _LENGTHS = range(3)
 _OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
 _VALUES = _OBJECTS + 1 + MOST_OBJECTS
 _WORDS = _VALUES + 1 + MOST_OBJECTS
+_DL_TENSOR_WORDS, _DL_CPU = 6, 1  # from dlpack.h
 _FAILED = 1  # the arguments have no key, or an exception is set
 
 
@@ -84,9 +85,7 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
         append(state, _LENGTHS, MOST_LENGTHS, length)
 
     @p.function
-    def walk_ndarray(state: Word, array: Word) -> Word:
-        rank, sizes, strides, dtype = py.array_fields(array)
-        push(state, py.builtin(np.ndarray))
+    def walk_layout(state: Word, array: Word, rank: Word, sizes: Word, strides: Word) -> Word:
         push(state, rank)
         first = p.variable(0)
         with p.loop(0, rank) as axis:
@@ -94,7 +93,7 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
             with p.when(axis > 0):
                 push(state, sizes[axis])
             first.set(sizes[0])
-        check(p.call(keep, state, _OBJECTS, dtype) | p.call(keep, state, _VALUES, array))
+        check(p.call(keep, state, _VALUES, array))
         length = p.call("PyLong_FromLongLong", first.get())
         check(length == 0)
         return py.then_release(length, p.call(walk_length, state, length))
@@ -129,13 +128,33 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
         return p.call(walk_items, state, reading, 1)
 
     @p.function
-    def walk_mode(state: Word, ask: Word) -> Word:
-        """Once for all of a framework's arrays."""
-        p.return_if((ask == py.builtin(None)) | (ask == state[_MODE]))
-        state[_MODE] = ask
-        mode = p.call("PyObject_CallNoArgs", ask)
-        check(mode == 0)
-        return py.then_release(mode, (mode == py.builtin(None)) | p.call("walk", state, mode))
+    def walk_answer(state: Word, answer: Word) -> Word:
+        """A new reference from a function that gives None where there is no key."""
+        check(answer == 0)
+        return py.then_release(answer, (answer == py.builtin(None)) | p.call("walk", state, answer))
+
+    @p.function
+    def walk_with_reader(state: Word, reader: Word, value: Word) -> Word:
+        role, read, mode, view, read_rest = (py.items(reader)[at] for at in range(5))
+        with p.when((mode != py.builtin(None)) & (mode != state[_MODE])):
+            state[_MODE] = mode
+            check(p.call(walk_answer, state, p.call("PyObject_CallNoArgs", mode)))
+        with p.when(view != py.builtin(None)):
+            tensor = p.local(_DL_TENSOR_WORDS)
+            failed = p.call(p.call("PyLong_AsLongLong", view), value, tensor).as_c_int()
+            with p.when(failed):
+                p.call("PyErr_Clear")
+                tensor[0] = tensor[1] = 0
+            data, device, rank_and_dtype, sizes, strides = (tensor[at] for at in range(5))
+            with p.when((data != 0) & (device.as_c_int() == _DL_CPU)):
+                push(state, py.type_of(value))
+                push(state, rank_and_dtype)
+                check(p.call(walk_layout, state, value, rank_and_dtype.as_c_int(), sizes, strides))
+                p.leave(p.call(walk_answer, state, p.call("PyObject_CallOneArg", read_rest, value)))
+        reading = p.call("PyObject_CallOneArg", read, value)
+        check(reading == 0)
+        role = p.call("PyLong_AsLongLong", role)
+        return py.then_release(reading, p.call(walk_reading, state, role, value, reading))
 
     @p.function
     def walk(state: Word, value: Word) -> Word:
@@ -149,7 +168,10 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
             push(state, value)
             p.leave()
         with p.when(kind == py.builtin(np.ndarray)):
-            p.leave(p.call(walk_ndarray, state, value))
+            *layout, dtype = py.array_fields(value)
+            push(state, kind)
+            check(p.call(keep, state, _OBJECTS, dtype))
+            p.leave(p.call(walk_layout, state, value, *layout))
         with p.when(kind == py.builtin(tuple)):
             push(state, kind)
             p.leave(p.call(walk_items, state, value, 0))
@@ -173,12 +195,8 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
             check(reader == 0)
             p.call("Py_DecRef", reader)  # the table keeps it
             check(reader == py.builtin(None))
-            role = p.call("PyLong_AsLongLong", py.items(reader)[0])
-            with p.when(role != Role.OBJECT):
-                check(p.call(walk_mode, state, py.items(reader)[2]))
-                reading = p.call("PyObject_CallOneArg", py.items(reader)[1], value)
-                check(reading == 0)
-                p.leave(py.then_release(reading, p.call(walk_reading, state, role, value, reading)))
+            with p.when(py.items(reader)[1] != py.builtin(None)):
+                p.leave(p.call(walk_with_reader, state, reader, value))
         push(state, kind)
         return p.call(keep, state, _OBJECTS, value)
 

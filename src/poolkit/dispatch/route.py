@@ -75,8 +75,9 @@ def _sources(
             continue
         candidates = problem.lengths if type(value) is int else problem.constants
         names = [name for name, own in candidates.items() if type(own) is type(value) and own == value]
-        # Two equal floats may part in the next call, and which went where is not known.
-        is_plain = type(value) is int or sum(type(other) is float and other == value for other in values) == 1
+        # Equal constants may part in the next call, and which came from where is not known.
+        rivals = [*(other for other in values if type(other) is float), *problem.constants.values()]
+        is_plain = type(value) is int or rivals.count(value) == 2
         if names and is_plain and fixed.isdisjoint(names) and _has_classmates(value):
             sources |= dict.fromkeys(names, (at, 0))
             used.add(at)

@@ -20,7 +20,7 @@ from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
 from poolkit.frameworks.torch.direct import current_mode, is_transformed, order_of
 from poolkit.spec.problem import Order, Problem
 
-__all__ = ["bind", "copy", "current_mode", "layout_reader", "order_of"]
+__all__ = ["beyond_dlpack", "bind", "copy", "current_mode", "layout_reader", "order_of"]
 
 
 def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
@@ -35,6 +35,10 @@ def _layout(x: Tensor) -> tuple[Any, ...] | None:
     except RuntimeError:  # no storage, or no one shape
         pass
     return None
+
+
+def beyond_dlpack(x: Tensor) -> bool | None:
+    return None if x.is_neg() else x.requires_grad
 
 
 def _device(x: Tensor) -> tuple[Any, ...]:
