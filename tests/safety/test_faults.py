@@ -140,6 +140,30 @@ def test_ctrl_c_stops_a_job_that_would_take_hours(threads):
     assert run(script) == "stopped True"
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "pk.lp_pool(np.broadcast_to(np.float32(2), 1 << 48), p=3.3, axes=0)",
+        "pk.sum_pool(np.broadcast_to(np.ones(64, np.float32), (300, 1 << 40, 64)), axes=1)",
+    ],
+)
+def test_ctrl_c_stops_a_task_that_would_take_hours(call):
+    script = f"""
+        import signal
+        import numpy as np
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: works() and os.kill(os.getpid(), signal.SIGINT))
+        pk.set_num_threads(3)
+        assert works()
+        signal.setitimer(signal.ITIMER_REAL, 1)
+        try:
+            {call}
+        except KeyboardInterrupt:
+            print("stopped", works())
+    """
+    assert run(script) == "stopped True"
+
+
 def test_a_signal_handler_may_pool_in_the_middle_of_a_job():
     script = """
         import signal

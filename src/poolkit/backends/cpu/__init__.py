@@ -1,37 +1,44 @@
-"""Vector kernels generated with LLVM. Each family is imported when a problem first needs it."""
+"""Vector kernels generated with LLVM: the families, best first. Each is imported when it is first asked."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import cast
 
-from poolkit.backends.base import Kernel
+from poolkit.backends.base import Kernel, first_willing
+from poolkit.backends.cpu.target import current_target
 from poolkit.spec.problem import Problem, Strides
+from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import WindowProblem
 
+# A name, the problems that it is offered, and its `prepare(problem, strides, target)`, which may decline.
+FAMILIES: list[tuple[str, type[Problem], str]] = [
+    ("large windows", WindowProblem, "window.separable.prepare"),
+    ("direct", WindowProblem, "window.direct.prepare"),
+    ("unpool", Placement, "unpool.prepare"),
+    ("row products", Dot, "table.prepare_dot"),
+    ("copy rows", GatherScatter, "table.prepare_copy"),
+    ("grouped scatter", GatherScatter, "table.prepare_scatter"),
+    ("bags", GatherScatter, "table.prepare_bags"),
+    ("gather", GatherScatter, "table.prepare_gather"),
+]
+
 
 def prepare(problem: Problem, strides: Mapping[str, Strides], device: None) -> Kernel:
-    if isinstance(problem, WindowProblem):
-        return replace(_prepare_window(problem, strides), fixed=frozenset(problem.lengths))
-    family = importlib.import_module(f"{__name__}.{'unpool' if isinstance(problem, Placement) else 'table'}")
-    return cast(Kernel, family.prepare(problem, strides))
+    def ask(family: str) -> Kernel:
+        module, _, function = f"{__name__}.{family}".rpartition(".")
+        return cast(Kernel, getattr(importlib.import_module(module), function)(problem, strides, target))
 
+    if isinstance(problem, WindowProblem) and 0 in next(iter(problem.outputs.values())).shape:
+        from poolkit.backends.cpu.program import kernel_of
 
-def _prepare_window(problem: WindowProblem, strides: Mapping[str, Strides]) -> Kernel:
-    from poolkit.backends.base import Declined
-    from poolkit.backends.cpu.program import link
-    from poolkit.backends.cpu.target import current_target
-    from poolkit.backends.cpu.window import direct, separable
-    from poolkit.backends.cpu.window.nest import Nest
-
-    if 0 in next(iter(problem.outputs.values())).shape:
-        arrays = len(problem.inputs) + len(problem.outputs)
-        return Kernel("nothing", "the result is empty", str, lambda: link(problem.arguments, arrays))
-    nest, target = Nest.of(problem, strides), current_target()
-    try:
-        return separable.prepare(nest, target)
-    except Declined as reason:
-        return replace(direct.prepare(nest, target), declined={"large windows": str(reason)})
+        return kernel_of(problem, "nothing", "the result is empty", [], {})
+    target = current_target()
+    kernel, declined = first_willing(
+        {name: functools.partial(ask, family) for name, kind, family in FAMILIES if isinstance(problem, kind)}
+    )
+    return replace(kernel, declined=declined)

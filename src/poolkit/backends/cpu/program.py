@@ -1,4 +1,4 @@
-"""Links jobs into a program: a record that native code runs, for Python and XLA alike."""
+"""From kernels that are not compiled yet to a program: a record that native code runs, for Python or XLA."""
 
 from __future__ import annotations
 
@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from poolkit.arrays import recycling
-from poolkit.backends.base import Program
-from poolkit.backends.cpu.runtime.job import GIL_RELEASE_COST, Job, native
+from poolkit.backends.base import Kernel, Program
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.runtime.jit import compile_kernel
+from poolkit.backends.cpu.runtime.job import GIL_RELEASE_COST, LONG_TASK_COST, Job, native
 from poolkit.backends.cpu.runtime.records import MAX_FRAME_WORDS
+from poolkit.backends.cpu.target import Target
+from poolkit.spec.problem import Problem
 from poolkit.spec.sizes import CACHE_LINE, round_up
 
 _BYTE = np.dtype(np.uint8)
@@ -55,6 +59,61 @@ class JobStep:
 
     job: Job
     operands: Sequence[int | Temporary | None]
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """A kernel that is not compiled yet, with the runtime arguments for one problem.
+
+    `emit(k, signature)` may depend on nothing but the signature, whose repr is the key in the cache.
+    """
+
+    emit: Callable[[VectorEmitter, Any], None]
+    signature: object
+    parameters: Mapping[str, int]
+    target: Target
+    tasks: int
+    cost: float  # in bytes moved, or their equivalent in time
+    scratch_bytes: int = 0
+    operands: Sequence[int | Temporary | None] | None = None  # by default, the problem's own
+    title: str = ""
+
+    @property
+    def polls(self) -> bool:
+        return self.cost > LONG_TASK_COST * self.tasks > 0
+
+    def source(self) -> str:
+        k = VectorEmitter(self.target, list(self.parameters), polls=self.polls)
+        self.emit(k, self.signature)
+        return f"; {self.title}\n" * bool(self.title) + k.text()
+
+    def job(self) -> Job:
+        key = f"{self.title} {self.signature!r} {self.polls} {' '.join(self.parameters)}"
+        compiled, words = compile_kernel(key, self.source, self.target), list(self.parameters.values())
+        return Job(compiled, words, self.tasks, scratch_bytes=self.scratch_bytes, cost=self.cost)
+
+
+def kernel_of(
+    problem: Problem,
+    name: str,
+    reason: str,
+    launches: Sequence[KernelLaunch],
+    schedule: Mapping[str, object],
+    *,
+    varies: bool = True,
+) -> Kernel:
+    """Unless it `varies`, the launches serve only the problem's own lengths."""
+
+    def load() -> Program:
+        arrays = len(problem.inputs) + len(problem.outputs)
+        # Idle launches are compiled too, so that larger counts compile nothing new.
+        steps = [JobStep(launch.job(), launch.operands or range(arrays)) for launch in launches]
+        return link(problem.arguments, arrays, *(step for step in steps if step.job.tasks))
+
+    def source() -> str:
+        return "\n".join(launch.source() for launch in launches)
+
+    return Kernel(name, reason, source, load, schedule, fixed=frozenset(() if varies else problem.lengths))
 
 
 def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Program:

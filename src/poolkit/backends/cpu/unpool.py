@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.target import current_target
-from poolkit.backends.cpu.window.families import KernelLaunch, load
+from poolkit.backends.cpu.program import KernelLaunch, kernel_of
+from poolkit.backends.cpu.target import Target
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
 from poolkit.formulas.integers import long_to_integer
@@ -42,7 +42,7 @@ class UnpoolSignature:
     depths: tuple[tuple[str, int], ...]  # the loops in each nest
 
 
-def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
+def prepare(problem: Placement, strides: Mapping[str, Strides], target: Target) -> Kernel:
     def loops(axes: Sequence[int], shape: Sequence[int], *names: str) -> list[StridedLoop]:
         each = (StridedLoop(shape[n], {name: strides[name][n] for name in names}) for n in axes)
         return merged_loops(each) or [StridedLoop(1, dict.fromkeys(OPERANDS, 0))]
@@ -75,16 +75,10 @@ def prepare(problem: Placement, strides: Mapping[str, Strides]) -> Kernel:
     specs = (*problem.inputs.values(), *problem.outputs.values())
     moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in specs)
     launch = KernelLaunch(
-        _emit, signature, parameters, current_target(), planes * runs, moved, cell_bytes * cells * run
+        _emit, signature, parameters, target, planes * runs, moved, cell_bytes * cells * run
     )
-
-    return Kernel(
-        "unpool" if places else "unpool_gradient",
-        "each task owns whole planes",
-        launch.source,
-        lambda: load(problem, launch),
-        {"planes a task": run, "tasks": launch.tasks},
-    )
+    name, schedule = "unpool" if places else "unpool_gradient", {"planes a task": run, "tasks": launch.tasks}
+    return kernel_of(problem, name, "each task owns whole planes", [launch], schedule)
 
 
 def _total(dtype: DType) -> Total | LongTotal:

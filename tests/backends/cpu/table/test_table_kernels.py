@@ -12,6 +12,7 @@ from safety.guards import Guards
 from safety.processes import run_python
 
 import poolkit as pk
+from poolkit.backends.cpu import program
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.table import schedule, stages
 from poolkit.backends.cpu.target import TARGETS, host_targets
@@ -67,7 +68,7 @@ def test_narrower_vectors(target, operation):
 
 @pytest.mark.parametrize(("target", "vector_add"), [("neon", "fadd\tv"), ("avx512", "zmm")])
 def test_bags_compile_to_vectors_on_other_processors(target, vector_add):
-    with mock.patch("poolkit.backends.cpu.table.current_target", lambda: TARGETS[target]):
+    with mock.patch("poolkit.backends.cpu.current_target", lambda: TARGETS[target]):
         source = pk.explain(pk.gather_pool, np.zeros((4, 32), np.float32), [[0, 1]]).source
     assert vector_add in assembly(source.split("; bags\n")[1], TARGETS[target])
 
@@ -268,7 +269,7 @@ def test_counts_never_cause_a_recompile():
 
     def run(rows, count):
         table, ids = np.ones((rows, 5), np.float32), np.zeros(count, np.int64)
-        with mock.patch.object(stages, "compile_kernel", wraps=stages.compile_kernel) as compile_kernel:
+        with mock.patch.object(program, "compile_kernel", wraps=program.compile_kernel) as compile_kernel:
             forget_plans()
             pk.scatter(table, ids, pk.gather(table, ids))
             pk.gather_pool(table, ids, np.linspace(0, count, rows + 1).astype(int))

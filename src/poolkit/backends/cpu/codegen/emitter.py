@@ -28,6 +28,7 @@ _UNSIGNED = _INTEGER | {"/": "udiv", "%": "urem", ">>": "lshr"}
 _FLOAT = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _NEUTRAL = {"+": "0", "-": "0", "*": "1", "/": "1", "<<": "0", ">>": "0"}
 _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_PASSES_PER_POLL = 1 << 14  # through any loop: tens of microseconds at the least, and milliseconds at most
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
@@ -118,9 +119,12 @@ class Variable(Generic[Held]):
 
 
 class VectorEmitter(Emitter):
-    """`parameters` names the words of the kernel's parameter array, for `parameter`."""
+    """`parameters` names the words of the kernel's parameter array, for `parameter`.
 
-    def __init__(self, target: Target, parameters: Sequence[str] = ()) -> None:
+    If it `polls`, its loops ask the runtime now and then whether the call was interrupted.
+    """
+
+    def __init__(self, target: Target, parameters: Sequence[str] = (), *, polls: bool = False) -> None:
         self.target = target
         self.begin, self.end = Value(self, I64, "%begin"), Value(self, I64, "%end")
         self.scratch = Pointer(self, _ADDRESS, "%scratch")
@@ -129,12 +133,13 @@ class VectorEmitter(Emitter):
         self._listing = Listing()
         self._declarations: dict[str, str] = {}
         self._arguments: dict[tuple[str, int, ScalarType], Value] = {}
+        self._passes = self.carried(self.index(0)) if polls else None
 
     def text(self) -> str:
         """The finished module."""
         head = (
             "define i64 @kernel(ptr noalias %operands, ptr noalias %parameters, i64 %begin, i64 %end, "
-            "ptr %scratch) nounwind {"
+            "ptr %scratch, ptr %poller) nounwind {"
         )
         body = (line if line.endswith(":") else f"  {line}" for line in self._listing.lines())
         return "\n".join([head, "entry:", *body, "  ret i64 0", "}", *self._declarations.values(), ""])
@@ -466,6 +471,7 @@ class VectorEmitter(Emitter):
                 self._jump(body, body)
             else:
                 self._fork(is_entered, body, done, body)
+            self._poll()
             current = counter.get()
             yield current
             following = self.emit(I64, 1, f"add nsw {typed(current)}, {step.text}")
@@ -478,8 +484,17 @@ class VectorEmitter(Emitter):
         body, done = map(self._listing.label, ("loop", "done"))
         with self._listing.scope("loop"):
             self._jump(body, body)
+            self._poll()
             yield Loop(self, done)
             self._jump(body, done)
+
+    def _poll(self) -> None:
+        if self._passes:
+            self._passes.set(passes := self._passes.get() + 1)
+            with self.when((passes & (_PASSES_PER_POLL - 1)).eq(0), rarely=True):
+                poll = self._argument("%poller", 0, _ADDRESS)
+                status = self.emit(I64, 1, f"call i64 {poll.text}(ptr %poller)", pinned=True)
+                self.fail_if(status.ne(0), status)
 
     def fail_if(self, condition: Value, status: Index) -> None:
         """Return a status from the kernel."""

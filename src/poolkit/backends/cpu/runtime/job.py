@@ -25,6 +25,7 @@ COST_PER_THREAD = 192 << 10  # less is done before a spinning worker has joined 
 WAKING_COST = 1536 << 10  # less is done before a sleeping one has
 MIN_CHUNK_COST = 64 << 10  # hides the taking of a chunk and the kernel's prologue
 MAX_CHUNK_COST = 32 << 20  # some milliseconds, after which the caller can look for Ctrl-C
+LONG_TASK_COST = 4 * MAX_CHUNK_COST  # a kernel with longer tasks polls for Ctrl-C from within its loops
 GIL_RELEASE_COST = 32 << 10  # a shorter job is over before another Python thread could use the time
 
 _EXPORTS = (

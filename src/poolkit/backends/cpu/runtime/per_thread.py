@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Operand, Word
 from poolkit.backends.cpu.target import Target
 from poolkit.spec.sizes import CACHE_LINE
@@ -57,6 +60,15 @@ class ThreadScratch:
     def take(self, size: Word) -> Word:
         """The address of at least `size` bytes, or 0 if there is no memory."""
         return self._p.call(self._of_size, size)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Jobs that run meanwhile take a block of their own."""
+        kept = self._block.get()
+        self._block.set(0)
+        yield
+        self._p.call("free", self._block.get())
+        self._block.set(kept)
 
     def finish(self, size: Word) -> None:
         with self._p.when(size > SCRATCH_KEPT):

@@ -36,6 +36,7 @@ class ThreadPool:
         self.openmp_threads = ThreadLocal(p, "openmp_key")  # the count of the library that calls, or 0
 
         self._share_begin = p.function(self.share_begin)
+        self._poll = p.function(self.poll)
         self._work = p.function(self.work)
         self._work_in_openmp = p.function(self.work_in_openmp)
         self._workers = Workers(p, target, self._work)
@@ -94,7 +95,7 @@ class ThreadPool:
             self._deal(run, threads)
             self._workers.invite(run, threads, run[_JOB][JobField.WAKES_WORKERS])
             p.call(self._work, run, 0)
-            self._workers.dismiss(threads)
+            self._workers.dismiss(threads, lambda: p.call(self._poll, self._poller(run, 0)))
 
     def share_begin(self, tasks: Word, threads: Word, thread: Word) -> Word:
         return tasks // threads * thread + self._p.minimum(thread, tasks % threads)
@@ -116,6 +117,7 @@ class ThreadPool:
     def work(self, run: Word, thread: Word) -> None:
         """Take chunks from this thread's share, then from each other share in turn, until none is left."""
         p, job, threads = self._p, run[_JOB], run[_THREADS]
+        poller = self._poller(run, thread)
         with p.loop(thread, thread + threads) as owner:
             share = run[_SHARES] + p.select(owner < threads, owner, owner - threads) * (8 * _SHARE_WORDS)
             with p.forever():
@@ -125,23 +127,22 @@ class ThreadPool:
                 wanted = p.select(threads == 1, left, left // _CHUNKS_OF_THE_REST)
                 chunk = p.minimum(p.maximum(wanted, job[JobField.MIN_CHUNK]), job[JobField.MAX_CHUNK])
                 end = begin + p.minimum(chunk, left)
-                # Looked up for each chunk, because a signal handler may have run another job on this thread.
                 scratch = self._scratch.take(job[JobField.SCRATCH_BYTES])
                 with p.when(scratch == 0):
                     with p.when(thread == 0):
                         self._report(run, OUT_OF_MEMORY)
                     p.leave()
                 with p.when(share.atomic(_NEXT).replace(begin, end)):
-                    self._run_chunk(run, begin, end, scratch)
-                    with p.when((thread == 0) & (run[_PYTHON] != 0)):
-                        self._check_signals(run)
+                    self._run_chunk(run, begin, end, scratch, poller)
+                    with p.when(run[_PYTHON]):
+                        p.call(self._poll, poller)
         self._scratch.finish(job[JobField.SCRATCH_BYTES])
 
-    def _run_chunk(self, run: Word, begin: Word, end: Word, scratch: Word) -> None:
+    def _run_chunk(self, run: Word, begin: Word, end: Word, scratch: Word, poller: Word) -> None:
         job = run[_JOB]
         mode = self._float_mode.enter()
         parameters = job + 8 * JobField.PARAMETERS
-        status = self._p.call(job[JobField.KERNEL], run[_OPERANDS], parameters, begin, end, scratch)
+        status = self._p.call(job[JobField.KERNEL], run[_OPERANDS], parameters, begin, end, scratch, poller)
         self._float_mode.restore(mode)
         with self._p.when(status):
             self._report(run, status)
@@ -154,6 +155,18 @@ class ThreadPool:
             p.break_if((old != 0) & (old <= status))
             p.break_if(kept.replace(old, status))
 
+    def _poller(self, run: Word, thread: Word | int) -> Word:
+        poller = self._p.local(3)
+        poller[0], poller[1], poller[2] = self._poll, run, thread
+        return poller
+
+    def poll(self, poller: Word) -> Word:
+        """INTERRUPTED if the job is to stop, and else 0."""
+        p, run, thread = self._p, poller[1], poller[2]
+        with p.when((thread == 0) & (run[_PYTHON] != 0)):
+            self._check_signals(run)
+        return p.select(run.atomic(_STATUS).get() == INTERRUPTED, INTERRUPTED, 0)
+
     def _check_signals(self, run: Word) -> None:
         """Now and then, let Python run its signal handlers. If one raises, the other tasks are dropped."""
         p = self._p
@@ -162,7 +175,8 @@ class ThreadPool:
             run[_NEXT_CHECK] = now + SIGNAL_CHECK_NS
         with p.when(now > run[_NEXT_CHECK]):
             p.call("PyEval_RestoreThread", run[_PYTHON])
-            raised = p.call("PyErr_CheckSignals").as_c_int()
+            with self._scratch.set_aside():  # a handler may run another job, in the middle of a kernel
+                raised = p.call("PyErr_CheckSignals").as_c_int()
             p.call("PyEval_SaveThread")
             run[_NEXT_CHECK] = 0
             with p.when(raised):

@@ -7,6 +7,7 @@ that has not been taken up when the tasks run out, so a sleeping or descheduled 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 from poolkit.backends.cpu.target import Target
@@ -81,7 +82,7 @@ class Workers:
         with self._p.when(is_long | (now_ns(self._p) - self._last_dismissal[0] < SPIN_NS)):
             self._p.call(self._wake_followers, 0)
 
-    def dismiss(self, threads: Word) -> None:
+    def dismiss(self, threads: Word, while_waiting: Callable[[], object]) -> None:
         """Returns once no worker can touch the run again."""
         p = self._p
         self._last_dismissal[0] = now = now_ns(p)
@@ -94,6 +95,7 @@ class Workers:
                 self._pause()
                 with p.when(now_ns(p) > patience):  # the worker may be waiting for this very core
                     p.call("usleep", _NAP_US)
+                    while_waiting()
 
     def _await_invitation(self, seat: Word) -> None:
         """Spin, then sleep. A worker that is woken too late spins again, and is in time for the next job."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from poolkit.backends.base import Kernel
+from poolkit.backends.base import Declined, Kernel
 from poolkit.backends.cpu.table import bags, grouping, in_place, rows, scatter, schedule
 from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.running import record_bytes, state_sizes
 from poolkit.backends.cpu.table.stages import Stages
-from poolkit.backends.cpu.target import Target, current_target
+from poolkit.backends.cpu.target import Target
 from poolkit.formulas.table import Product, TableSignature
 from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Strides
@@ -18,36 +18,27 @@ from poolkit.spec.table import Dot, GatherScatter, TableProblem
 _CHECKED_TOGETHER = 4096  # ids or offsets in a task
 
 
-def prepare(problem: GatherScatter | Dot, strides: Mapping[str, Strides]) -> Kernel:
-    target = current_target()
-    if isinstance(problem, Dot):
-        return _dot(problem, strides, target)
-    if problem.is_copy:
-        return _copy(problem, strides, target)
+def _layout(
+    problem: GatherScatter, strides: Mapping[str, Strides], target: Target, *, joins_far_columns: bool = True
+) -> TableLayout:
     formula = TableSignature.of(problem)
     sizes = state_sizes(formula)
-    lanes = target.vector_bytes // max(sizes)
     # Converting a float8, or finishing a 128-bit sum, is long code that would take too long to unroll.
-    is_bulky = formula.is_long or any(
-        each.is_float and each.size == 1 for each in (problem.source, problem.result)
+    has_float8 = any(each.is_float and each.size == 1 for each in (problem.source, problem.result))
+    most_vectors = 2 if formula.is_long or has_float8 else schedule.REGISTER_VECTORS // len(sizes)
+    lanes = target.vector_bytes // max(sizes)
+    return TableLayout.of(problem, strides, lanes, most_vectors, joins_far_columns=joins_far_columns)
+
+
+def _reducing(
+    problem: GatherScatter, strides: Mapping[str, Strides], target: Target
+) -> tuple[TableSignature, Stages]:
+    formula, stages = (
+        TableSignature.of(problem),
+        _checked(problem, strides, _layout(problem, strides, target), target),
     )
-    most_vectors = 2 if is_bulky else schedule.REGISTER_VECTORS // len(sizes)
-    layout = TableLayout.of(problem, strides, lanes, most_vectors)
-    stages = _checked(problem, strides, layout, target)
-    stages.arguments["record_bytes"] = record_bytes(formula, layout)
-    if isinstance(problem.index_map.target, Ids):
-        if in_place.suits(problem):
-            _try_in_place(
-                problem,
-                formula,
-                stages,
-                TableLayout.of(problem, strides, lanes, most_vectors, joins_far_columns=False),
-            )
-        return _scatter(problem, formula, stages)
-    if isinstance(problem.index_map.target, Bags):
-        return _bags(problem, formula, stages)
-    stages.over_rows(bags.emit_single_links, problem.index_map.count, formula, scratch_records=2)
-    return stages.kernel("gather", "each row of the result has one link, and needs arithmetic")
+    stages.arguments["record_bytes"] = record_bytes(formula, stages.layout)
+    return formula, stages
 
 
 def _checked(
@@ -66,7 +57,9 @@ def _checked(
     return stages
 
 
-def _copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+def prepare_copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    if not problem.is_copy:
+        raise Declined("the result is not just rows of the table")
     lanes = target.vector_bytes // problem.source.size
     layout = TableLayout.of(problem, strides, lanes, schedule.REGISTER_VECTORS, joins_far_columns=False)
     stages = _checked(problem, strides, layout, target)
@@ -74,7 +67,7 @@ def _copy(problem: GatherScatter, strides: Mapping[str, Strides], target: Target
     return stages.kernel("copy rows", "each row of the result is one row of the table, bit for bit")
 
 
-def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Kernel:
+def prepare_dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Kernel:
     layout = TableLayout.of(
         dot, strides, target.vector_bytes // dot.arithmetic.size, schedule.REGISTER_VECTORS
     )
@@ -83,7 +76,16 @@ def _dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Kernel:
     return stages.kernel("row products", "each link multiplies the rows at its two ends")
 
 
-def _bags(problem: GatherScatter, formula: TableSignature, stages: Stages) -> Kernel:
+def prepare_gather(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    formula, stages = _reducing(problem, strides, target)
+    stages.over_rows(bags.emit_single_links, problem.index_map.count, formula, scratch_records=2)
+    return stages.kernel("gather", "each row of the result has one link, and needs arithmetic")
+
+
+def prepare_bags(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    if not isinstance(problem.index_map.target, Bags):
+        raise Declined("the rows of the result are not bags")
+    formula, stages = _reducing(problem, strides, target)
     index_map, bag_count = problem.index_map, problem.index_map.row_shape("target")[0]
     longest = index_map.count if "offsets" in index_map.inputs else index_map.shape[-1]
     pieces = index_map.count // schedule.PIECE_LINKS if longest >= schedule.LONG_BAG_LINKS else 0
@@ -116,12 +118,14 @@ def _try_in_place(
     stages.over_planes(in_place.emit_in_place, layout, formula, arguments, links=count, scratch=scratch)
 
 
-def _scatter(problem: GatherScatter, formula: TableSignature, stages: Stages) -> Kernel:
-    count, (row_count,), signature = (
-        problem.index_map.count,
-        problem.index_map.row_shape("target"),
-        stages.layout.signature,
-    )
+def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    if not isinstance(problem.index_map.target, Ids):
+        raise Declined("no ids name the rows to write")
+    formula, stages = _reducing(problem, strides, target)
+    if in_place.suits(problem):
+        _try_in_place(problem, formula, stages, _layout(problem, strides, target, joins_far_columns=False))
+    count, signature = problem.index_map.count, stages.layout.signature
+    (row_count,) = problem.index_map.row_shape("target")
     state_bytes, planes = stages.arguments["record_bytes"], stages.layout.planes
     plan = schedule.LinkGrouping.of(
         count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, get_args
+from typing import get_args
 
-from poolkit.backends.base import Kernel, Program
+from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.program import JobStep, Temporary, Varying, as_word, link
-from poolkit.backends.cpu.runtime import Compiled, Job, compile_kernel
+from poolkit.backends.cpu.program import KernelLaunch, Temporary, Varying, as_word, kernel_of
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Frame
-from poolkit.backends.cpu.table.layout import LayoutSignature, TableLayout
+from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
 from poolkit.formulas.table import Terms
 from poolkit.spec.index_map import Identity, IndexMap, Side
@@ -22,29 +21,8 @@ from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
 
 
-class Stage(NamedTuple):
-    emit: Callable[..., None]  # takes a Frame, and then the formula if there is one
-    signature: LayoutSignature
-    formula: Terms | None
-    temporaries: tuple[str, ...]
-    parameters: Mapping[str, int]
-    tasks: int
-    scratch_bytes: int
-    cost: int
-
-    @property
-    def name(self) -> str:
-        return self.emit.__name__.removeprefix("emit_").replace("_", " ")
-
-    def source(self, target: Target) -> str:
-        k = VectorEmitter(target, list(self.parameters))
-        self.emit(Frame(k, self.signature, self.temporaries), *[self.formula] * (self.formula is not None))
-        return k.text()
-
-    def compiled(self, target: Target) -> Compiled:
-        names = " ".join((*self.temporaries, *self.parameters))
-        key = f"table {self.name} {self.signature} {self.formula} {names}"
-        return compile_kernel(key, lambda: self.source(target), target)
+def _title(emit: Callable[..., None]) -> str:
+    return emit.__name__.removeprefix("emit_").replace("_", " ")
 
 
 def _counts(index_map: IndexMap) -> dict[str, int]:
@@ -76,16 +54,17 @@ class Stages:
             "prefetch_links": schedule.prefetch_links(self.row_bytes),
             "source.footprint": problem.index_map.rows("source") * self.row_bytes * layout.planes,
         }
-        self._temporaries: dict[str, int] = {}  # the bytes for each item of the batch
-        self._stages: list[Stage] = []
+        self._temporaries: dict[str, Temporary | None] = {}
+        self._launches: list[KernelLaunch] = []
 
     @functools.cached_property
     def link_layout(self) -> TableLayout:
         return TableLayout.of_links(self.problem, self.strides)
 
     def reserve(self, name: str, size: int) -> None:
-        self._temporaries[name] = round_up(size, CACHE_LINE)
-        self.link_arguments[f"{name}.bytes"] = self._temporaries[name]
+        """`size` bytes for each item of the batch."""
+        size = self.link_arguments[f"{name}.bytes"] = round_up(size, CACHE_LINE)
+        self._temporaries[name] = Temporary(name, size * self.layout.items) if size else None
 
     def reserve_records(self, name: str, per_plane: int) -> None:
         self.reserve(name, per_plane * self.layout.planes * self.arguments["record_bytes"])
@@ -107,9 +86,7 @@ class Stages:
         scratch_records: int = 0,
         by_plane: bool = True,
     ) -> None:
-        """Add a stage that shares out `total` things a plane, and reads a row for each, or `index_map`
-        rows.
-        """
+        """Add a stage that shares out `total` things a plane, and reads a row for each, or `links` rows."""
         planes, arguments = self.layout.planes, self.arguments
         unit_size = unit_size or schedule.task_links(self.row_bytes * (1 if by_plane else planes), total)
         cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)
@@ -128,7 +105,7 @@ class Stages:
         links: int,
         scratch: int,
     ) -> None:
-        """Add a stage with columns of its own, whose tasks each read `index_map` rows of one plane."""
+        """Add a stage with columns of its own, whose tasks each read `links` rows of one plane."""
         row_bytes = max(1, layout.widest_block * self.problem.source.size)
         cost = links * layout.planes * (row_bytes + schedule.LINK_BYTES)
         constants = {name: self.arguments[name] for name in self.problem.constants}
@@ -155,46 +132,39 @@ class Stages:
             "units": units,
             "unit_size": unit_size,
         }
-        tasks, temporaries = units * planes * layout.items, tuple(self._temporaries)
-        self._stages.append(
-            Stage(
-                emit, layout.signature, formula, temporaries, parameters, tasks, scratch, cost * layout.items
+        names, temporaries = [*self.problem.inputs, *self.problem.outputs], tuple(self._temporaries)
+        operands = [
+            *(names.index(each.name) for each in layout.signature.operands),
+            *self._temporaries.values(),
+        ]
+
+        def emit_stage(k: VectorEmitter, _: object) -> None:
+            emit(Frame(k, layout.signature, temporaries), *[formula] * (formula is not None))
+
+        signature, tasks, cost = (
+            (layout.signature, formula, temporaries),
+            units * planes * layout.items,
+            cost * layout.items,
+        )
+        self._launches.append(
+            KernelLaunch(
+                emit_stage, signature, parameters, self.target, tasks, cost, scratch, operands, _title(emit)
             )
         )
 
     def runs(self, emit: Callable[..., None]) -> bool:
-        return any(stage.emit is emit and stage.tasks for stage in self._stages)
+        return any(launch.title == _title(emit) and launch.tasks for launch in self._launches)
 
     def kernel(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> Kernel:
         signature = self.layout.signature
         columns = "unrolled" if signature.width else "in a loop"
         described = {
             "stages": ", ".join(
-                f"{stage.name} ({stage.tasks} tasks)" for stage in self._stages if stage.tasks
+                f"{each.title} ({each.tasks} tasks)" for each in self._launches if each.tasks
             ),
             "columns": f"{self.layout.widest_block} at a time, {columns}",
             "lanes": signature.lanes,
-            "temporary bytes": sum(self._temporaries.values()) * self.layout.items,
+            "temporary bytes": sum(each.bytes for each in self._temporaries.values() if each),
             **{choice.replace("_", " "): value for choice, value in (choices or {}).items()},
         }
-        return Kernel(name, reason, self._source, self._load, described)
-
-    def _source(self) -> str:
-        return "\n".join(f"; {stage.name}\n{stage.source(self.target)}" for stage in self._stages)
-
-    def _load(self) -> Program:
-        names = [*self.problem.inputs, *self.problem.outputs]
-        temporaries = {
-            name: Temporary(name, size * self.layout.items)
-            for name, size in self._temporaries.items()
-            if size
-        }
-        steps = []
-        for stage in self._stages:
-            compiled = stage.compiled(self.target)  # even if idle, so that larger counts compile nothing new
-            if stage.tasks:
-                values = list(stage.parameters.values())
-                job = Job(compiled, values, stage.tasks, scratch_bytes=stage.scratch_bytes, cost=stage.cost)
-                arrays = [names.index(operand.name) for operand in stage.signature.operands]
-                steps.append(JobStep(job, [*arrays, *map(temporaries.get, stage.temporaries)]))
-        return link(self.problem.arguments, len(names), *steps)
+        return kernel_of(self.problem, name, reason, self._launches, described)

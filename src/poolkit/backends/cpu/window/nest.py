@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import Varying, as_word
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature, AxisValues
 from poolkit.formulas.emitter import F32, F64, I64, ScalarType, Value
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
+from poolkit.spec.classes import EXACT_UP_TO
 from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
 from poolkit.spec.nest import Dim, merged_dims, unpooled
 from poolkit.spec.problem import Strides
@@ -24,6 +26,7 @@ class Nest:
     pool: Pool  # the problem itself, or the one that it is a derivative of
     dtypes: Mapping[str, DType]  # of the operands, in launch order
     dims: tuple[Dim, ...]  # outermost first
+    batch: int = 0  # the planned batch, if it leads the outermost axis and a launch may bring a smaller one
 
     @classmethod
     def of(cls, problem: WindowProblem, strides: Mapping[str, Strides]) -> Nest:
@@ -38,10 +41,26 @@ class Nest:
             rank = number if counts_in_indices or not axis.is_identity else None
             dims.append(Dim(axis, rank, {name: steps[number] for name, steps in spread.items()}))
         lead = "dx" if "dx" in spread else "x"
+        first = dims[0] if dims else None
         # An axis along which the source repeats goes outermost, where it needs no vectors.
         dims.sort(key=lambda dim: -abs(dim.strides[lead]) or -math.inf)
         dtypes = {name: spec.dtype for name, spec in {**problem.inputs, **problem.outputs}.items()}
-        return cls(problem, pool, dtypes, merged_dims(dims, keeps_tap_order=pool.selects))
+        batch = problem.lengths.get("batch", 0)
+        varies = (
+            batch > EXACT_UP_TO
+            and next(dim for dim in dims if dim.axis.size != 1 or dim.rank is not None) is first
+        )
+        return cls(problem, pool, dtypes, merged_dims(dims, keeps_tap_order=pool.selects), batch * varies)
+
+    def check_monoid(self) -> None:
+        if not self.pool.reduction.is_monoid:
+            raise Declined("these kernels merge partial results, and this reduction has none")
+
+    def with_batch(self, number: int, per_item: int | None = None) -> int:
+        """A number that is proportional to the batch, or grows by `per_item` with it."""
+        if not self.batch:
+            return number
+        return Varying(number, "batch", number // self.batch if per_item is None else per_item)
 
     def with_unit_dim(self) -> Nest:
         """With one more innermost axis, of length 1."""
@@ -95,7 +114,11 @@ class Nest:
             arguments |= {f"{name}{number}": getattr(dim.axis, name) for name in AXIS_ARGUMENTS}
             arguments |= {f"{name}.stride{number}": stride for name, stride in dim.strides.items()}
         for name in self.dtypes:
-            arguments[f"{name}.low"], arguments[f"{name}.bytes"] = self.span(name)
+            low, size = self.span(name)
+            step = self.length(name, self.dims[0]) * self.dims[0].strides[name] // max(self.batch, 1)
+            arguments[f"{name}.low"] = self.with_batch(low, min(step, 0))
+            arguments[f"{name}.bytes"] = self.with_batch(size, abs(step))
+        arguments |= {name: self.with_batch(arguments[name]) for name in ("size0", "outputs0")}
         return arguments
 
     def signature(self, largest_known: int) -> NestSignature:

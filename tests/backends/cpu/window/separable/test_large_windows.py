@@ -17,6 +17,7 @@ from poolkit.backends.base import Declined, forget_plans
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.target import TARGETS, host_targets
 from poolkit.backends.cpu.window import separable
+from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable import scatter, schedule
 from poolkit.dispatch.plan import plan_for
 from poolkit.frameworks import host
@@ -31,8 +32,8 @@ def used(monkeypatch):
     """Sends even small windows to this family, and lists the kernels that it gave."""
     kernels = []
 
-    def prepare(nest, target):
-        kernels.append(separable.prepare_any(nest, target))
+    def prepare(problem, strides, target):
+        kernels.append(separable.prepare_any(Nest.of(problem, strides), target))
         return kernels[-1]
 
     monkeypatch.setattr(separable, "prepare", prepare)
@@ -327,9 +328,9 @@ def test_a_vast_window_over_as_much_data_is_not_left_to_the_direct_kernels(op):
 def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
     reasons = []
 
-    def prepare(nest, target):
+    def prepare(problem, strides, target):
         try:
-            return separable.prepare_any(nest, target)
+            return separable.prepare_any(Nest.of(problem, strides), target)
         except Declined as reason:
             reasons.append(str(reason))
             raise

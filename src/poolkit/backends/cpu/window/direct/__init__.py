@@ -1,16 +1,18 @@
-"""Direct kernels, which visit every tap of every window. They accept any window problem."""
+"""Direct kernels, which visit every tap of every window. They take any geometry."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.program import Temporary
+from poolkit.backends.cpu.program import Varying, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.backward_schedule import schedule_backward
-from poolkit.backends.cpu.window.direct.forward_schedule import part_bytes, schedule_forward
+from poolkit.backends.cpu.window.direct.forward_schedule import schedule_forward
 from poolkit.backends.cpu.window.direct.plans import Backward, Forward
-from poolkit.backends.cpu.window.families import load
 from poolkit.backends.cpu.window.nest import Nest
-from poolkit.spec.window import PoolGradient
+from poolkit.spec.problem import Strides
+from poolkit.spec.window import PoolGradient, WindowProblem
 
 _REASONS = {
     "inner": "the innermost axis is not pooled, so each tap is a plain vector load",
@@ -23,19 +25,13 @@ _REASONS = {
 }
 
 
-def prepare(nest: Nest, target: Target) -> Kernel:
-    if isinstance(nest.problem, PoolGradient):
-        launch, *joining = [schedule_backward(nest, target)]
-    else:
-        launch, *joining = schedule_forward(nest, target)
-    plan = launch.signature
+def prepare(problem: WindowProblem, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    nest, is_gradient = Nest.of(problem, strides), isinstance(problem, PoolGradient)
+    nest.check_monoid()
+    launches = [schedule_backward(nest, target)] if is_gradient else schedule_forward(nest, target)
+    plan, tasks = launches[0].signature, launches[0].tasks
     assert isinstance(plan, Forward | Backward)
     method = "inner" if plan.nest.ranks[plan.lanes.dim] is None else plan.method
-    operands = [*range(len(nest.dtypes)), *(Temporary("parts", part_bytes(launch)) for _ in joining)]
-    return Kernel(
-        name=f"direct {'gradient' if isinstance(plan, Backward) else 'pooling'} ({method})",
-        reason=_REASONS[method],
-        source=lambda: "\n".join(each.source() for each in (launch, *joining)),
-        load=lambda: load(nest.problem, *((each, operands) for each in (launch, *joining))),
-        schedule={"target": target.name, "lanes": plan.lanes.count, "tasks": launch.tasks},
-    )
+    name = f"direct {'gradient' if is_gradient else 'pooling'} ({method})"
+    schedule = {"target": target.name, "lanes": plan.lanes.count, "tasks": tasks}
+    return kernel_of(problem, name, _REASONS[method], launches, schedule, varies=isinstance(tasks, Varying))

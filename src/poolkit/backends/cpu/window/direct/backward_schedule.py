@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.backward import emit_backward
 from poolkit.backends.cpu.window.direct.layout import (
@@ -18,7 +19,6 @@ from poolkit.backends.cpu.window.direct.layout import (
     step_cells,
 )
 from poolkit.backends.cpu.window.direct.plans import Backward
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.formulas.emitter import F64, I32, I64
 from poolkit.formulas.signature import WindowSignature
@@ -82,13 +82,17 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
         sum_type=sum_type,
         offset_type=I32 if axis.extent < 2**30 else I64,
     )
-    parameters = nest.parameters(signature) | arguments | {"cells": length}
+    nest = layout.nest
+    parameters = (
+        nest.parameters(signature) | arguments | {"cells": length if dim else nest.with_batch(length)}
+    )
     if band_axis is not None:
         parameters["band"] *= spans[band_axis]
     for number, each in enumerate(axes):
         # Only an average minds whether a window is clipped.
         interior = each.interior if signature.needs_count or signature.divisor else range(each.outputs)
         parameters |= {f"interior{number}": interior.start, f"interiors{number}": len(interior)}
+    parameters["interiors0"] = nest.with_batch(parameters["interiors0"])
     work = math.prod(geometry.pooled_shape) * geometry.taps * nest.dtypes["dx"].size
     return KernelLaunch(emit_backward, plan, parameters, target, layout.tasks, nest.bytes_moved + work // 4)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 
 from poolkit.backends.cpu.codegen.rows import spacing
+from poolkit.backends.cpu.program import KernelLaunch, Temporary
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.forward import emit_forward
 from poolkit.backends.cpu.window.direct.layout import (
@@ -23,7 +23,6 @@ from poolkit.backends.cpu.window.direct.layout import (
     widest_step,
 )
 from poolkit.backends.cpu.window.direct.plans import Forward, ForwardMethod
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.formulas.emitter import I32, I64
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
@@ -45,13 +44,6 @@ LARGEST_STATE = 32  # bytes in a lane, unless the reduction is heavy
 def schedule_forward(nest: Nest, target: Target) -> list[KernelLaunch]:
     """One launch or, for a split axis, the one that makes the parts and the one that joins them."""
     return _Schedule(nest, target).launches()
-
-
-def part_bytes(launch: KernelLaunch) -> int:
-    """The memory in which a launch that makes parts leaves them."""
-    assert isinstance(launch.signature, Forward)
-    state_bytes = _room_for_state(launch.signature.signature)
-    return launch.tasks * launch.parameters["steps"] * launch.signature.lanes.count * state_bytes
 
 
 class _Schedule:
@@ -94,6 +86,9 @@ class _Schedule:
         sweeps = rank is None and self.walked_taps > SWEPT_FROM and axis.outputs > cells
         layout = self._layout(cells, None, sweeps)
         split_axis, parts = self._split(layout.tasks)
+        if split_axis is not None and nest.batch:  # the parts are outermost, so the batch is fixed
+            self.nest = replace(nest, batch=0)
+            return self.launches()
         is_plain = not sweeps and split_axis is None
         in_order = not self.is_across_taps and split_axis is None and rank in (None, len(self.pooled))
         rolls = is_plain and in_order and self._should_roll()
@@ -124,20 +119,24 @@ class _Schedule:
             sweeps=sweeps,
             split_axis=split_axis,
         )
-        parameters = nest.parameters(signature) | arguments
+        parameters = layout.nest.parameters(signature) | arguments
         if sweeps:
             parameters |= self._sweep_parameters(lanes.prefetched)
-        if split_axis is not None:
-            part = ceil_div(self.axes[split_axis].window, parts)
-            parameters |= {"parts": parts, "part": round_up(part, tap_cells)}
-        launch = functools.partial(KernelLaunch, emit_forward, parameters=parameters, target=self.target)
-        scratch = layout.steps * lanes.count * _room_for_state(self.signature) if sweeps else 0
+        scratch = layout.steps * lanes.count * LARGEST_STATE
         cost = nest.bytes_moved + self.work // 4
-        launches = [launch(plan, tasks=layout.tasks * parts, cost=cost, scratch_bytes=scratch)]
-        if split_axis is not None:
-            joining = replace(plan, sweeps=False, joins=True)
-            launches.append(launch(joining, tasks=layout.tasks, cost=self.outputs * parts * self.lane_bytes))
-        return launches
+        launch = KernelLaunch(
+            emit_forward, plan, parameters, self.target, layout.tasks, cost, scratch * sweeps
+        )
+        if split_axis is None:
+            return [launch]
+        part = round_up(ceil_div(self.axes[split_axis].window, parts), tap_cells)
+        operands = [*range(len(nest.dtypes)), Temporary("parts", layout.tasks * parts * scratch)]
+        launch = replace(launch, parameters=parameters | {"parts": parts, "part": part}, operands=operands)
+        joining, cost = replace(plan, sweeps=False, joins=True), self.outputs * parts * self.lane_bytes
+        return [
+            replace(launch, tasks=layout.tasks * parts),
+            replace(launch, signature=joining, cost=cost, scratch_bytes=0),
+        ]
 
     def _step(self, *, rolls: bool) -> tuple[int, int]:
         """The outputs in a step, and the taps in a vector."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.target import has_fast_streaming_stores
@@ -116,7 +116,7 @@ class TaskLayout:
         *,
         sweeps: bool = False,
     ) -> None:
-        self._nest, self._lead, self._spans = nest, lead, spans
+        self.nest, self._lead, self._spans = nest, lead, spans
         self._dim, self._channels, self._cells, self._band_axis = len(lengths) - 1, channels, cells, band_axis
         self._levels = [
             self._bands(number, length) if number == band_axis else Level.single(length)
@@ -124,31 +124,50 @@ class TaskLayout:
         ]
         self._levels.append(self._segments(lengths[-1], sweeps))
         self.tasks = math.prod(level.count for level in self._levels)
+        if nest.batch:
+            self._follow_batch()
         first, last = self._levels[-1].cells(self._levels[-1].count - 1)
         self.steps = ceil_div(last - first, cells)  # the most in any task
 
+    def _follow_batch(self) -> None:
+        """A smaller batch drops the last tasks, if each item has whole ones, or shortens the only one."""
+        outer = self._levels[0]
+        if outer.count > 1 and outer.length // self.nest.batch % outer.size == 0:
+            self.tasks = self.nest.with_batch(self.tasks)
+        elif outer.count == 1 and (self._dim or outer.length >= 2 * self._cells):
+            self.tasks = self.nest.with_batch(self.tasks, 0)
+        else:
+            self.nest = replace(self.nest, batch=0)
+
+    def _dividing(self, number: int, length: int, size: int, step: int) -> int:
+        """Along the batch: a size, of at least half of this one, that cuts each item into whole tasks."""
+        if number or not self.nest.batch or size >= length:
+            return size
+        sizes = range(size, (size - 1) // 2, -step)
+        return next((each for each in sizes if length // self.nest.batch % each == 0), size)
+
     def _bands(self, number: int, length: int) -> Level:
         most = LONG_BAND
-        if has_short_rows(self._nest, self._lead, number):
-            row_bytes = abs(self._nest.dims[number].strides[self._lead]) * self._spans[number]
+        if has_short_rows(self.nest, self._lead, number):
+            row_bytes = abs(self.nest.dims[number].strides[self._lead]) * self._spans[number]
             most = max(TILE_BYTES // row_bytes, most)
-        size = ceil_div(length, ceil_div(length, most))
+        size = self._dividing(number, length, ceil_div(length, ceil_div(length, most)), 1)
         return Level(length, size, ceil_div(length, size))
 
     def _segments(self, length: int, sweeps: bool) -> Level:
-        cell_bytes = self._nest.dtypes[self._lead].size * self._channels * self._spans[-1]
+        cell_bytes = self.nest.dtypes[self._lead].size * self._channels * self._spans[-1]
         fewest, most = (size // cell_bytes for size in SEGMENT_BYTES)
         rows = math.prod(level.count for level in self._levels)
         tasks = ENOUGH_TASKS
         if sweeps:  # each row of taps is a new stream of addresses, which must be long to pay
             tasks, most = ENOUGH_TASKS // 8, min(most, SWEPT_LANES // self._channels)
         size = min(max(length * rows // tasks, fewest), most)
-        size = max(size // self._cells, 1) * self._cells
+        size = self._dividing(self._dim, length, max(size // self._cells, 1) * self._cells, self._cells)
         return Level(length, size, max(length // size, 1))
 
     def finish(self, overrun: Overrun | None) -> tuple[Lanes, dict[str, int]]:
         """What the kernel is generated for, and the runtime arguments that it is given."""
-        nest, row = self._nest, self._levels[-1]
+        nest, row = self.nest, self._levels[-1]
         spacings = {name: spacing(nest, name, self._dim) for name in nest.dtypes}
         dense = [name for name in nest.dtypes if spacings[name] == "dense"]
         unchecked = [name for name in dense if overrun and name in overrun.operands]
@@ -176,11 +195,11 @@ class TaskLayout:
             "tasks": self.tasks,
             "group": max(GROUP_BYTES * self.tasks // max(nest.bytes_of(self._lead), 1), 1),
             "safe_begin": safe.start,
-            "safe_end": safe.stop,
+            "safe_end": nest.with_batch(safe.stop, getattr(self.tasks, "slope", 0)),
             "band": band.size,
             "bands": band.count,
             "segment": row.size,
-            "segments": row.count,
+            "segments": row.count if self._dim or row.count == 1 else self.tasks,
             "steps": self.steps,
             **{f"{name}.ahead": distance for name, distance in ahead.items()},
         }
@@ -189,8 +208,8 @@ class TaskLayout:
         """Tasks that are far enough from both ends of each operand along at least one axis."""
         begin, end = 0, self.tasks
         for name in names:
-            cell_bytes = self._channels * self._nest.dtypes[name].size
-            strides = [dim.strides[name] for dim in self._nest.dims[: self._dim]] + [cell_bytes]
+            cell_bytes = self._channels * self.nest.dtypes[name].size
+            strides = [dim.strides[name] for dim in self.nest.dims[: self._dim]] + [cell_bytes]
             last_near_front = first_near_back = 0
             for number, (level, stride) in enumerate(zip(self._levels, strides, strict=True)):
                 front, back = 0, 0
@@ -206,7 +225,7 @@ class TaskLayout:
 
     def _parts_near_ends(self, overrun: Overrun, name: str, number: int, margin: int) -> tuple[int, int]:
         """The last part that reads within `margin` positions of an axis's start; the first near its end."""
-        level, length = self._levels[number], self._nest.length(name, self._nest.dims[number])
+        level, length = self._levels[number], self.nest.length(name, self.nest.dims[number])
         parts = range(level.count)
 
         def reads(part: int) -> tuple[int, int]:
@@ -219,19 +238,21 @@ class TaskLayout:
 
     def _can_stream(self, name: str) -> bool:
         """Whether a large result is written in whole cache lines. Streaming a part of one is very slow."""
-        nest = self._nest
+        nest = self.nest
         if name != next(iter(nest.problem.outputs)) or nest.bytes_of(name) < STREAMED_FROM:
             return False
         cell_bytes = self._channels * nest.dtypes[name].size
         step = self._cells * cell_bytes * (self._spans[-1] if name == self._lead else 1)
         row = nest.length(name, nest.dims[self._dim]) * cell_bytes
+        if nest.batch and not self._dim:
+            row //= nest.batch
         sizes = [step, row, *(dim.strides[name] for dim in nest.dims[: self._dim])]
         is_read = any(step.reads_out for step in nest.pool.post)
         return not is_read and all(size % CACHE_LINE == 0 for size in sizes)
 
     def _prefetches(self, names: list[str]) -> dict[str, int]:
         """For each operand that comes from memory, how many bytes to look ahead."""
-        nest, number, whole = self._nest, self._band_axis, self._nest.bytes_of(self._lead)
+        nest, number, whole = self.nest, self._band_axis, self.nest.bytes_of(self._lead)
         if nest.bytes_moved < PREFETCHED_FROM or not whole:
             return {}
         distance = PREFETCH_BYTES

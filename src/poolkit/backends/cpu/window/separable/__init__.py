@@ -9,15 +9,15 @@ outputs; that of a maximum is a `scatter`. Many small planes go in `groups`, to 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.layout import LARGEST_KNOWN
+from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.tiling import with_channels
-
-if TYPE_CHECKING:
-    from poolkit.backends.cpu.target import Target
-    from poolkit.backends.cpu.window.nest import Nest
+from poolkit.spec.problem import Strides
+from poolkit.spec.window import WindowProblem
 
 # Measured crossovers with the direct kernels, whose time follows the taps.
 LEAST_OVERLAP = 2  # windows over an element
@@ -26,11 +26,13 @@ LEAST_TRACKED_TAPS = {1: 80, 2: 40}  # by element size: direct kernels keep posi
 ROW_COST = 12_000  # of starting the passes over a row, in bytes of taps
 
 
-def prepare(nest: Nest, target: Target) -> Kernel:
-    axes = nest.pool.geometry.windows
+def prepare(problem: WindowProblem, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    axes = problem.geometry.windows
     taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in axes)
     overlap = math.prod(min(axis.window / axis.stride, axis.outputs) for axis in axes)
     if overlap >= LEAST_OVERLAP:
+        nest = Nest.of(problem, strides)
+        nest.check_monoid()
         if taps >= least_taps(nest):
             return prepare_any(nest, target)
         if taps >= LEAST_GROUPED_TAPS:

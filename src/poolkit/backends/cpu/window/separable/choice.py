@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 
 from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch, load
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.padding_gradient import padding_gradient_launches
 from poolkit.backends.cpu.window.separable.plane_scatter import plane_scatter_launch
@@ -33,11 +33,8 @@ def kernel_for(nest: Nest, target: Target) -> Kernel:
     if is_gradient and nest.pool.selects:
         return _kernel(nest, "scatter", scatter_launch(with_channels(nest), target))
     if is_gradient and any(dim.axis.edge != "omit" for dim in nest.dims):
-        steps = padding_gradient_launches(nest, target)
-        return replace(
-            _kernel(nest, "passes, then a fold", steps[0][0]),
-            source=lambda: "\n".join(launch.source() for launch, _ in steps),
-            load=lambda: load(nest.problem, *steps),
+        return _kernel(
+            replace(nest, batch=0), "passes, then a fold", *padding_gradient_launches(nest, target)
         )
     return _kernel(nest, "passes", Schedule(with_channels(nest), target).launch())
 
@@ -51,21 +48,17 @@ def grouped_kernel(nest: Nest, target: Target) -> Kernel | None:
     return _kernel(nest, method, launch) if launch else None
 
 
-def _kernel(nest: Nest, method: str, launch: KernelLaunch) -> Kernel:
-    tile = tuple(size for name, size in launch.parameters.items() if re.fullmatch(r"tile\d+", name))
+def _kernel(nest: Nest, method: str, *launches: KernelLaunch) -> Kernel:
+    first = launches[0]
+    tile = tuple(size for name, size in first.parameters.items() if re.fullmatch(r"tile\d+", name))
     schedule = {
-        "target": launch.target.name,
+        "target": first.target.name,
         "tile": tile,
-        "tasks": launch.tasks,
-        "scratch": launch.scratch_bytes,
+        "tasks": first.tasks,
+        "scratch": first.scratch_bytes,
     }
-    return Kernel(
-        f"large windows ({method})",
-        _REASONS[method],
-        launch.source,
-        lambda: load(nest.problem, launch),
-        schedule,
-    )
+    name = f"large windows ({method})"
+    return kernel_of(nest.problem, name, _REASONS[method], launches, schedule, varies=nest.batch > 0)
 
 
 def _check_covered(nest: Nest) -> None:

@@ -15,8 +15,8 @@ from typing import Any, cast
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.codegen.rows import spacing
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.tiles import CellRuns, Tile
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, TileSignature, Tiling
@@ -88,7 +88,7 @@ class PlaneGrouping:
         across = _across(nest)
         lengths = tuple(dim.axis.size for dim in across.dims[:-1])
         tiling = Tiling(lengths, (*[1] * (len(lengths) - 1), self.members), self.members)
-        arguments = across.parameters(self.tile.pooling) | tiling.parameters() | scratch.parameters
+        arguments = across.parameters(self.tile.pooling) | tiling.parameters(nest) | scratch.parameters
         return KernelLaunch(
             emit, signature, arguments, target, tiling.tasks, 2 * nest.bytes_moved, scratch.bytes
         )

@@ -9,10 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from poolkit.arrays.layout import dense_strides
-from poolkit.backends.cpu.program import Temporary
+from poolkit.backends.cpu.program import KernelLaunch, Temporary
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.backward_schedule import schedule_backward
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.schedule import Schedule
 from poolkit.backends.cpu.window.separable.tiling import with_channels
@@ -22,15 +21,14 @@ from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import ArraySpec
 from poolkit.spec.window import Pool, PoolGradient
 
-Operands = list[int | Temporary]  # as in a program's `Step`
 
-
-def padding_gradient_launches(nest: Nest, target: Target) -> list[tuple[KernelLaunch, Operands]]:
+def padding_gradient_launches(nest: Nest, target: Target) -> list[KernelLaunch]:
     dtype = work_dtype(nest.dtypes["dy"], nest.dtypes["dx"])
     axes = [_unfolded(dim.axis) for dim in nest.dims]
     strides = dense_strides(tuple(axis.size for axis in axes), dtype.size, tuple(range(len(axes))))
     padded = replace(
         nest,
+        batch=0,
         dtypes={name: nest.dtypes[name] for name in ("dy", "counts") if name in nest.dtypes} | {"dx": dtype},
         dims=tuple(
             replace(dim, axis=axis, strides={**dim.strides, "dx": stride})
@@ -51,16 +49,13 @@ def padding_gradient_launches(nest: Nest, target: Target) -> list[tuple[KernelLa
     fold = Nest.of(PoolGradient(padding, dtype, nest.dtypes["dx"]), own_strides | {"dy": strides})
 
     between = Temporary("padded gradient", padded.bytes_of("dx"))
-    positions = list(nest.dtypes)
+
+    def operands(step: Nest, replaced: str) -> list[int | Temporary]:
+        return [between if name == replaced else list(nest.dtypes).index(name) for name in step.dtypes]
+
     return [
-        (
-            Schedule(with_channels(padded), target).launch(),
-            [between if name == "dx" else positions.index(name) for name in padded.dtypes],
-        ),
-        (
-            schedule_backward(fold, target),
-            [between if name == "dy" else positions.index(name) for name in fold.dtypes],
-        ),
+        replace(Schedule(with_channels(padded), target).launch(), operands=operands(padded, "dx")),
+        replace(schedule_backward(replace(fold, batch=0), target), operands=operands(fold, "dy")),
     ]
 
 

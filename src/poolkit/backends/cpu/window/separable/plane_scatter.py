@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.groups import (
     Group,

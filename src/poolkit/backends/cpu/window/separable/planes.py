@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.groups import (
     LONGEST_LINE,

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.run_accumulator import (
     NOBODY,
@@ -106,7 +106,7 @@ def scatter_launch(nest: Nest, target: Target) -> KernelLaunch:
     )
     members = 1 if bundle is None else tiling.sizes[bundle]
     piece = max(PIECE_ELEMENTS // channels.size, least)
-    arguments = nest.parameters(signature) | tiling.parameters() | {"least cells": least, "piece": piece}
+    arguments = nest.parameters(signature) | tiling.parameters(nest) | {"least cells": least, "piece": piece}
     arguments |= {f"{name}.ahead": distance for name, distance in distances.items()}
     elements = tiling.longest_row * channels.size
     for number in range(row - 1, -1, -1):

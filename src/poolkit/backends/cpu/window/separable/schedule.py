@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
-from poolkit.backends.cpu.window.families import KernelLaunch
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.doubling import (
     MOST_TERMS,
@@ -299,7 +299,7 @@ class Schedule:
             self.shares,
         )
         interior = nest.dims[-2].axis.interior
-        arguments = nest.parameters(self.signature) | tiling.parameters() | scratch.parameters
+        arguments = nest.parameters(self.signature) | tiling.parameters(nest) | scratch.parameters
         arguments |= {f"{name}.ahead": distance for name, distance in distances.items()}
         arguments |= {f"{name}.pace": pace for name, pace in paces.items()}
         arguments |= {

@@ -57,13 +57,19 @@ class Tile:
         k = self.k
         with k.loop(k.begin, k.end, entered=True) as task:
             rest = task
-            for number in range(self.row, -1, -1):
+            for number in range(self.row, 0, -1):
                 tiles, size = k.parameter(f"tiles{number}"), k.parameter(f"tile{number}")
                 outer = divide(rest, tiles)
                 index, rest = rest - outer * tiles, outer
                 first = self.first[number] = index * size
                 self.count[number] = k.select(index + 1 < tiles, size, k.parameter(f"length{number}") - first)
-            yield
+            # A smaller batch than was planned shortens the outermost axis, and leaves the last tasks idle.
+            size, least = k.parameter("tile0"), k.parameter("least0")
+            self.first[0] = rest * size
+            left = k.parameter("length0") - self.first[0]
+            self.count[0] = k.select(left >= size + least, size, left)
+            with k.when(left >= least):
+                yield
 
     def region(self, name: str) -> Pointer:
         return self.k.scratch + self.k.parameter(f"{name}.at")

@@ -99,13 +99,13 @@ class Tiling:
     def longest_row(self) -> int:
         return max(self.sizes[-1], self.lengths[-1] - (self.counts[-1] - 1) * self.sizes[-1])
 
-    def parameters(self) -> dict[str, int]:
-        arguments = {"longest row": self.longest_row}
+    def parameters(self, nest: Nest) -> dict[str, int]:
+        arguments = {"longest row": self.longest_row, "least0": self.least if len(self.sizes) == 1 else 1}
         for number, (length, size, count) in enumerate(
             zip(self.lengths, self.sizes, self.counts, strict=True)
         ):
             arguments |= {f"length{number}": length, f"tile{number}": size, f"tiles{number}": count}
-        return arguments
+        return arguments | {"length0": nest.with_batch(self.lengths[0])}
 
 
 def cheapest_tiling(largest: Tiling, grains: Sequence[int], cost: Callable[[Tiling], float]) -> Tiling:
@@ -132,7 +132,7 @@ def spill_factor(held: float, cache: int, penalty: float) -> float:
 def imbalance_factor(cycles: float, tasks: int, threads: int) -> float:
     """How much longer than a perfect split the work takes: threads end about half a task apart."""
     useful = min(threads, cycles / 50_000)
-    too_long: float = max(cycles / tasks / 2e7, 1) ** 0.1  # an interrupt is seen only between tasks
+    too_long: float = max(cycles / tasks / 2e7, 1) ** 0.1  # a long task would have to poll for Ctrl-C
     return (1 + max(useful - 1, 0) / tasks) * too_long
 
 
