@@ -29,7 +29,7 @@ def kernels_for(family, target):
     forget_plans()
     with mock.patch.object(reference, "prepare", wraps=reference.prepare) as spy, pk.use_backend("reference"):
         family.case(family.usual).run()
-    with mock.patch.object(targets, "_forced", targets.TARGETS[target]):
+    with mock.patch.object(cpu, "current_target", lambda: targets.TARGETS[target]):
         return [cpu.prepare(*call.args) for call in spy.call_args_list]
 
 

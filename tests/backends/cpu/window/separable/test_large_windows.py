@@ -13,12 +13,13 @@ from safety.guards import Guards
 import poolkit as pk
 from poolkit.api.public import describe_call
 from poolkit.arrays.memory import HOST
-from poolkit.backends.base import Declined, forget_plans
+from poolkit.backends.base import Declined
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.target import TARGETS, host_targets
 from poolkit.backends.cpu.window import separable
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable import scatter, schedule
+from poolkit.dispatch.cache import forget_plans
 from poolkit.dispatch.plan import plan_for
 from poolkit.frameworks import host
 from poolkit.spec.axis import Axis
@@ -345,7 +346,7 @@ def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
 @pytest.mark.parametrize("name", ["avx512", "neon"])
 @pytest.mark.parametrize(("shape", "window"), [((500, 900), (31, 31)), ((64, 20, 20), (13, 13))])
 def test_other_processors_get_vector_code(name, shape, window, monkeypatch):
-    monkeypatch.setattr("poolkit.backends.cpu.target._forced", TARGETS[name])
+    monkeypatch.setattr("poolkit.backends.cpu.current_target", lambda: TARGETS[name])
     explanation = explained(shape, window, pk.avg_pool)
     code = assembly(explanation.source, TARGETS[name])
     assert explanation.kernel.startswith("large")
