@@ -10,8 +10,10 @@ from poolkit.api.pool import (
     lp_pool,
     max_pool,
     min_pool,
+    std_pool,
     sum_pool,
     unpool,
+    var_pool,
 )
 from poolkit.api.table import gather, gather_pool, scatter, segment_pool
 from poolkit.arrays.recycling import release_memory, set_recycling
@@ -37,8 +39,10 @@ __all__ = [
     "segment_pool",
     "set_num_threads",
     "set_recycling",
+    "std_pool",
     "sum_pool",
     "unpool",
     "use_backend",
+    "var_pool",
     "vjp",
 ]

@@ -13,6 +13,7 @@ EDGES = ["omit", "wrap", "reflect", "mirror", "nearest"]
 # Below, on and above the lanes of every vector width.
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 70]
 FEATURES = ("types", "layouts", "geometry", "edges", "masks", "post", "adaptive", "whole", "large")
+NONLINEAR = ("lp_pool", "var_pool", "std_pool")
 MOST_TAPS = 400_000  # in one call, which keeps the reference quick
 
 
@@ -119,7 +120,7 @@ class Case:
         with np.errstate(all="ignore"):
             (found, *indices), (expected, *expected_indices) = self.forward(), on_reference(self.forward)
             is_whole = not dtype_of(self.x.dtype).is_float and not dtype_of(found.dtype).is_float
-            is_whole &= self.op != "lp_pool" and not isinstance(self.options.get("divisor"), float)
+            is_whole &= self.op not in NONLINEAR and not isinstance(self.options.get("divisor"), float)
             if "post" in self.options:
                 sizes = np.abs(as_floats(expected))
                 assert_close(found, expected, 1e-5 * (self.taps + sizes[np.isfinite(sizes)].max(initial=0)))
@@ -128,7 +129,7 @@ class Case:
             elif self.selects:
                 np.testing.assert_array_equal(as_floats(found), as_floats(expected))
             else:
-                sizes = np.abs(as_floats(self.x))
+                sizes = np.abs(as_floats(self.x)) ** (2 if self.op == "var_pool" else 1)
                 terms = (
                     1 if "avg" in self.op and isinstance(self.options.get("divisor", ""), str) else self.taps
                 )
@@ -169,7 +170,7 @@ def _geometry(rng, features):
     space = [int(rng.integers(1, 10)) for _ in range(rank)]
     if not is_wide:
         space[-1] = pick(rng, LENGTHS) * pick(rng, [1, 2, 3]) + int(rng.integers(3))
-    op, options = pick(rng, ["max", "max", "min", "avg", "avg", "sum", "lp"]) + "_pool", {}
+    op, options = pick(rng, ["max", "max", "min", "avg", "avg", "sum", "lp", "var", "std"]) + "_pool", {}
     window = [int(pick(rng, [1, 2, 2, 3, 3, 4, 5])) for _ in space]
     if "large" in features:
         window = [int(rng.integers(1, [400, 24, 8][rank - 1])) for _ in space]
@@ -212,7 +213,7 @@ def _filled_in(rng, case, result_shape, features, differentiable):
 
     is_last, has_post = rng.random() < 0.5, "post" in features and not differentiable
     source = pick(rng, TYPES if "types" in features else ["float32", "float32", "float64", "uint8"])
-    plain = has_post or (differentiable and case.op == "lp_pool")
+    plain = has_post or (differentiable and case.op in NONLINEAR)
     case.x = laid_out(random_values(rng, case.x.shape, source, plain=plain))
     if "types" in features and not differentiable and rng.random() < 0.5:
         options["dtype"] = numpy_dtype(pick(rng, TYPES))
@@ -222,6 +223,8 @@ def _filled_in(rng, case, result_shape, features, differentiable):
         options["divisor"] = pick(rng, ["valid", "valid", "padded", "window", 3, -2.5])
     if case.op == "lp_pool":
         options["p"] = pick(rng, [2, 2, 1, 3, 0.5, math.inf])
+    if case.op in ("var_pool", "std_pool"):
+        options["ddof"] = pick(rng, [0, 0, 1, 2])
     if "masks" in features:
         if rng.random() < 0.6:
             options["where"] = broadcasting(case.x.shape, pick(rng, ["bool", "bool", "uint8", "int64"]))

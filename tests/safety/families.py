@@ -85,6 +85,9 @@ FAMILIES = {
     "norm": Family(
         ("direct",), lambda n: pool("lp", data(2, 2 * n, dtype="float64"), window=(2,), p=3, backward=True)
     ),
+    "variance": Family(("direct",), lambda n: pool("var", data(2, 2 * n), window=(2,), backward=True)),
+    "long masked variance": Family(("taps",), lambda n: pool("var", data(300_000 + n), axes=0, skipna=True)),
+    "large deviation": Family(("passes",), lambda n: pool("std", data(40, n), ddof=1, **WIDE)),
     "adaptive": Family(
         ("direct",), lambda n: pool("adaptive_max", data(7, n), size=3, axes=0, backward=True)
     ),

@@ -20,7 +20,8 @@ FLOATS = [name for name in TYPES if DTYPES[name].is_float]
 ID_TYPES = ["int64", "int32"] * 4 + ["int8", "uint8", "int16", "uint16", "uint32", "uint64"]
 AROUND_VECTORS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 100, 129]
 SHAPES_OF_A_KIND = 7  # short axes are compiled in, so each shape may cost a kernel
-WINDOW_FUNCTIONS = ["max_pool"] * 5 + ["avg_pool"] * 4 + ["min_pool", "sum_pool", "sum_pool", "lp_pool"]
+NONLINEAR = ("lp_pool", "var_pool", "std_pool")
+WINDOW_FUNCTIONS = ["max_pool"] * 5 + ["avg_pool"] * 4 + ["min_pool", "sum_pool", "sum_pool", *NONLINEAR]
 NONSENSE = [0, -1, -(2**31), 2**31, 2**32 + 1, 2**40, 2**63 - 1, 2**63, -(2**63), 2**64 + 2, 10**30]
 NONSENSE += [1.5, math.nan, math.inf, None, True, "same", (), [[]], (1, 2, 3, 4, 5, 6)]
 
@@ -182,7 +183,7 @@ class CallGenerator:
         differentiates |= self.rarely(0.3)
         name = kind.choice(FLOATS if differentiates else TYPES)
         post = [] if differentiates or not self.rarely() else range(kind.randint(1, 3))
-        is_plain = not post and function != "lp_pool"
+        is_plain = not post and function not in NONLINEAR
         x = self.array(shape, name, extremes=is_plain or (not post and DTYPES[name].is_float))
         if not differentiates and self.rarely(0.03):
             x = np.ma.MaskedArray(x, self.values.random(shape) < 0.3)
@@ -204,6 +205,8 @@ class CallGenerator:
             options["divisor"] = kind.choice(["valid", "valid", "padded", "window", 3, 0.5])
         if function == "lp_pool":
             options["p"] = kind.choice([1, 2, 2, 3, 1.5, math.inf])
+        if function in ("var_pool", "std_pool"):
+            options["ddof"] = kind.randint(0, 2)
         is_exact = is_plain and not ("avg" in function and DTYPES[name].is_float)
         case = Case(function, {"x": x, **options}, ("x",) * differentiates, is_exact=is_exact)
         if result := self.result_of(case):

@@ -9,6 +9,7 @@ from poolkit.api.pool_checks import describe_pool, describe_unpool
 from poolkit.api.public import public
 from poolkit.dispatch.call import Call
 from poolkit.formulas.catalog import LpNorm, Max, Mean, Min, Sum
+from poolkit.formulas.variance import Deviation, Variance
 from poolkit.spec.arguments import Integers, Padding
 from poolkit.spec.post import PostOp
 
@@ -183,6 +184,68 @@ def lp_pool(
     [5.0]
     """
     return describe_pool(LpNorm, **locals())
+
+
+@public
+def var_pool(
+    x: Any,
+    window: Integers | None = None,
+    *,
+    axes: Integers | None = None,
+    stride: Integers | None = None,
+    dilation: Integers = 1,
+    padding: Padding = 0,
+    edge: str | Sequence[str] = "omit",
+    ceil_mode: bool = False,
+    keepdims: bool = True,
+    where: Any = None,
+    skipna: bool = False,
+    fill: float | None = None,
+    min_count: int = 1,
+    dtype: Any = None,
+    post: Sequence[PostOp] = (),
+    out: Any = None,
+    ddof: int = 0,
+) -> Call:
+    """The variance of each window, accurate however far from zero. Arguments are as for `max_pool`, and:
+
+    Args:
+        ddof: The divisor is the number of elements less this. A window with no more than `ddof` elements
+            gives `fill`, which is NaN by default.
+
+    >>> pk.var_pool([1.0, 3.0, 1e9, 1e9 + 4], 2).tolist()
+    [1.0, 4.0]
+    """
+    return describe_pool(Variance, **locals())
+
+
+@public
+def std_pool(
+    x: Any,
+    window: Integers | None = None,
+    *,
+    axes: Integers | None = None,
+    stride: Integers | None = None,
+    dilation: Integers = 1,
+    padding: Padding = 0,
+    edge: str | Sequence[str] = "omit",
+    ceil_mode: bool = False,
+    keepdims: bool = True,
+    where: Any = None,
+    skipna: bool = False,
+    fill: float | None = None,
+    min_count: int = 1,
+    dtype: Any = None,
+    post: Sequence[PostOp] = (),
+    out: Any = None,
+    ddof: int = 0,
+) -> Call:
+    """The standard deviation of each window: the square root of `var_pool`, whose arguments it takes.
+
+    >>> pk.std_pool([1.0, 3.0, 5.0, 5.0, 5.0], 3, stride=2, ddof=1).tolist()
+    [2.0, 0.0]
+    """
+    return describe_pool(Deviation, **locals())
 
 
 @public

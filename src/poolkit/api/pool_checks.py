@@ -54,6 +54,7 @@ def describe_pool(
     return_indices: bool | str = False,
     divisor: Any = "valid",
     p: Any = 2,
+    ddof: Any = 0,
     **placement: Any,
 ) -> Call:
     x = as_maskable(x, "x")
@@ -85,6 +86,7 @@ def describe_pool(
         result,
         divisor=_divisor(divisor),
         p=_exponent(p),
+        ddof=integer(ddof, "ddof", 0),
         where=None if where is None else spec_of(where, "where"),
         skipna=bool(skipna),
         min_count=integer(min_count, "min_count", 0),
@@ -94,8 +96,8 @@ def describe_pool(
         indices=INT64 if return_indices and return_indices != "window" else None,
         argmax=argmax_dtype(geometry.taps) if return_indices == "window" else None,
     )
-    if problem.min_count == 0 and not reduction.has_empty_value:
-        problem = replace(problem, min_count=1)  # an empty window has no maximum or mean of its own
+    if problem.min_count <= problem.ddof and not reduction.has_empty_value:
+        problem = replace(problem, min_count=problem.ddof + 1)  # fewer have no maximum, mean or variance
     has_no_fill = problem.selects and not result.is_float and fill is None and not is_masked_array
     if has_no_fill and problem.min_count > 1:
         raise ValueError(

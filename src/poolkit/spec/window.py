@@ -64,6 +64,7 @@ class Pool(WindowProblem):
     no_winner: Literal["none", "zero", "first"] = "none"
     # For derivatives: the float type of the reduction's records, which are then outputs too.
     slopes: DType | None = None
+    ddof: int = 0  # min_count is above it
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -172,7 +173,8 @@ class Pool(WindowProblem):
 
     @property
     def fixed(self) -> frozenset[str]:
-        return frozenset(["fill"] * self.result.is_narrow_float)  # its range was checked
+        # The range of such a fill was checked, and min_count was set by ddof.
+        return frozenset(["fill"] * self.result.is_narrow_float + ["ddof"] * (self.ddof > 0))
 
     def result_order(self, order: Order) -> Order:
         return self.geometry.result_order(order)

@@ -31,7 +31,7 @@ def random_call(rng):
     x = rng.integers(-3, 4, shape).astype(pick("float32", "float64", "int16"))  # many ties
     if x.dtype.kind == "f" and rng.random() < 0.4:
         x[rng.random(shape) < 0.1] = np.nan
-    name = pick("max", "max", "min", "avg", "avg", "sum", "lp", "adaptive_max", "adaptive_avg")
+    name = pick("max", "max", "min", "avg", "avg", "sum", "lp", "var", "std", "adaptive_max", "adaptive_avg")
     options = {"axes": axes, "skipna": pick(False, False, True), "min_count": pick(1, 1, 3)}
     if name.startswith("adaptive"):
         options["size"] = tuple(map(int, rng.integers(1, 9, len(axes))))
@@ -51,6 +51,8 @@ def random_call(rng):
     if name.endswith(("max", "min")):
         options["return_indices"] = pick(False, True, "window")
         options["fill"] = -9 if x.dtype.kind == "i" and options["min_count"] > 1 else None
+    if name in ("var", "std"):
+        options["ddof"] = pick(0, 1)
     if name == "avg":
         options["divisor"] = pick("valid", "padded", "window", 3)
     return getattr(pk, f"{name}_pool"), x, options

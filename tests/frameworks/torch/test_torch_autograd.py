@@ -13,7 +13,7 @@ from cases.pytorch import CASES, IDS, case  # noqa: E402
 F = torch.nn.functional
 assert_close = torch.testing.assert_close
 every_case = pytest.mark.parametrize("name", CASES)
-twice_differentiable = pytest.mark.parametrize("name", [name for name in CASES if name != "lp"])
+twice_differentiable = pytest.mark.parametrize("name", [name for name in CASES if name not in ("lp", "std")])
 
 
 @every_case

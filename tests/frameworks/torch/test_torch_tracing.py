@@ -57,7 +57,7 @@ def small_network_on_poolkit():
 
 
 # These take the same route through the compiler as another case.
-SIBLINGS = ("min_with_indices", "sum_skipna", "lp", "adaptive_max", "scatter_max", "bag_max")
+SIBLINGS = ("min_with_indices", "sum_skipna", "lp", "std", "adaptive_max", "scatter_max", "bag_max")
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,9 @@ def pool(problem: Pool, arrays: Arrays) -> None:
         elif problem.op == "lp":
             sizes = np.where(present, np.abs(exact(stored).astype(np.float64)), 0)
             values, block["scales"], block["slopes"] = _norms(sizes, problem.p)
+        elif problem.op in ("var", "std"):
+            block |= _spreads(problem, exact(stored), present)
+            values = block["out"]
         elif problem.op in ("sum", "avg"):
             terms = np.where(present, summable(stored), 0)
             values = _totals(problem, terms, _divisors(problem, taps, counts))
@@ -130,6 +133,23 @@ def _norms(sizes: Array, p: float) -> tuple[Array, Array, Array]:
     return np.asarray(totals ** (1 / p) * largest, np.float64), largest, totals ** (1 / p - 1)
 
 
+def _distances(x: Array, pivots: Array) -> Array:
+    wide = object if x.dtype.kind in "iu" and x.itemsize == 8 else np.float64
+    return np.asarray(x.astype(wide) - pivots.astype(wide), np.float64)
+
+
+def _spreads(problem: Pool, x: Array, present: Array) -> dict[str, Array]:
+    """In two passes, over the distances from each window's first element."""
+    pivots, counts = np.take_along_axis(x, present.argmax(-1)[..., None], -1), present.sum(-1)
+    pivots = np.where(counts[..., None] > 0, pivots, 0)
+    distances = np.where(present, _distances(x, pivots), 0)
+    offsets, freedom = distances.sum(-1) / np.maximum(counts, 1), counts - problem.ddof
+    variances = np.where(present, (distances - offsets[..., None]) ** 2, 0).sum(-1) / freedom
+    out = variances if problem.op == "var" else np.sqrt(variances)
+    scales = freedom / 2 if problem.op == "var" else freedom * out
+    return {"out": out, "pivots": pivots[..., 0], "offsets": offsets, "scales": scales}
+
+
 def _divisors(problem: Pool, taps: Taps, counts: Array) -> Array:
     if problem.op != "avg":
         return np.array(1)
@@ -174,6 +194,10 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
         counts = present.sum(-1)
         if forward.op in ("sum", "avg"):
             shares = 1 / _divisors(forward, taps, counts)[..., None]
+        elif forward.op in ("var", "std"):
+            pivots, offsets, scales = (given[name][rows, outputs, None] for name in forward.records)
+            deviations = _distances(exact(_listed(given["x"][rows], taps)), pivots) - offsets
+            shares = np.where(scales == 0, 0, deviations / scales)
         elif forward.op == "lp":
             x = exact(_listed(given["x"][rows], taps)).astype(np.float64)
             scales = exact(given["scales" if forward.slopes else "out"][rows, outputs, None])

@@ -83,7 +83,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
         Pool,
         _fields(
             geometry="geometry",
-            op=_Field("reduction", words=_words("max", "min", "sum", "avg", "lp")),
+            op=_Field("reduction", words=_words("max", "min", "sum", "avg", "lp", "var", "std")),
             source="source",
             result="result",
             divisor=_Field("divisor", "valid", _words("valid", "padded", "window")),
@@ -100,6 +100,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             threshold=_Field("threshold", None),
             no_winner=_Field("no_winner", "none", _words("none", "zero", "first")),
             slopes=_Field("slopes", None),
+            ddof=_Field("ddof", 0),
         ),
     ),
     "pool_gradient": (PoolGradient, _POOL_DERIVATIVE),
