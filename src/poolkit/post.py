@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from poolkit.spec.post import PostOp, PostStep
+from poolkit.spec.post import PostOp, PostStep, with_operand
 
 __all__ = [
     "PostOp",
@@ -245,7 +245,7 @@ def add(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.add([10, 20])]).tolist()
     [11.0, 24.0]
     """
-    return PostOp(PostStep("add"), (y,))
+    return with_operand("add", y)
 
 
 def sub(y: Any) -> PostOp:
@@ -254,7 +254,7 @@ def sub(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.sub(1)]).tolist()
     [0.0, 3.0]
     """
-    return PostOp(PostStep("sub"), (y,))
+    return with_operand("sub", y)
 
 
 def mul(y: Any) -> PostOp:
@@ -263,7 +263,7 @@ def mul(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.mul(2)]).tolist()
     [2.0, 8.0]
     """
-    return PostOp(PostStep("mul"), (y,))
+    return with_operand("mul", y)
 
 
 def div(y: Any) -> PostOp:
@@ -272,7 +272,7 @@ def div(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.div(2)]).tolist()
     [0.5, 2.0]
     """
-    return PostOp(PostStep("div"), (y,))
+    return with_operand("div", y)
 
 
 def max(y: Any) -> PostOp:
@@ -281,7 +281,7 @@ def max(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.max(2)]).tolist()
     [2.0, 4.0]
     """
-    return PostOp(PostStep("max"), (y,))
+    return with_operand("max", y)
 
 
 def min(y: Any) -> PostOp:
@@ -290,7 +290,7 @@ def min(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.min(2)]).tolist()
     [1.0, 2.0]
     """
-    return PostOp(PostStep("min"), (y,))
+    return with_operand("min", y)
 
 
 def ge(y: Any) -> PostOp:
@@ -299,7 +299,7 @@ def ge(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.ge(4)]).tolist()
     [0.0, 1.0]
     """
-    return PostOp(PostStep("ge"), (y,))
+    return with_operand("ge", y)
 
 
 def gt(y: Any) -> PostOp:
@@ -308,7 +308,7 @@ def gt(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.gt(1)]).tolist()
     [0.0, 1.0]
     """
-    return PostOp(PostStep("gt"), (y,))
+    return with_operand("gt", y)
 
 
 def le(y: Any) -> PostOp:
@@ -317,7 +317,7 @@ def le(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.le(1)]).tolist()
     [1.0, 0.0]
     """
-    return PostOp(PostStep("le"), (y,))
+    return with_operand("le", y)
 
 
 def lt(y: Any) -> PostOp:
@@ -326,7 +326,7 @@ def lt(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.lt(4)]).tolist()
     [1.0, 0.0]
     """
-    return PostOp(PostStep("lt"), (y,))
+    return with_operand("lt", y)
 
 
 def eq(y: Any) -> PostOp:
@@ -335,7 +335,7 @@ def eq(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.eq(4)]).tolist()
     [0.0, 1.0]
     """
-    return PostOp(PostStep("eq"), (y,))
+    return with_operand("eq", y)
 
 
 def ne(y: Any) -> PostOp:
@@ -344,7 +344,7 @@ def ne(y: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.ne(4)]).tolist()
     [1.0, 0.0]
     """
-    return PostOp(PostStep("ne"), (y,))
+    return with_operand("ne", y)
 
 
 def select(y: Any, keep: Any) -> PostOp:
@@ -353,7 +353,7 @@ def select(y: Any, keep: Any) -> PostOp:
     >>> pk.max_pool([1.0, 4.0], 1, post=[pk.post.select(9, [True, False])]).tolist()
     [1.0, 9.0]
     """
-    return PostOp(PostStep("select"), (y, keep))
+    return with_operand("select", y, keep)
 
 
 def accumulate(scale: float = 1) -> PostOp:

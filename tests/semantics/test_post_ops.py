@@ -7,7 +7,7 @@ from cases.windows import on_reference
 from formulas.elementwise import ulps
 
 import poolkit as pk
-from poolkit.spec.post import BINARY, PLAIN, SIGNATURES
+from poolkit.spec.post import BINARY, PLAIN, SIGNATURES, formula_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -73,7 +73,7 @@ def apply(x, *steps, **options):
 def test_every_post_op_is_public_and_tested():
     assert (
         set(pk.post.__all__) - {"PostOp"}
-        == set(SIGNATURES)
+        == set(map(formula_name, SIGNATURES))
         == {*DEFINITIONS, *RELATIONS, "select", "accumulate"}
     )
     assert set(PLAIN) < set(DEFINITIONS) and set(BINARY) == set(RELATIONS)
@@ -152,3 +152,19 @@ def test_post_ops_pickle():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("y", [3, 2.5, True, -0.0, 1e300, -np.inf, np.nan, 2**60 + 1])
+def test_a_number_for_an_operand_acts_as_an_array_of_it_would(backend, y):
+    x = np.float32([-1, 0, 3, np.inf])
+
+    def pooled(y):
+        return pk.max_pool(x, 1, post=[pk.post.div(y), pk.post.select(y, x != 3), pk.post.max(y)])
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(pooled(y), pooled(np.array(y)))
+
+
+def test_a_number_for_an_operand_needs_no_array():
+    assert pk.post.add(3.0).operands == ()
+    assert repr(pk.post.add(3.0)) == "post.add(3.0)"

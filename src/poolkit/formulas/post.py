@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from poolkit.formulas.elementary import clamp, exp, expm1, log, log1p, logistic, normal_cdf, power, tanh
 from poolkit.formulas.emitter import TRUTH, Emitter, Value
+from poolkit.spec.post import formula_name
 
 
 def apply_post(
@@ -17,7 +18,7 @@ def apply_post(
     Constants and operands have the type of `x`, except that select's `keep` may have any.
     The one operand of accumulate is what the result held before.
     """
-    return _FORMULAS[name](k, x, *constants, *operands)
+    return _FORMULAS[formula_name(name)](k, x, *constants, *operands)
 
 
 def _gated(k: Emitter, x: Value, gate: Value) -> Value:

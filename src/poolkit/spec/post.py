@@ -21,6 +21,14 @@ SIGNATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "select": ((), ("y", "keep")),
     "accumulate": (("scale",), ()),
 }
+# A step's twin, in which the operand y is a constant, so that a call needs no array for a number.
+WITH_NUMBER = {name: f"{name}_number" for name in (*BINARY, "select")}
+SIGNATURES |= {twin: (("y",), SIGNATURES[name][1][1:]) for name, twin in WITH_NUMBER.items()}
+
+
+def formula_name(name: str) -> str:
+    """Twins share a formula, since it takes constants and then operands."""
+    return name.removesuffix("_number")
 
 
 @dataclass(frozen=True)
@@ -78,4 +86,11 @@ class PostOp:
 
     def __repr__(self) -> str:
         shown = [f"<array {tuple(y.shape)}>" if getattr(y, "shape", ()) else repr(y) for y in self.operands]
-        return f"post.{self.step.name}({', '.join([*map(repr, self.step.constants), *shown])})"
+        return f"post.{formula_name(self.step.name)}({', '.join([*map(repr, self.step.constants), *shown])})"
+
+
+def with_operand(name: str, y: Any, *others: Any) -> PostOp:
+    """A constant is a float and not NaN, so other numbers stay operands."""
+    if (isinstance(y, float) and y == y) or (isinstance(y, int) and abs(y) <= 2**53):
+        return PostOp(PostStep(WITH_NUMBER[name], (float(y),)), others)
+    return PostOp(PostStep(name), (y, *others))

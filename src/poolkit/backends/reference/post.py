@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from poolkit.backends.reference.rounding import exact, rounded
 from poolkit.spec.dtypes import DType
-from poolkit.spec.post import PostStep
+from poolkit.spec.post import PostStep, formula_name
 
 Floats = NDArray[np.float64]
 
@@ -35,7 +35,7 @@ def apply_steps(
         ]
         if step.reads_out:
             operands.append(working(old))
-        x = working(FUNCTIONS[step.name](x, *map(working, step.constants), *operands))
+        x = working(FUNCTIONS[formula_name(step.name)](x, *map(working, step.constants), *operands))
     return x
 
 
