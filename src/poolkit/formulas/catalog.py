@@ -82,7 +82,10 @@ class WindowReduction(ReductionTraits, ABC):
     def share(
         self, k: Emitter, signature: WindowSignature, arguments: Arguments, ty: ScalarType, read: Reader
     ) -> Value:
-        """Where `shares_vary`: the derivative by the element "x", from the window's records or its "out"."""
+        """Where `shares_vary`: the derivative by the element "x", from the window's records or its "out".
+
+        It must be finite where those are all 0, which is how Dask marks a short window.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no derivative")
 
 

@@ -69,7 +69,7 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
         result=pool.source if pool.selects else wide,
         divisor="valid",
         min_count=1,
-        fill=reduction.default_fill(pool.source) if pool.selects else 0,
+        fill=reduction.default_fill(pool.source) if pool.selects or reduction.has_empty_value else 0,
         argmax=argmax_dtype(local.geometry.taps) if ranked else None,
         counts=INT64 if local.is_masked else None,
         slopes=None,
