@@ -18,6 +18,7 @@ from safety.cases import Tangent
 
 import poolkit as pk
 from poolkit.backends.choice import backend_named
+from poolkit.backends.gpu.runtime.runner import program_for
 from poolkit.backends.gpu.table import sort
 from poolkit.dispatch.cache import forget_plans
 from poolkit.spec.dtypes import dtype_of
@@ -164,16 +165,21 @@ FAMILIES = {
 }
 
 
+def forget_programs():
+    forget_plans()
+    program_for.cache_clear()
+
+
 @contextlib.contextmanager
 def small_device(backend, threads, shared_bytes=4096):
     """Programs are made as for a device with these limits, on which few keys fill many blocks."""
     module = backend_named(backend)
     runtime = module.runtime_for(module.default_device().handle)
     limits = replace(runtime.limits, threads=threads, shared_bytes=shared_bytes)
-    forget_plans()
+    forget_programs()
     with mock.patch.object(runtime, "limits", limits), mock.patch.object(sort, "BLOCKS_WORTH_A_SCAN", 4):
         yield
-    forget_plans()
+    forget_programs()
 
 
 def assert_same(found, expected):

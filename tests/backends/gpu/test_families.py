@@ -6,6 +6,7 @@ from backends.gpu.families import (
     FAMILIES,
     assert_same,
     check,
+    forget_programs,
     numbers,
     skewed_ids,
     small_device,
@@ -16,7 +17,6 @@ from safety.random_calls import CallGenerator
 
 import poolkit as pk
 from poolkit.backends.gpu.codegen import builder
-from poolkit.dispatch.cache import forget_plans
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -50,11 +50,11 @@ def test_a_family_keeps_to_a_small_device(gpu, name, threads):
 )
 def test_a_family_works_with_the_indices_of_huge_arrays(gpu, name, monkeypatch):
     monkeypatch.setattr(builder, "NARROW_INDEX_LIMIT", 0)
-    forget_plans()
+    forget_programs()
     try:
         check(FAMILIES[name], gpu)
     finally:
-        forget_plans()
+        forget_programs()
 
 
 @pytest.mark.parametrize(

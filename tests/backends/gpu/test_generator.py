@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.backends.gpu.codegen.builder import magic_number
 from poolkit.backends.gpu.codegen.dialects import uses_float64
+from poolkit.backends.gpu.codegen.symbolic import magic_number
 
 
 def source(op, *args, **kwargs):

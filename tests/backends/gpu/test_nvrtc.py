@@ -12,7 +12,7 @@ import poolkit as pk
 from poolkit.arrays.cuda.driver import CudaError
 from poolkit.backends import reference
 from poolkit.backends.gpu.codegen.dialects import spell
-from poolkit.backends.gpu.generate import generate
+from poolkit.backends.gpu.families import generate
 from poolkit.backends.gpu.program import Setting
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.table import sort

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from poolkit.formulas.emitter import ScalarType
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
 FLAG = "flag"  # the buffer in which a checking kernel says that it found a bad id, index or offset
@@ -17,16 +20,22 @@ class Limits:
     shared_bytes: int = 48 * 1024
 
 
+class Argument(NamedTuple):
+    type: ScalarType
+    number: float  # perhaps symbolic
+    name: str = ""  # if the problem has a constant of this name, each launch brings the number
+
+
 @dataclass(frozen=True)
 class GridLaunch:
     """One kernel. It takes the buffers and then the runtime arguments, so that one text serves every size."""
 
     name: str
     text: str  # in no dialect yet
-    blocks: int
+    blocks: int  # perhaps symbolic
     threads: int
     buffers: tuple[str, ...]  # operands of the problem, temporaries, or FLAG
-    arguments: tuple[bytes, ...]  # each as the kernel declares it, little-endian
+    arguments: tuple[Argument, ...]
 
     def renamed(self, names: Mapping[str, str]) -> GridLaunch:
         """The same kernel on other buffers."""
@@ -48,19 +57,15 @@ class GpuProgram:
     name: str
     reason: str
     launches: list[GridLaunch] = field(default_factory=list)
-    temporaries: dict[str, int] = field(default_factory=dict)  # bytes; never initialised
+    temporaries: dict[str, int] = field(default_factory=dict)  # bytes, perhaps symbolic; never initialised
     check: Check | None = None
     schedule: Mapping[str, object] = field(default_factory=dict)
     declined: Mapping[str, str] = field(default_factory=dict)
 
     def temporary(self, role: str, size: int) -> str:
         name = f"{role}{len(self.temporaries)}"
-        self.temporaries[name] = max(size, 1)
+        self.temporaries[name] = size
         return name
-
-    @property
-    def launches_before_check(self) -> int:
-        return max(len(self.launches) - bool(self.check and self.check.holds_last), 0)
 
     @property
     def kernels(self) -> list[GridLaunch]:

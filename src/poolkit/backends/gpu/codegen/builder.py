@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from poolkit.backends.gpu.codegen.emitter import CEmitter, Index, bits_of
+from poolkit.backends.gpu.codegen.emitter import CEmitter, Index
 from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
-from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch
+from poolkit.backends.gpu.codegen.symbolic import magic_number
+from poolkit.backends.gpu.program import VECTOR_BYTES, Argument, GridLaunch
 from poolkit.formulas.emitter import I32, I64, U32, ScalarType, Value
+from poolkit.spec.sizes import ceil_div
 
 MOST_BLOCKS = 2**31 - 1
 NARROW_INDEX_LIMIT = 2**31 - 2**20  # the margin lets a last block or tile run past the end
@@ -17,27 +19,9 @@ def index_type(*sizes: int) -> ScalarType:
     return I32 if all(abs(size) < NARROW_INDEX_LIMIT for size in sizes) else I64
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_at_least(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
-
-
-def power_of_two_at_most(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
 def split(value: Value, divisor: Value) -> tuple[Value, Value]:
     quotient = value // divisor
     return quotient, value - quotient * divisor
-
-
-def magic_number(divisor: int) -> tuple[int, int]:
-    """m and s for which n // divisor == (high 32 bits of n * m, plus n) >> s, for every n below 2^31."""
-    shift = (divisor - 1).bit_length()
-    return (1 << 32) * ((1 << shift) - divisor) // divisor + 1, shift
 
 
 class Builder(CEmitter):
@@ -61,7 +45,7 @@ class Builder(CEmitter):
         self._name, self._alignments = name, alignments
         self._kernel = "ROOMY_KERNEL" if roomy else "KERNEL"
         self._buffers: dict[str, bool] = {}
-        self._arguments: list[tuple[ScalarType, float]] = []
+        self._arguments: list[Argument] = []
         self._shared: list[str] = []
         self._sizes: dict[str, int] = {}  # by the text of each value that is a size
         self._magic: dict[str, list[str]] = {}
@@ -80,9 +64,12 @@ class Builder(CEmitter):
     def as_index(self, value: Value) -> Value:
         return Index(self, self.index, value.to(self.index).text)
 
-    def argument(self, number: float, ty: ScalarType) -> Value:
-        self._arguments.append((ty, number))
+    def argument(self, number: float, ty: ScalarType, name: str = "") -> Value:
+        self._arguments.append(Argument(ty, number, name))
         return Value(self, ty, f"n{len(self._arguments) - 1}")
+
+    def arguments(self, numbers: Mapping[str, float], types: Mapping[str, ScalarType]) -> dict[str, Value]:
+        return {name: self.argument(number, types[name], name) for name, number in numbers.items()}
 
     def size(self, number: int) -> Value:
         """An index that is an argument. Only what is not negative may be divided by one."""
@@ -101,7 +88,7 @@ class Builder(CEmitter):
             return super().binary(operator, a, b)
         # GPUs have no divide instruction, but a size is known at launch.
         if b.text not in self._magic:
-            parts = magic_number(max(self._sizes[b.text], 1))
+            parts = magic_number(self._sizes[b.text] or 1)
             self._magic[b.text] = [self.argument(part, U32).text for part in parts]
         unsigned, (multiplier, shift) = f"(u32){a.text}", self._magic[b.text]
         return self.define(
@@ -146,7 +133,7 @@ class Builder(CEmitter):
                 f"The call needs {blocks} blocks, more than one launch can have. Split the array."
             )
         buffers = [f"{'OUTPUT' if writes else 'INPUT'}({name}_)" for name, writes in self._buffers.items()]
-        arguments = [f"{ty} n{place}" for place, (ty, _) in enumerate(self._arguments)]
+        arguments = [f"{each.type} n{place}" for place, each in enumerate(self._arguments)]
         header = f"{self._kernel}({self.threads}) {self._name}({', '.join(buffers + arguments)}) {{"
         opening = [f"    OPEN({name}_);" for name in self._buffers]
         return GridLaunch(
@@ -155,7 +142,7 @@ class Builder(CEmitter):
             blocks,
             self.threads,
             tuple(self._buffers),
-            tuple(bits_of(number, ty).to_bytes(ty.size, "little") for ty, number in self._arguments),
+            tuple(self._arguments),
         )
 
     def launch_items(self, items: int) -> GridLaunch:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
+from poolkit.backends.gpu.codegen.symbolic import Symbolic
 from poolkit.formulas.emitter import F32, I32, TRUTH, U16, U32, Emitter, Operand, ScalarType, Value
 
 Condition = Value | bool  # a Python bool is known while generating, and costs nothing
@@ -59,10 +61,8 @@ def both(*conditions: Condition) -> Condition:
 def bits_of(number: float, ty: ScalarType) -> int:
     if not ty.is_float:
         return int(number) % (1 << ty.bits)
-    if ty == F32:
-        with np.errstate(over="ignore"):
-            return int(np.float32(number).view(np.uint32))
-    return int.from_bytes(struct.pack("<d", number), "little")
+    # Unlike `struct`, ctypes rounds what is too large to infinity.
+    return int.from_bytes((ctypes.c_float if ty.bits == 32 else ctypes.c_double)(number), sys.byteorder)
 
 
 class CEmitter(Emitter):
@@ -102,6 +102,7 @@ class CEmitter(Emitter):
     # Arithmetic
 
     def constant(self, number: float, ty: ScalarType) -> Value:
+        assert not isinstance(number, Symbolic), "a size that varies must be an argument"
         bits = bits_of(number, ty)
         if ty == TRUTH:
             text = "true" if bits else "false"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from poolkit.backends.gpu.program import GpuProgram, Limits
+from poolkit.backends.gpu.runtime.sizer import Sizes
 
 
 class GroupTooLarge(Exception):
@@ -15,7 +16,7 @@ class GroupTooLarge(Exception):
 class Executable(Protocol):
     """A program that is loaded on a device. `arrays` are the operands, and `addresses` theirs."""
 
-    def run(self, device: Any, arrays: Sequence[Any], addresses: list[int]) -> bool:
+    def run(self, device: Any, arrays: Sequence[Any], addresses: list[int], sizes: Sizes) -> bool:
         """Queue the launches, waiting only for a check. False if that failed."""
 
 

@@ -7,6 +7,7 @@ import functools
 import struct
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -16,10 +17,12 @@ from poolkit.arrays.cuda.foreign import driver_device
 from poolkit.arrays.device import Device
 from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell
-from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
+from poolkit.backends.gpu.program import FLAG, Check, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.runtime.runner import kernel_for
+from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
 from poolkit.spec.problem import Problem, Strides
+from poolkit.spec.sizes import round_up
 
 MOST_ARGUMENTS = 512  # of 8 bytes: a kernel's arguments may fill 4 KiB
 SCRATCH_ALIGNMENT = 256
@@ -87,16 +90,15 @@ class CudaRuntime:
 
 
 class _Bound:
-    """A launch with everything but its pointers and its stream worked out."""
+    """A loaded kernel, and how to pack its pointers and arguments."""
 
     def __init__(self, runtime: CudaRuntime, launch: GridLaunch, slots: Sequence[str]) -> None:
         if len(launch.buffers) + len(launch.arguments) > MOST_ARGUMENTS:
             raise ValueError(
                 f"The call needs over {MOST_ARGUMENTS} kernel arguments. Use fewer post-ops or axes."
             )
-        self.function, self.blocks, self.threads = runtime.function(launch), launch.blocks, launch.threads
-        self.arguments = b"".join(number.ljust(8, b"\0") for number in launch.arguments)
-        self.pack = struct.Struct(f"<{len(launch.buffers)}Q{len(self.arguments)}s").pack_into
+        self.function, self.threads = runtime.function(launch), launch.threads
+        self.pack = struct.Struct(f"<{len(launch.buffers)}Q{8 * len(launch.arguments)}s").pack_into
         first, *others = (slots.index(name) for name in launch.buffers)
         self.pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
@@ -104,59 +106,54 @@ class _Bound:
 class CudaExecutable:
     def __init__(self, runtime: CudaRuntime, program: GpuProgram, operands: Sequence[str]) -> None:
         self._runtime, self._api, self._context = runtime, driver.api(), int(runtime.context)
-        self._offsets, self._scratch_bytes = [], 0
-        for size in program.temporaries.values():
-            self._offsets.append(self._scratch_bytes)
-            self._scratch_bytes += -(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-        slots = [*operands, *program.temporaries]
-        self._launches = [_Bound(runtime, launch, slots) for launch in program.launches]
-        self._check = [_Bound(runtime, program.check.launch, [*slots, FLAG])] if program.check else []
-        self._refusal = program.check.refusal if program.check else None
-        self._before_check = program.launches_before_check
+        slots = [*operands, *program.temporaries, FLAG]
+        self._kernels = [_Bound(runtime, launch, slots) for launch in program.kernels]
+        self._check = program.check
 
-    def _launch(self, launches: list[_Bound], addresses: list[int], stream: int) -> None:
+    def _launch(self, part: slice, grids: Sequence[Grid], addresses: list[int], stream: int) -> None:
         words, pointers, launch = _arguments.words, _arguments.address, self._api.cuLaunchKernel
-        for bound in launches:
-            bound.pack(words, 0, *bound.pick(addresses), bound.arguments)
-            (status,) = launch(
-                bound.function, bound.blocks, 1, 1, bound.threads, 1, 1, 0, stream, pointers, 0
-            )
+        for bound, (blocks, arguments) in zip(self._kernels[part], grids[part], strict=True):
+            bound.pack(words, 0, *bound.pick(addresses), arguments)
+            (status,) = launch(bound.function, blocks, 1, 1, bound.threads, 1, 1, 0, stream, pointers, 0)
             if status:
                 raise driver.failure("cuLaunchKernel", status)
 
-    def run(self, device: CudaDevice, arrays: Sequence[Any], addresses: list[int]) -> bool:
+    def run(self, device: CudaDevice, arrays: Sequence[Any], addresses: list[int], sizes: Sizes) -> bool:
         status, context = self._api.cuCtxGetCurrent()
         if status:
             raise driver.failure("cuCtxGetCurrent", status)
         if int(context) != self._context:
             with driver.on_device(self._runtime.device):
-                return self.run(device, arrays, addresses)
-        stream, passed = device.stream(arrays), True
-        is_checked = bool(self._check) and not driver.is_capturing(stream)
-        if self._refusal and not is_checked:
-            raise ValueError(self._refusal)
-        if self._scratch_bytes:
-            _owner, scratch = device.scratch(self._scratch_bytes, stream)  # held until all are queued
-            addresses = addresses + [scratch + offset for offset in self._offsets]
-        if is_checked:
-            passed = self._launch_checked(addresses, stream)
+                return self.run(device, arrays, addresses, sizes)
+        stream, check, (temporaries, grids), passed = device.stream(arrays), self._check, sizes, True
+        is_checked = check and not driver.is_capturing(stream)
+        if check and check.refusal and not is_checked:
+            raise ValueError(check.refusal)
+        if temporaries:
+            *starts, end = accumulate(
+                [round_up(size or 1, SCRATCH_ALIGNMENT) for size in temporaries], initial=0
+            )
+            _owner, scratch = device.scratch(end, stream)  # held until all are queued
+            addresses = addresses + [scratch + start for start in starts]
+        if check and is_checked:
+            passed = self._launch_checked(check, grids, addresses, stream)
         else:
-            self._launch(self._launches, addresses, stream)
+            self._launch(slice(bool(check), None), grids, addresses, stream)
         device.queued(arrays, stream)
         return passed
 
-    def _launch_checked(self, addresses: list[int], stream: int) -> bool:
+    def _launch_checked(self, check: Check, grids: Sequence[Grid], addresses: list[int], stream: int) -> bool:
         """The host waits for the check alone, and the device meanwhile goes on with what is harmless."""
-        flag = self._runtime.take_flag()
+        flag, held = self._runtime.take_flag(), max(len(grids) - check.holds_last, 1)
         flag.word.value = 0
-        self._launch(self._check, [*addresses, flag.pointer], stream)
+        self._launch(slice(1), grids, [*addresses, flag.pointer], stream)
         driver.call("cuEventRecord", flag.written, stream)
-        self._launch(self._launches[: self._before_check], addresses, stream)
+        self._launch(slice(1, held), grids, addresses, stream)
         driver.call("cuEventSynchronize", flag.written)
         passed = not flag.word.value
         self._runtime.spare_flags.append(flag)  # only now is it certain that no kernel will write to it
         if passed:
-            self._launch(self._launches[self._before_check :], addresses, stream)
+            self._launch(slice(held, None), grids, addresses, stream)
         return passed
 
 

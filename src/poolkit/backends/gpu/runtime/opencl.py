@@ -17,6 +17,7 @@ from poolkit.backends.gpu.codegen.dialects import spell, uses_float64
 from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime.base import GroupTooLarge
 from poolkit.backends.gpu.runtime.runner import kernel_for
+from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
 from poolkit.spec.problem import Problem, Strides
 
 RESERVED_LOCAL_BYTES = 256  # some drivers keep kernel arguments in local memory
@@ -67,54 +68,49 @@ class OpenClExecutable:
         self._runtime, self._program, self._operands = runtime, program, operands
         self._kernels = {launch.text: runtime.kernel(launch) for launch in program.kernels}
 
-    def _buffers(self, arrays: Sequence[Any], addresses: list[int]) -> dict[str, tuple[Any, int]]:
-        return {
-            name: (a.base_data, at) for name, a, at in zip(self._operands, arrays, addresses, strict=True)
-        }
-
     def _enqueue(
-        self, queue: Any, launch: GridLaunch, buffers: dict[str, tuple[Any, int]], after: list[Any]
+        self,
+        queue: Any,
+        launch: GridLaunch,
+        grid: Grid,
+        buffers: Mapping[str, tuple[Any, int]],
+        after: list[Any],
     ) -> Any:
-        kernel = self._kernels[launch.text]
+        kernel, (blocks, words) = self._kernels[launch.text], grid
         arguments = []
         for name in launch.buffers:
             data, start = buffers[name]
             arguments += [data, start.to_bytes(8, "little", signed=True)]
+        arguments += [words[8 * n : 8 * n + each.type.size] for n, each in enumerate(launch.arguments)]
         with self._runtime.lock:
-            for number, argument in enumerate([*arguments, *launch.arguments]):
+            for number, argument in enumerate(arguments):
                 kernel.set_arg(number, argument)
-            size = launch.blocks * launch.threads
+            size = blocks * launch.threads
             return api().enqueue_nd_range_kernel(queue, kernel, (size,), (launch.threads,), wait_for=after)
 
-    def _passes(
-        self, check: GridLaunch, device: OpenClDevice, arrays: Sequence[Any], addresses: list[int]
-    ) -> bool:
-        cl, word = api(), np.zeros(1, np.uint32)
-        flag = cl.Buffer(
-            device.queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=word
-        )
-        buffers = self._buffers(arrays, addresses) | {FLAG: (flag, 0)}
-        done = self._enqueue(device.queue, check, buffers, _pending(arrays))
-        cl.enqueue_copy(device.queue, word, flag, wait_for=[done])
-        return not word[0]
-
-    def run(self, device: OpenClDevice, arrays: Sequence[Any], addresses: list[int]) -> bool:
-        if self._program.check and not self._passes(self._program.check.launch, device, arrays, addresses):
-            return False
+    def run(self, device: OpenClDevice, arrays: Sequence[Any], addresses: list[int], sizes: Sizes) -> bool:
+        program, queue, (temporaries, grids) = self._program, device.queue, sizes
+        buffers = {n: (a.base_data, at) for n, a, at in zip(self._operands, arrays, addresses, strict=True)}
+        after = [event for array in arrays for event in array.events]
+        if program.check:
+            cl, word = api(), np.zeros(1, np.uint32)
+            flag = cl.Buffer(
+                queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=word
+            )
+            done = self._enqueue(queue, program.check.launch, grids[0], buffers | {FLAG: (flag, 0)}, after)
+            cl.enqueue_copy(queue, word, flag, wait_for=[done])
+            if word[0]:
+                return False
         # Plain buffers, which OpenCL keeps until their kernels end; a pool would lend them again too soon.
-        scratch = {name: (device.allocate(size), 0) for name, size in self._program.temporaries.items()}
-        buffers = self._buffers(arrays, addresses) | scratch
-        after = _pending(arrays)
-        for launch in self._program.launches:  # chained by events, since the queue may be out of order
-            after = [self._enqueue(device.queue, launch, buffers, after)]
-        if self._program.launches:
+        for name, size in zip(program.temporaries, temporaries, strict=True):
+            buffers[name] = device.allocate(size or 1), 0
+        # Chained by events, since the queue may be out of order.
+        for launch, grid in zip(program.launches, grids[bool(program.check) :], strict=True):
+            after = [self._enqueue(queue, launch, grid, buffers, after)]
+        if program.launches:
             for array in arrays:
                 array.add_event(after[0])
         return True
-
-
-def _pending(arrays: Sequence[Any]) -> list[Any]:
-    return [event for array in arrays for event in array.events]
 
 
 # Bounded, because each keeps its context alive.

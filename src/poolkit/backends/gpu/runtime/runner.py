@@ -3,53 +3,100 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import or_
 from typing import Any
 
 from poolkit.arrays.device import Device, compact_strides
+from poolkit.arrays.layout import memory_order
 from poolkit.backends.base import Kernel, Program
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.codegen.memory import alignment_of
-from poolkit.backends.gpu.generate import generate
-from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
+from poolkit.backends.gpu.codegen.symbolic import Symbolic, identifier
+from poolkit.backends.gpu.families import generate
+from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Limits, Setting
 from poolkit.backends.gpu.runtime.base import Executable, GroupTooLarge, Runtime
+from poolkit.backends.gpu.runtime.sizer import Sizes, sizer
 from poolkit.spec.problem import Problem, Strides
+from poolkit.spec.sizes import power_of_two_at_least
+from poolkit.spec.window import WindowProblem
 from poolkit.system.critical import critical_section
+
+COARSE_BELOW = 2**29  # elements; doubling a length must not call for a wider type of index
+
+
+def _fixed(problem: Problem, strides: Mapping[str, Strides]) -> frozenset[str]:
+    """The arguments that a kernel's text or an operand's strides depend on."""
+    specs = {**problem.inputs, **problem.outputs}
+    fixed = {"p"} & set(problem.constants)  # it decides the type that shares are worked out in
+    for (name, _), (length, _) in problem.length_axes().items():
+        if memory_order(specs[name].shape, strides[name])[0]:
+            fixed.add(length)
+    if isinstance(problem, WindowProblem) and all(axis.size == 1 for axis in problem.geometry.windows):
+        fixed.update(problem.lengths)  # the batch joins the last dimension, which is cut into vectors
+    return problem.fixed | fixed
+
+
+def _coarse(problem: Problem, lengths: Sequence[str]) -> Problem:
+    """With `lengths` at the top of their octaves, since a plan costs far less than a program."""
+    specs = {**problem.inputs, **problem.outputs}.values()
+    if any(math.prod(filter(None, spec.shape)) >= COARSE_BELOW for spec in specs):
+        return problem
+    # One row fewer leaves a sort's keys the same number of bits, with the key that stands for no row.
+    spare = {name: int(name.endswith("rows")) for name in lengths}
+    tops = {name: power_of_two_at_least(problem.lengths[name] + n) - n for name, n in spare.items()}
+    return problem._changed(tops) if tops else problem
+
+
+@functools.lru_cache(512)
+@critical_section()
+def program_for(
+    problem: Problem,
+    lengths: tuple[str, ...],
+    strides: tuple[Strides, ...],
+    limits: Limits,
+    alignments: tuple[int, ...],
+) -> tuple[GpuProgram, Callable[..., Sizes]]:
+    """A program in which `lengths` are symbolic, and its sizer. The tuples follow the operands."""
+    names = [*problem.inputs, *problem.outputs]
+    setting = Setting(
+        dict(zip(names, strides, strict=True)), limits, dict(zip(names, alignments, strict=False))
+    )
+    symbols = {name: Symbolic(problem.lengths[name], identifier(name)) for name in lengths}
+    program = generate(problem._changed(symbols) if symbols else problem, setting)
+    return program, sizer(program, list(problem.arguments))
 
 
 class Runner:
-    """A problem bound to strides and to a device. Only the arrays' addresses change from call to call."""
+    """A problem bound to strides and to a device. Its arguments and addresses change from call to call."""
 
-    def __init__(
-        self, problem: Problem, strides: Mapping[str, Strides], runtime: Runtime, usual: GpuProgram
-    ) -> None:
-        """`usual` is the program for aligned arrays and the default limits."""
-        self._usual = usual
-        self._problem, self._strides, self._runtime = problem, strides, runtime
-        self._names = [*problem.inputs, *problem.outputs]
+    def __init__(self, make: Callable[..., Any], problem: Problem, runtime: Runtime) -> None:
+        """`make` is `program_for`, but for the limits and alignments."""
+        self._make, self._runtime = make, runtime
+        self._names, self._first = [*problem.inputs, *problem.outputs], len(problem.arguments)
         # By the operands' alignments; () if all are at multiples of 16 bytes, as fresh arrays are.
-        self._variants: dict[tuple[int, ...], Executable] = {}
+        self._variants: dict[tuple[int, ...], tuple[Executable, Callable[..., Sizes]]] = {}
 
     @critical_section()
-    def _load(self, alignments: tuple[int, ...]) -> Executable:
+    def _load(self, alignments: tuple[int, ...]) -> tuple[Executable, Callable[..., Sizes]]:
         limits = self._runtime.limits
         while True:
-            setting = Setting(self._strides, limits, dict(zip(self._names, alignments, strict=False)))
-            program = self._usual if setting == Setting(self._strides) else generate(self._problem, setting)
+            program, sizes = self._make(limits, alignments)
             try:
-                self._variants[alignments] = self._runtime.load(program, self._names)
+                self._variants[alignments] = self._runtime.load(program, self._names), sizes
                 return self._variants[alignments]
             except GroupTooLarge:
                 limits = replace(limits, threads=limits.threads // 2)
 
-    def __call__(self, device: Device, arrays: Sequence[Any]) -> int:
+    def launch(self, device: Device, *operands: Any) -> int:
+        arrays = operands[self._first :]
         addresses = list(map(device.address, arrays))
         is_odd = functools.reduce(or_, addresses) % VECTOR_BYTES
         alignments = tuple(map(alignment_of, addresses)) if is_odd else ()
-        executable = self._variants.get(alignments) or self._load(alignments)
-        return not executable.run(device, arrays, addresses)
+        executable, sizes = self._variants.get(alignments) or self._load(alignments)
+        return not executable.run(device, arrays, addresses, sizes(*operands[: self._first]))
 
 
 def kernel_for(
@@ -60,36 +107,39 @@ def kernel_for(
     default_device: Callable[[], Device],
     runtime_for: Callable[[Any], Runtime],
 ) -> Kernel:
-    specs = {**problem.inputs, **problem.outputs}
-    if device is None:
-        strides = {n: compact_strides(s.shape, strides[n], s.dtype.size) for n, s in specs.items()}
-    program = generate(problem, Setting(strides))
+    specs, fixed = {**problem.inputs, **problem.outputs}, _fixed(problem, strides)
+    steps = tuple(
+        strides[name] if device else compact_strides(spec.shape, strides[name], spec.dtype.size)
+        for name, spec in specs.items()
+    )
+    lengths = tuple(name for name, length in problem.lengths.items() if length > 1 and name not in fixed)
+    make = functools.partial(program_for, _coarse(problem, lengths), lengths, steps)
+    program, _ = make(Limits(), ())
+    runner_for = functools.cache(lambda handle: Runner(make, problem, runtime_for(handle)))
     first, inputs = len(problem.arguments), len(problem.inputs)
     read = inputs + problem.updates
-    runner_for = functools.cache(lambda handle: Runner(problem, strides, runtime_for(handle), program))
 
     def launch_on_copies(*operands: Any) -> int:
         device, arrays = default_device(), operands[first:]
         copies = [device.upload(array) for array in arrays[:read]]
-        copies += [device.empty(s.shape, strides[n], s.dtype.numpy) for n, s in list(specs.items())[read:]]
-        if status := runner_for(device.handle)(device, copies):
+        copies += [
+            device.empty(a.shape, s, a.dtype.newbyteorder("="))
+            for a, s in zip(arrays[read:], steps[read:], strict=True)
+        ]
+        if status := runner_for(device.handle).launch(device, *operands[:first], *copies):
             return status
         for array, copy in zip(arrays[inputs:], copies[inputs:], strict=True):
             array[...] = device.download(copy)
         return 0
 
-    def load() -> Program:
-        if device is None:
-            return Program(launch_on_copies)
-        runner = runner_for(device.handle)
-        return Program(lambda *operands: runner(device, operands[first:]))
-
     return Kernel(
         program.name,
         program.reason,
         lambda: spell("\n".join({kernel.text: None for kernel in program.kernels}), dialect),
-        load,
+        lambda: Program(
+            functools.partial(runner_for(device.handle).launch, device) if device else launch_on_copies
+        ),
         {**program.schedule, "launches": ", ".join(kernel.name for kernel in program.kernels)},
         program.declined,
-        frozenset(problem.arguments),
+        fixed,
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from poolkit.backends.gpu.codegen.blocks import merge_team
-from poolkit.backends.gpu.codegen.builder import ceil_div, power_of_two_at_most
 from poolkit.backends.gpu.codegen.emitter import StateVariable
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
@@ -14,17 +13,18 @@ from poolkit.backends.gpu.table.runs import MOST_LANES
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import Product
+from poolkit.spec.sizes import ceil_div, power_of_two_at_most
 from poolkit.spec.table import Dot
 
 VECTORS_PER_THREAD = 4
 PIECE_VECTORS = 256  # the most that a thread adds one after another
 
 
-def dot_program(dot: Dot, setting: Setting) -> GpuProgram:
+def inner_products(program: GpuProgram, dot: Dot, setting: Setting) -> None:
     table = TableOperands(dot, setting, "x")
-    program = GpuProgram("inner products", "each link has one value", check=link_check(table))
+    program.check = link_check(table)
     if not table.total:
-        return program
+        return
     table.number_bags(program, "source")
     table.number_bags(program, "target")
     lanes = table.lanes(["x", "y"], MOST_LANES)
@@ -33,7 +33,7 @@ def dot_program(dot: Dot, setting: Setting) -> GpuProgram:
 
     site = table.kernel("inner_product")  # "dot" is one of OpenCL's own functions
     k, product = site.k, Product.of(dot)
-    arguments = {name: k.argument(number, product.type) for name, number in product.arguments(dot).items()}
+    arguments = k.arguments(product.arguments(dot), product.argument_types)
     member, total = k.thread & team - 1, k.size(table.total)
     item = k.block_number * (threads // team) + (k.thread >> team.bit_length() - 1).to(k.index)
     place = site.link(k.minimum(item, total - 1))  # spare threads must still reach the barriers
@@ -72,4 +72,3 @@ def dot_program(dot: Dot, setting: Setting) -> GpuProgram:
     )
     program.launches.append(k.launch(ceil_div(table.total, threads // team)))
     program.schedule = {"lanes": lanes, "team": team}
-    return program

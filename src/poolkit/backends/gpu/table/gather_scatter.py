@@ -1,45 +1,50 @@
-"""Chooses a gather-scatter's kernels by where its links end, and has the one for gathers."""
+"""The three families of gather-scatters, which differ in where links end, and the kernel for gathers."""
 
 from __future__ import annotations
 
 import math
 
-from poolkit.backends.gpu.codegen.builder import ceil_div
+from poolkit.backends.base import Declined
 from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
 from poolkit.backends.gpu.table.operands import TableOperands
 from poolkit.backends.gpu.table.runs import MOST_LANES, BagRuns, NoRuns, RunReduction, SortedRuns
 from poolkit.backends.gpu.table.terms import RowAccumulator
 from poolkit.spec.index_map import Bags, Identity
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter
 
 VECTORS_PER_THREAD = 4  # each is a miss to memory, and they wait together
 
 
-def gather_scatter_program(problem: GatherScatter, setting: Setting) -> GpuProgram:
-    if isinstance(problem.index_map.target, Identity):
-        program = GpuProgram("gather", "each link has a row of the result to itself")
-    elif isinstance(problem.index_map.target, Bags):
-        program = GpuProgram("bags", "each row of the result has consecutive links")
-    else:
-        program = GpuProgram("sorted scatter", "sorting gives each row one writer and one order of addition")
-    add_gather_scatter(program, problem, setting)
-    return program
+def gather(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
+    if not isinstance(problem.index_map.target, Identity):
+        raise Declined("links may share a row of the result")
+    if table := _begin(program, problem, setting):
+        _add_gather(program, table, problem)
 
 
-def add_gather_scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
-    table, target = TableOperands(problem, setting, "out"), problem.index_map.target
+def bags(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
+    if not isinstance(problem.index_map.target, Bags):
+        raise Declined("a row's links may lie anywhere")
+    if table := _begin(program, problem, setting):
+        RunReduction(program, table, problem, BagRuns(table) if table.total else NoRuns(table)).add()
+
+
+def scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
+    if table := _begin(program, problem, setting):
+        runs = SortedRuns(program, table) if table.total else NoRuns(table)
+        RunReduction(program, table, problem, runs).add()
+
+
+def _begin(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:
+    """Add the launches that come first in every family. None if there is nothing to write."""
+    table = TableOperands(problem, setting, "out")
     program.check = program.check or link_check(table, holds_last=problem.checks_first)
     if not table.rows("target") or not problem.index_map.columns:
-        return
+        return None
     table.number_bags(program, "source")
-    if isinstance(target, Identity):
-        _add_gather(program, table, problem)
-    elif not table.total:
-        RunReduction(program, table, problem, NoRuns(table)).add()
-    else:
-        runs = BagRuns(table) if isinstance(target, Bags) else SortedRuns(program, table)
-        RunReduction(program, table, problem, runs).add()
+    return table
 
 
 def _add_gather(program: GpuProgram, table: TableOperands, problem: GatherScatter) -> None:

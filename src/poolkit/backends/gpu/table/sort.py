@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type
+from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.emitter import Condition
 from poolkit.backends.gpu.codegen.memory import DevicePointer
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.formulas.emitter import I32, U32, ScalarType, Value
+from poolkit.spec.sizes import ceil_div
 
 KEYS_PER_THREAD = 8  # loads in flight; also leaves a million keys enough blocks for the largest devices
 BLOCKS_WORTH_A_SCAN = 48  # with fewer, each block adds up the others' counts sooner than a launch would

@@ -35,9 +35,7 @@ class RowAccumulator:
         types = self.formula.argument_types
         if types.get("fill") == F64 and problem.result.size <= 4:
             types["fill"] = F32  # a device may have no float64
-        self._arguments = {
-            n: site.k.argument(number, types[n]) for n, number in self.formula.arguments(problem).items()
-        }
+        self._arguments = site.k.arguments(self.formula.arguments(problem), types)
         self._operands = [name for name in problem.inputs if name not in problem.index_map.inputs]
 
     def start(self) -> None:
@@ -90,18 +88,18 @@ class RowAccumulator:
     def finish(
         self, place: LinkIndex, row: Value, old: Sequence[Value] | None, when: Condition = True
     ) -> None:
-        k, site, formula, index_map = self.k, self.site, self.formula, self.links.get()
+        k, site, formula, links = self.k, self.site, self.formula, self.links.get()
         states = [total.get() for total in self.totals]
         if old is not None:
             states = [
                 formula.merge(k, formula.resume(k, before), state)
                 for before, state in zip(old, states, strict=True)
             ]
-        results = [formula.finish(k, self._arguments, state, index_map.to(I64)) for state in states]
+        results = [formula.finish(k, self._arguments, state, links.to(I64)) for state in states]
         for name in self.problem.outputs:
             values, pointer = [result[name] for result in results], site.pointer(name, place, row)
             if name == "counts" and not self.problem.skipna:
                 pointer.store(values[0], when=both(when, *(column.eq(0) for column in site.columns)))
             else:
-                is_changed = index_map > 0 if name == "out" and old is not None else True
+                is_changed = links > 0 if name == "out" and old is not None else True
                 site.view(name).write(pointer, values, when=both(when, is_changed))

@@ -9,27 +9,28 @@ import math
 from collections.abc import Sequence
 
 from poolkit.arrays.layout import dense_strides, memory_order
-from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type
+from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.views import View, layout_of
 from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Check, GpuProgram, Setting
-from poolkit.backends.gpu.table.gather_scatter import add_gather_scatter
+from poolkit.backends.gpu.table.gather_scatter import scatter
 from poolkit.formulas.emitter import I64, U32, U64, ScalarType, Value, storage
 from poolkit.spec.dtypes import INT64, UINT32
 from poolkit.spec.index_map import Identity, Ids, IndexMap
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter
 from poolkit.spec.unpool import Placement, Unpool
 
 
-def placement_program(problem: Placement, setting: Setting) -> GpuProgram:
-    return _Placer(problem, setting).program
+def add_placement(program: GpuProgram, problem: Placement, setting: Setting) -> None:
+    _Placer(program, problem, setting)
 
 
 class _Placer:
-    def __init__(self, problem: Placement, setting: Setting) -> None:
+    def __init__(self, program: GpuProgram, problem: Placement, setting: Setting) -> None:
         self._problem, self._setting = problem, setting
         self._values, self._cells = math.prod(problem.shape), math.prod(problem.full_shape)
         self._strides = dict(setting.strides)
-        self.program = program = GpuProgram("unpool", "each cell has one writer")
+        self.program = program
         if self._values:
             program.check = self._check()
         if isinstance(problem, Unpool) and self._cells:
@@ -149,5 +150,5 @@ class _Placer:
         strides = {"x": self._strides["values"], ids: self._strides[ids], "out": (dtype.size,)}
         alignments = {own: self._setting.alignment(name) for own, name in names.items()}
         first = len(self.program.launches)
-        add_gather_scatter(self.program, gather_scatter, Setting(strides, self._setting.limits, alignments))
+        scatter(self.program, gather_scatter, Setting(strides, self._setting.limits, alignments))
         self.program.launches[first:] = [launch.renamed(names) for launch in self.program.launches[first:]]

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.codegen.memory import DevicePointer, alignment_of
+from poolkit.backends.gpu.codegen.symbolic import Symbolic
 from poolkit.backends.gpu.codegen.views import View
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.windows import source_position
 from poolkit.spec.axis import Edge
+from poolkit.spec.sizes import ceil_div
 
 Offsets = tuple[int, ...]  # one for each dimension
 
@@ -31,9 +33,11 @@ class Footprint:
     @classmethod
     def own(cls, size: int, tile: int) -> Footprint:
         """That of the elements which tiles write."""
-        return cls(-(-size // tile), tile, tuple(range(tile)), size)
+        return cls(ceil_div(size, tile), tile, tuple(range(tile)), size)
 
     def may_be_short(self, offset: int) -> bool:
+        if isinstance(self.size, Symbolic):  # an idle dimension, which may end anywhere in its last tile
+            return offset > 0
         return (self.tiles - 1) * self.step + offset >= (self.size if self.edge == "omit" else self.end)
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.builder import ceil_div
 from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.window.tiling import Body, Staging, ThreadTiling, launch_direct
+from poolkit.spec.sizes import ceil_div
 
 MOST_REGISTERS = 104  # of loaded data in the smallest tile; a 5x5 window over four channels fits
 GROWN_REGISTERS = 80  # a tile grows only within this, which leaves a multiprocessor 512 threads or more

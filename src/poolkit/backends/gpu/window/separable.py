@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.builder import ceil_div
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.backends.gpu.window.teams import add_teams
 from poolkit.backends.gpu.window.tiles import Core, TilePass
 from poolkit.spec.axis import Axis
+from poolkit.spec.sizes import ceil_div
 
 RUN_ELEMENTS = 8  # a thread's outputs span this many elements, and share all but as many taps at each end
 LEAST_OVERLAP = 8  # windows over each element; below this, reading it again from the cache is cheaper

@@ -13,16 +13,27 @@ from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import SavedStates
 from poolkit.spec.axis import Axis
 from poolkit.spec.nest import unpooled
+from poolkit.spec.window import Pool
+
+
+def _is_sliding_sum(space: Space, pool: Pool) -> bool:
+    return pool.reduction.is_linear and all(axis.stride == 1 and axis.edge == "omit" for axis in space.axes)
+
+
+def is_separable(space: Space, pool: Pool) -> bool:
+    return _is_sliding_sum(space, pool) or (
+        len(space.active) > 1 and not pool.reduction.shares_vary and pool.no_winner == "none"
+    )
 
 
 def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     check_overlap(space)
     pool, axes, order = flow.problem.pool, space.axes, space.active
-    if pool.reduction.is_linear and all(axis.stride == 1 and axis.edge == "omit" for axis in axes):
+    if not is_separable(space, pool):
+        raise Declined("the shares do not factor into several axes")
+    if _is_sliding_sum(space, pool):
         _add_transposed(program, setting, space, replace(flow, is_blocked=True))
         return
-    if len(order) < 2 or pool.reduction.shares_vary or pool.no_winner != "none":
-        raise Declined("the shares do not factor into several axes")
     shape = [axis.outputs for axis in axes]
     for d in order:
         shape[d] = axes[d].size

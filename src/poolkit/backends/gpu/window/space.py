@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.arrays.layout import memory_order
-from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, index_type, split
+from poolkit.backends.gpu.codegen.builder import Builder, index_type, split
 from poolkit.backends.gpu.codegen.views import ViewLayout, layout_of
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.formulas.axes import AxisSignature, AxisValues
 from poolkit.formulas.emitter import I64, ScalarType, Value, storage
 from poolkit.spec.axis import Axis
 from poolkit.spec.nest import Dim, merged_dims, unpooled
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.window import WindowProblem
 
 LONGEST_UNROLLED = 128
@@ -77,11 +78,14 @@ class Space:
     def with_temporaries(
         self, program: GpuProgram, types: Sequence[ScalarType], shape: Sequence[int]
     ) -> tuple[Space, list[str]]:
-        """This space with a new array for each type. Long rows are padded, to keep them aligned."""
+        """This space with a new array for each type. Long rows are padded, to keep them aligned.
+
+        Strides are never symbolic: inner dimensions have room for their planned sizes.
+        """
         padded = [*shape[:-1], ceil_div(shape[-1], 4) * 4 if shape[-1] > 8 else shape[-1]]
-        steps = [math.prod(padded[d + 1 :]) * (size > 1) for d, size in enumerate(shape)]
+        steps = [int(math.prod(padded[d + 1 :])) * (size > 1) for d, size in enumerate(shape)]
         added = {
-            program.temporary("part", math.prod(padded) * ty.size): ViewLayout(
+            program.temporary("part", padded[0] * int(math.prod(padded[1:])) * ty.size): ViewLayout(
                 ty, tuple(s * ty.size for s in steps)
             )
             for ty in types

@@ -27,7 +27,7 @@ def runtime_arguments(
     types = signature.argument_types
     if narrow:
         types |= {name: F32 for name in ("fill", "divisor") if types.get(name) == F64}
-    return {name: k.argument(number, types[name]) for name, number in signature.arguments(pool).items()}
+    return k.arguments(signature.arguments(pool), types)
 
 
 class Arithmetic:

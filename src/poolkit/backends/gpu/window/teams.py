@@ -7,12 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.backends.gpu.codegen.blocks import merge_team
-from poolkit.backends.gpu.codegen.builder import (
-    Builder,
-    ceil_div,
-    power_of_two_at_least,
-    power_of_two_at_most,
-)
+from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import StateVariable, both
 from poolkit.backends.gpu.codegen.views import open_views
 from poolkit.backends.gpu.program import GpuProgram, Setting
@@ -22,6 +17,7 @@ from poolkit.formulas.emitter import Value
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.spec.axis import Axis
 from poolkit.spec.nest import unpooled
+from poolkit.spec.sizes import ceil_div, power_of_two_at_least, power_of_two_at_most
 
 BUSY_THREADS = 2**17  # about a thousand for each multiprocessor of a large device
 LOADS_IN_FLIGHT = 4
@@ -57,7 +53,7 @@ def schedule_teams(space: Space, method: Method, source: Source, setting: Settin
         last.adaptive or last.is_clipped or last.dilation > 1 or last.before or last.after
     ):
         tap_lanes = math.gcd(vector, last.window, last.stride if last.outputs > 1 else 0)
-    items = math.prod(axis.outputs for axis in space.axes) // lanes
+    items = int(math.prod(axis.outputs for axis in space.axes)) // lanes
     steps = math.prod(map(_most_taps, space.axes)) // tap_lanes
     adjacent = _most_taps(last) // tap_lanes >= 8 and last.dilation == 1
     if method.is_ordered or threads * state_bytes > setting.limits.shared_bytes:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.builder import Builder, ceil_div, split
+from poolkit.backends.gpu.codegen.builder import Builder, split
 from poolkit.backends.gpu.codegen.memory import Stride
 from poolkit.backends.gpu.codegen.views import View, ViewLayout, open_views
 from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch, Setting
 from poolkit.backends.gpu.window.patches import Footprint
 from poolkit.backends.gpu.window.space import Space
 from poolkit.formulas.emitter import I32, U32, Value
+from poolkit.spec.sizes import ceil_div
 
 STRIP_LANES = 8  # threads across the channels: one 128-byte line
 STAGED_BYTES = 24 * 1024  # leaves room for eight blocks on an H100's multiprocessor
@@ -144,7 +145,7 @@ class Staging:
             step //= 2
         # Whole turns of the block's threads, where there is room for one.
         turns = fitting * self._band_tiles // threads
-        return min(max(turns * threads // self._band_tiles, 1) if turns else fitting, self._bands)
+        return min(max(turns * threads // self._band_tiles, 1) if turns else fitting, int(self._bands))
 
     def launch(self, name: str, body: Body) -> GridLaunch:
         tiling, d = self._tiling, self._dimension
