@@ -59,8 +59,11 @@ class Device(Memory, ABC):
         return True
 
     def _extent(self, array: Any) -> tuple[int, int]:
-        low, high = byte_span(tuple(array.shape), self.strides(array), array.dtype.itemsize)
-        return self.address(array) + low, self.address(array) + high
+        address, (low, high) = (
+            self.address(array),
+            byte_span(array.shape, self.strides(array), array.dtype.itemsize),
+        )
+        return address + low, address + high
 
     def dtype(self, array: Any) -> np.dtype[Any]:
         return array.dtype  # type: ignore[no-any-return]
@@ -100,10 +103,15 @@ class Device(Memory, ABC):
 
 def byte_span(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> tuple[int, int]:
     """The range of bytes that an array touches, counted from its first element."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + item_bytes
+    low, high = 0, item_bytes
+    for size, stride in zip(shape, strides, strict=True):
+        if not size:
+            return 0, 0
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
 
 
 def compact_strides(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:

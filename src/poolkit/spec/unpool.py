@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from poolkit.spec.dtypes import DType
 from poolkit.spec.problem import SEED, ArraySpec, Problem, Shape, Step
@@ -27,6 +28,13 @@ class Placement(Problem):
     def full_shape(self) -> Shape:
         sizes = dict(zip(self.axes, self.size, strict=True))
         return tuple(sizes.get(number, size) for number, size in enumerate(self.shape))
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {"batch": self.shape[0]} if self.shape and 0 not in self.axes else {}
+
+    def _changed(self, arguments: Mapping[str, Any]) -> Self:
+        return replace(self, shape=(arguments["batch"], *self.shape[1:]))
 
     def batched(self, count: int) -> Self:
         return replace(self, shape=(count, *self.shape), axes=tuple(number + 1 for number in self.axes))

@@ -25,8 +25,8 @@ class Symbolic(int):
     """A size that follows the problem's lengths: its value as planned, and the Python for it at a launch.
 
     Sums, products and quotients are symbolic too, and reach kernels as arguments, grids and temporaries.
-    All else sees the planned value, which suits a schedule or an upper bound. The true length is over half of
-    the planned one and at least 2; nothing may rest on what divides it.
+    All else sees the planned value, which suits a schedule or an upper bound. A true length is at least 2 and
+    about half of the planned one or more; nothing may rest on what divides it.
     """
 
     expression: str
