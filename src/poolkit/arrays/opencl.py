@@ -34,10 +34,7 @@ class OpenClDevice(Device):
         self.handle = (queue.context, queue.device)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OpenClDevice) and (self.queue, self._allocator) == (
-            other.queue,
-            other._allocator,
-        )
+        return isinstance(other, OpenClDevice) and vars(self) == vars(other)
 
     def __hash__(self) -> int:
         return hash(self.queue)

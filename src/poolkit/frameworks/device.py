@@ -34,9 +34,8 @@ def solve(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order
     model, device = next((array, device) for array in (*inputs, out) if (device := device_of(array)))
     inputs = [array if device.owns(array) else _brought(device, array) for array in inputs]
     target = None if out is None else _target(device, out)
-    outputs = (_solve_in_place if _is_chosen(device) else _solve_on_host)(
-        problem, device, inputs, target, order
-    )
+    solve_there = _solve_in_place if _is_chosen(device) else _solve_on_host
+    outputs = solve_there(problem, device, inputs, target, order)
     return [device.release(array, model) for array in (outputs if out is None else [out, *outputs[1:]])]
 
 
@@ -88,18 +87,15 @@ def _solve_on_host(
 ) -> Sequence[Any]:
     """`use_backend` has named another back end than the arrays' own."""
     host_out = None if out is None else device.download(out)
-    result, *others = map(
-        device.upload, host.solve(problem, [*map(device.download, inputs)], host_out, order)
-    )
+    outputs = host.solve(problem, [*map(device.download, inputs)], host_out, order)
+    result, *others = map(device.upload, outputs)
     return [result if out is None else _copy(device, result, out), *others]
 
 
 def _copy(device: Device, array: Any, out: Any = None) -> Any:
     dtype = dtype_of(array.dtype)
-    problem = GatherScatter(
-        IndexMap((), Identity(), Identity(), inner=tuple(array.shape)), "set", dtype, dtype
-    )
-    return _run(problem, device, [array], out, None)[0]
+    whole = IndexMap((), Identity(), Identity(), inner=tuple(array.shape))
+    return _run(GatherScatter(whole, "set", dtype, dtype), device, [array], out, None)[0]
 
 
 def _brought(device: Device, array: Any) -> Any:

@@ -116,7 +116,7 @@ FAMILIES = {
     ),
     "unpool": Family(
         lambda: with_gradient(pk.unpool, numbers(3, 20), skewed_ids(60, 31).reshape(3, 20) - 1, (30,)),
-        "check_indices clear elect unpool unpool_gradient",
+        "check_indices clear find_writers unpool unpool_gradient",
     ),
     "gather": Family(
         lambda: pk.gather(numbers(50, 12), skewed_ids(400, 50)), "check_links gather", None, True

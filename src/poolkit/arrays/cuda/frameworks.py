@@ -80,17 +80,12 @@ class CupyDevice(CudaDevice):
             return cuda.alloc(size)
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        memory = self._allocate(_size(shape, strides, dtype.itemsize))
+        memory = self._allocate(byte_span(shape, strides, dtype.itemsize)[1])
         return self._cupy.ndarray(shape, dtype, memory, strides)
 
     def scratch(self, size: int, stream: int) -> tuple[object, int]:
         memory = self._allocate(size)
         return memory, memory.ptr
-
-
-@functools.lru_cache(4096)
-def _size(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> int:
-    return byte_span(shape, strides, item_bytes)[1]
 
 
 torch_device = functools.cache(TorchDevice)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from poolkit.formulas.emitter import ScalarType
 
 VECTOR_BYTES = 16  # the widest access that a thread can make
+MOST_LANES = 8  # neighbouring elements that a thread reduces side by side
 FLAG = "flag"  # the buffer in which a checking kernel says that it found a bad id, index or offset
 
 

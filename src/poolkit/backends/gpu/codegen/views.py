@@ -82,5 +82,22 @@ class View:
                 pointer.at(lane, self.stride(-1)).store(value, when=when)
 
 
+def read_lanes(
+    views: Mapping[str, View], coordinates: Sequence[Value], lanes: int, when: Condition = True
+) -> list[dict[str, Value]]:
+    """For each lane of one vector, its element of every view. The last coordinate counts vectors."""
+    scales = [1] * (len(coordinates) - 1) + [lanes]
+    loaded = {name: view.read(view.at(coordinates, scales), lanes, when=when) for name, view in views.items()}
+    return [{name: values[lane] for name, values in loaded.items()} for lane in range(lanes)]
+
+
+def write_lanes(
+    views: Mapping[str, View], coordinates: Sequence[Value], lanes: Sequence[Mapping[str, Value]]
+) -> None:
+    for name, view in views.items():
+        pointer = view.at(coordinates, [1] * (len(coordinates) - 1) + [len(lanes)])
+        view.write(pointer, [lane[name] for lane in lanes])
+
+
 def open_views(k: Builder, layouts: Layouts, *, writable: bool = False) -> dict[str, View]:
     return {name: View(k, layout, k.buffer(name, writable=writable)) for name, layout in layouts.items()}

@@ -1,4 +1,4 @@
-"""The kernel that looks for bad ids and offsets before anything is written."""
+"""The bounds check of ids and offsets, as a kernel of its own."""
 
 from __future__ import annotations
 

@@ -6,10 +6,9 @@ import math
 
 from poolkit.backends.gpu.codegen.blocks import merge_team
 from poolkit.backends.gpu.codegen.emitter import StateVariable
-from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
 from poolkit.backends.gpu.table.operands import TableOperands
-from poolkit.backends.gpu.table.runs import MOST_LANES
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import Product

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
+from poolkit.backends.gpu.program import MOST_LANES, VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
 from poolkit.backends.gpu.table.operands import TableOperands
-from poolkit.backends.gpu.table.runs import MOST_LANES, BagRuns, NoRuns, RunReduction, SortedRuns
+from poolkit.backends.gpu.table.runs import BagRuns, NoRuns, RunReduction, SortedRuns
 from poolkit.backends.gpu.table.terms import RowAccumulator
 from poolkit.spec.index_map import Bags, Identity
 from poolkit.spec.sizes import ceil_div

@@ -120,7 +120,7 @@ class LinkIndex(NamedTuple):
 
 
 class Site:
-    """A table, opened in one kernel."""
+    """A table problem's operands and sizes, as one kernel's arguments."""
 
     def __init__(self, k: Builder, table: TableOperands) -> None:
         self.k, self.table, self.index_map = k, table, table.index_map

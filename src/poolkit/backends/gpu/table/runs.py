@@ -1,5 +1,4 @@
-"""Gather-scatters in which a row has a run of links: bags as they come, scatters and segments once they are
-sorted.
+"""Segmented reduction, where a row has a run of links: bags as they come, and scatters once sorted.
 
 A thread folds one vector of one row. So that a long run does not hold up the rest, earlier launches fold
 every aligned *piece* of links that lies within one run, and then pieces of pieces. The grouping depends on
@@ -15,7 +14,7 @@ from dataclasses import dataclass
 from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
-from poolkit.backends.gpu.program import GpuProgram
+from poolkit.backends.gpu.program import MOST_LANES, GpuProgram
 from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.sort import sort_by_key
 from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
@@ -24,7 +23,6 @@ from poolkit.formulas.reductions import State
 from poolkit.spec.index_map import Bags
 from poolkit.spec.table import GatherScatter
 
-MOST_LANES = 8
 PIECES_IN_A_PIECE = 32
 LOADS_IN_FLIGHT = 8
 SHORT_RUN_LOADS = 4  # most sorted runs are a link or two, and unused loads still take registers

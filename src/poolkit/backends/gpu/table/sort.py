@@ -113,9 +113,9 @@ class _Sort:
     def _scan_histogram(self) -> None:
         """Block d turns digit d's counts into the number of such keys in earlier blocks."""
         k = self._kernel("sort_scan")
-        factor = k.size(ceil_div(self.blocks, self.threads))
-        begin = k.thread.to(k.index) * factor
-        end = k.minimum(begin + factor, k.size(self.blocks))
+        share = k.size(ceil_div(self.blocks, self.threads))
+        begin = k.thread.to(k.index) * share
+        end = k.minimum(begin + share, k.size(self.blocks))
         cells = self._cell(k, k.block_number, k.fixed(0), writable=True)
         own = k.variable(k.fixed(0))
         with k.loop(begin, end, unroll=4) as block:

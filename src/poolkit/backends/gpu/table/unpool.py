@@ -1,6 +1,6 @@
 """Unpooling and its gradient.
 
-Under "set", an integer maximum elects the last value for each cell. A sum is a scatter like any other.
+Under "set", an atomic integer maximum finds each cell's last writer. A sum is a sorted scatter.
 """
 
 from __future__ import annotations
@@ -37,9 +37,9 @@ class _Placer:
             if problem.reduce == "sum":
                 self._add_sum()
             else:
-                self._add_placing(self._add_election())
+                self._add_unpool(self._find_writers())
         elif not isinstance(problem, Unpool) and self._values:
-            self._add_fetching(self._add_election() if problem.reduce == "set" and self._cells else None)
+            self._add_gradient(self._find_writers() if problem.reduce == "set" and self._cells else None)
 
     def _kernel(self, name: str, shape: Sequence[int], leader: str) -> tuple[Builder, list[Value]]:
         """A thread for each element of `shape`, in the memory order of the operand `leader`."""
@@ -70,7 +70,7 @@ class _Placer:
         index, is_placed = self._index(k, place)
         return self._moved(k, place, k.select(is_placed, index, 0), self._problem.size), is_placed
 
-    def _ballot(self, k: Builder, place: Sequence[Value]) -> Value:
+    def _writer(self, k: Builder, place: Sequence[Value]) -> Value:
         """One more than a value's row-major number within its plane."""
         number = k.fixed(0)
         for axis in self._problem.axes:
@@ -84,47 +84,47 @@ class _Placer:
         k.buffer(FLAG, writable=True).store(k.constant(1, U32), when=is_bad)
         return Check(k.launch_items(self._values))
 
-    def _add_election(self) -> str:
-        """A temporary with the ballot of each cell's last value, or 0."""
+    def _find_writers(self) -> str:
+        """A temporary with the number of each cell's last value, or 0."""
         problem, launches = self._problem, self.program.launches
         if math.prod(problem.shape[axis] for axis in problem.axes) >= UINT32.highest:
             raise ValueError(
                 f"unpool: a GPU takes under 2^32 values a plane, not shape {problem.shape}. Split it."
             )
         vectors = ceil_div(4 * self._cells, VECTOR_BYTES)
-        ballots = self.program.temporary("ballots", vectors * VECTOR_BYTES)
+        writers = self.program.temporary("writers", vectors * VECTOR_BYTES)
         order = memory_order(problem.full_shape, self._strides["full"])
-        self._strides[ballots] = dense_strides(problem.full_shape, 4, order)
+        self._strides[writers] = dense_strides(problem.full_shape, 4, order)
         k = Builder("clear", self._setting.limits.threads, index_type(vectors), {})
         zeros = [k.constant(0, U32)] * 4
-        k.buffer(ballots, writable=True).at(k.item, VECTOR_BYTES).store_run(
+        k.buffer(writers, writable=True).at(k.item, VECTOR_BYTES).store_run(
             zeros, when=k.item < k.size(vectors)
         )
         launches.append(k.launch_items(vectors))
         if self._values:
-            k, place = self._kernel("elect", problem.shape, "indices")
+            k, place = self._kernel("find_writers", problem.shape, "indices")
             cell, is_placed = self._cell(k, place)
             with k.when(is_placed):
-                self._view(k, ballots, U32, writable=True).at(cell).atomic("max", self._ballot(k, place))
+                self._view(k, writers, U32, writable=True).at(cell).atomic("max", self._writer(k, place))
             launches.append(k.launch_items(self._values))
-        return ballots
+        return writers
 
-    def _add_placing(self, ballots: str) -> None:
+    def _add_unpool(self, writers: str) -> None:
         problem, ty = self._problem, storage(self._problem.dtype)
         k, cell = self._kernel("unpool", problem.full_shape, "full")
-        ballot = self._view(k, ballots, U32).at(cell).load(U32)
-        place = self._moved(k, cell, k.maximum(ballot, 1) - 1, [problem.shape[axis] for axis in problem.axes])
-        value = self._view(k, "values", ty).at(place).load(ty, when=ballot > 0)
+        writer = self._view(k, writers, U32).at(cell).load(U32)
+        place = self._moved(k, cell, k.maximum(writer, 1) - 1, [problem.shape[axis] for axis in problem.axes])
+        value = self._view(k, "values", ty).at(place).load(ty, when=writer > 0)
         self._view(k, "full", ty, writable=True).at(cell).store(value)
         self.program.launches.append(k.launch_items(self._cells))
 
-    def _add_fetching(self, ballots: str | None) -> None:
+    def _add_gradient(self, writers: str | None) -> None:
         ty = storage(self._problem.dtype)
         k, place = self._kernel("unpool_gradient", self._problem.shape, "values")
         cell, is_placed = self._cell(k, place)
-        if ballots:
+        if writers:
             is_placed = (
-                self._view(k, ballots, U32).at(cell).load(U32, when=is_placed).eq(self._ballot(k, place))
+                self._view(k, writers, U32).at(cell).load(U32, when=is_placed).eq(self._writer(k, place))
             )
         value = self._view(k, "full", ty).at(cell).load(ty, when=is_placed)
         self._view(k, "values", ty, writable=True).at(place).store(value)

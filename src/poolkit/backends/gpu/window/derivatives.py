@@ -1,4 +1,4 @@
-"""What passes between a tap and its output in a tangent or a gradient, whichever loops carry it."""
+"""The terms of a tangent or a gradient, apart from the loops that add them up."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder, split
 from poolkit.backends.gpu.codegen.emitter import StateVariable
-from poolkit.backends.gpu.codegen.views import View, open_views
-from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.codegen.views import View, open_views, read_lanes, write_lanes
+from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow
 from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch
 from poolkit.backends.gpu.window.schedule import MOST_OUTPUTS, MOST_REGISTERS, schedule_tiles
@@ -20,8 +20,6 @@ from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
 from poolkit.spec.axis import Axis
-
-MOST_LANES = 8
 
 
 def _period(axis: Axis) -> int:
@@ -82,39 +80,28 @@ def _emit_tile(
     space, a = tiling.space, flow.bind(k)
     windows = Windows(k, space, unrolled=True)
     own, reach = Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile)
-    gathered = {name: reach.read(read[name]) for name in flow.gathered}
-    beside = {name: own.read(read[name]) for name in flow.beside}
+    gathered, beside = reach.read_all(read, flow.gathered), own.read_all(read, flow.beside)
 
     def total(remaining: Sequence[int], element: Offsets, output: Offsets, tap: int) -> State:
         if not remaining:
-            here = {n: v[output] for n, v in gathered.items()} | {n: v[element] for n, v in beside.items()}
-            return flow.term(
-                a,
-                here.__getitem__,
-                reach.is_present(output),
-                k.fixed(tap),
-                windows,
-                reach.coordinates(output),
-            )
+            here = gathered[output] | beside[element]
+            present, place = reach.is_present(output), reach.coordinates(output)
+            return flow.term(a, here.__getitem__, present, k.fixed(tap), windows, place)
         d, dimension = remaining[0], space.dimensions[remaining[0]]
         terms = [
             total(
                 remaining[1:],
                 element,
                 (*output[:d], reader, *output[d + 1 :]),
-                tap + own_tap * dimension.tap_step,
+                tap + own * dimension.tap_step,
             )
-            for reader, own_tap in _readers_on(dimension.axis, element[d])
+            for reader, own in _readers_on(dimension.axis, element[d])
         ]
         return functools.reduce(functools.partial(flow.add, a), terms) if terms else flow.start(k)
 
-    results: dict[str, dict[Offsets, Value]] = {name: {} for name in flow.written}
-    for element in own:
-        here = {name: values[element] for name, values in beside.items()}
-        for name, value in flow.finish(a, total(space.active, element, element, 0), here.__getitem__).items():
-            results[name][element] = value
-    for name, values in results.items():
-        own.write(written[name], values)
+    own.write_all(
+        written, {at: flow.finish(a, total(space.active, at, at, 0), beside[at].__getitem__) for at in own}
+    )
 
 
 def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
@@ -125,13 +112,11 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
     items = math.prod(counts)
     k = Builder("gradient_loops", setting.limits.threads, space.index(items), setting.alignments)
     k.exit_unless(k.item < k.size(items))
-    place, scales = k.digits(k.item, counts), [1] * (len(counts) - 1) + [lanes]
+    place = k.digits(k.item, counts)
     a, windows = flow.bind(k), Windows(k, space)
     written = open_views(k, space.select(flow.written), writable=True)
     gathered = open_views(k, space.select(flow.gathered))
-    beside = {
-        n: v.read(v.at(place, scales), lanes) for n, v in open_views(k, space.select(flow.beside)).items()
-    }
+    beside = read_lanes(open_views(k, space.select(flow.beside)), place, lanes)
     axes = {d: axis_values(k, space.axes[d]) for d in space.active}
     tap_steps = {d: k.size(space.dimensions[d].tap_step) for d in space.active}
 
@@ -139,25 +124,16 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
         """Along a free last dimension the lanes share their windows; along a pooled one each has its own."""
         if not remaining:
             width = len(own_lanes)
-            loaded = {n: v.read(v.at(output, [*scales[:-1], width]), width) for n, v in gathered.items()}
             terms = []
-            for number, lane in enumerate(own_lanes):
-                here = {n: v[number] for n, v in loaded.items()} | {n: v[lane] for n, v in beside.items()}
-                terms.append(
-                    flow.term(
-                        a, here.__getitem__, True, tap, windows, [*output[:-1], output[-1] * width + number]
-                    )
-                )
+            for number, here in enumerate(read_lanes(gathered, output, width)):
+                read, own = (here | beside[own_lanes[number]]).__getitem__, output[-1] * width + number
+                terms.append(flow.term(a, read, True, tap, windows, [*output[:-1], own]))
             return terms
         d, sums = remaining[0], [StateVariable(k, flow.start(k)) for _ in own_lanes]
 
         def visit(reader: Value, own_tap: Value) -> None:
-            inner = totals(
-                remaining[1:],
-                [*output[:d], reader, *output[d + 1 :]],
-                tap + own_tap * tap_steps[d],
-                own_lanes,
-            )
+            moved = [*output[:d], reader, *output[d + 1 :]]
+            inner = totals(remaining[1:], moved, tap + own_tap * tap_steps[d], own_lanes)
             for running, term in zip(sums, inner, strict=True):
                 running.set(flow.add(a, running.get(), term))
 
@@ -167,18 +143,14 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
     if last.is_idle:
         states = totals(space.active, place, k.fixed(0), range(lanes))
     else:
-        states = [
-            totals(space.active, [*place[:-1], place[-1] * lanes + lane], k.fixed(0), range(lane, lane + 1))[
-                0
-            ]
-            for lane in range(lanes)
-        ]
-    results = [
-        flow.finish(a, state, {name: values[lane] for name, values in beside.items()}.__getitem__)
-        for lane, state in enumerate(states)
-    ]
-    for name, view in written.items():
-        view.write(view.at(place, scales), [result[name] for result in results])
+        states = []
+        for lane in range(lanes):
+            states += totals(
+                space.active, [*place[:-1], place[-1] * lanes + lane], k.fixed(0), range(lane, lane + 1)
+            )
+    write_lanes(
+        written, place, [flow.finish(a, state, beside[n].__getitem__) for n, state in enumerate(states)]
+    )
     program.launches.append(k.launch_items(items))
     program.schedule = {**program.schedule, "lanes": lanes}
 

@@ -17,6 +17,7 @@ from poolkit.spec.axis import Edge
 from poolkit.spec.sizes import ceil_div
 
 Offsets = tuple[int, ...]  # one for each dimension
+PatchValues = dict[Offsets, dict[str, Value]]  # each place's element of every operand
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Patch:
         last = self.footprints[-1]
         return last.size % len(run) != 0 and last.may_be_short(run[-1])
 
-    def read(self, view: View, filler: float = 0) -> dict[Offsets, Value]:
+    def _read(self, view: View, filler: float) -> dict[Offsets, Value]:
         values: dict[Offsets, Value] = {}
         for row, run in self._runs(view):
             places = [(*row, offset) for offset in run]
@@ -123,7 +124,7 @@ class Patch:
             values |= dict(zip(places, loaded, strict=True))
         return values
 
-    def write(self, view: View, values: Mapping[Offsets, Value]) -> None:
+    def _write(self, view: View, values: Mapping[Offsets, Value]) -> None:
         for row, run in self._runs(view):
             places = [(*row, offset) for offset in run]
             pointer, is_ragged = self._pointer(view, places[0]), self._is_ragged(run)
@@ -133,6 +134,15 @@ class Patch:
                 for lane, place in enumerate(places[:-1]):
                     alone = both(self.is_present(place), ~whole)
                     pointer.at(lane, view.type.size).store(values[place], when=alone)
+
+    def read_all(self, views: Mapping[str, View], names: Sequence[str], filler: float = 0) -> PatchValues:
+        """Where it is absent, the first operand reads as `filler`, and the others as zero."""
+        loaded = {name: self._read(views[name], 0 if number else filler) for number, name in enumerate(names)}
+        return {place: {name: values[place] for name, values in loaded.items()} for place in self}
+
+    def write_all(self, views: Mapping[str, View], results: PatchValues) -> None:
+        for name, view in views.items():
+            self._write(view, {place: values[name] for place, values in results.items()})
 
     def __iter__(self) -> Iterator[Offsets]:
         return itertools.product(*(footprint.offsets for footprint in self.footprints))

@@ -20,8 +20,14 @@ TAPS_WORTH_A_TEAM = 32
 MOST_TILED_OVERLAP = 49  # windows over each element; beyond it, arithmetic costs more than a second pass
 
 
+def _merging_space(pool: Pool, setting: Setting) -> Space:
+    if not pool.reduction.is_monoid:
+        raise Declined("the reduction has no states to merge")
+    return Space.of(pool, setting, "x")
+
+
 def tiles(program: GpuProgram, pool: Pool, setting: Setting) -> None:
-    space, method = Space.of(pool, setting, "x"), Method(pool, neutral_padding=pads_neutrally(pool))
+    space, method = _merging_space(pool, setting), Method(pool, neutral_padding=pads_neutrally(pool))
     if overlap(space) > MOST_TILED_OVERLAP:
         raise Declined("too many windows cover an element")
     tile_pass = TilePass(space, method, Elements(method), PoolResults(method))
@@ -36,7 +42,7 @@ def tiles(program: GpuProgram, pool: Pool, setting: Setting) -> None:
 
 
 def separable(program: GpuProgram, pool: Pool, setting: Setting) -> None:
-    space, method = Space.of(pool, setting, "x"), Method(pool)
+    space, method = _merging_space(pool, setting), Method(pool)
     check_overlap(space)
     trimmed = space.with_axes([axis.trimmed() for axis in space.axes])
     results = PoolResults(method, pool.geometry.first_busy_tap)
@@ -44,7 +50,7 @@ def separable(program: GpuProgram, pool: Pool, setting: Setting) -> None:
 
 
 def teams(program: GpuProgram, pool: Pool, setting: Setting) -> None:
-    space, method = Space.of(pool, setting, "x"), Method(pool, any_order=True)
+    space, method = _merging_space(pool, setting), Method(pool, any_order=True)
     if schedule_teams(space, method, Elements(method), setting).team == 1:
         method = Method(pool)  # which has no need to track positions
     add_teams(program, setting, space, method, Elements(method), PoolResults(method))

@@ -1,4 +1,4 @@
-"""Large overlapping windows, one dimension at a time, at a cost that hardly grows with their size."""
+"""Separable pooling: a pass for each axis, from shared prefixes, suffixes and block totals (van Herk)."""
 
 from __future__ import annotations
 
@@ -33,15 +33,8 @@ def add_separable(
     program: GpuProgram, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
 ) -> None:
     """The array's last axis goes first, which keeps ties in row-major order."""
-    axes, order = space.axes, space.active[::-1]
-    shape = [axis.size for axis in axes]
-    for d in order:
-        shape[d] = axes[d].outputs
-        names: list[str] = []
-        if d != order[-1]:
-            space, names = space.with_temporaries(program, method.state_types, shape)
-        space = space.along(d, axes[d], shape)
-        _add_slide(program, setting, space, d, method, source, SaveStates(names) if names else sink)
+    for d, along, names in space.passes(program, space.active[::-1], method.state_types, backward=False):
+        _add_slide(program, setting, along, d, method, source, SaveStates(names) if names else sink)
         source = SavedStates(names)
 
 

@@ -28,24 +28,18 @@ def is_separable(space: Space, pool: Pool) -> bool:
 
 def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     check_overlap(space)
-    pool, axes, order = flow.problem.pool, space.axes, space.active
+    pool = flow.problem.pool
     if not is_separable(space, pool):
         raise Declined("the shares do not factor into several axes")
     if _is_sliding_sum(space, pool):
         _add_transposed(program, setting, space, replace(flow, is_blocked=True))
         return
-    shape = [axis.outputs for axis in axes]
-    for d in order:
-        shape[d] = axes[d].size
-        names: list[str] = []
-        if d != order[-1]:
-            space, names = space.with_temporaries(program, flow.state_types, shape)
-        space = space.along(d, axes[d], shape)
+    for d, along, names in space.passes(program, space.active, flow.state_types, backward=True):
         flow = replace(flow, earlier=flow.later, later=names, tap_step=space.dimensions[d].tap_step)
         try:
-            add_gradient_tiles(program, setting, space, flow)
+            add_gradient_tiles(program, setting, along, flow)
         except Declined:
-            add_gradient_loops(program, setting, space, flow)
+            add_gradient_loops(program, setting, along, flow)
 
 
 def _add_transposed(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:

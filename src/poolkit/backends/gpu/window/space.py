@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.arrays.layout import memory_order
@@ -71,9 +71,17 @@ class Space:
         dimensions = (replace(old, axis=axis) for old, axis in zip(self.dimensions, axes, strict=True))
         return replace(self, dimensions=tuple(dimensions))
 
-    def along(self, dimension: int, axis: Axis, shape: Sequence[int]) -> Space:
-        """A pass over one dimension alone, of an array that has `shape` along the others."""
-        return self.with_axes([axis if d == dimension else unpooled(size) for d, size in enumerate(shape)])
+    def passes(
+        self, program: GpuProgram, order: Sequence[int], types: Sequence[ScalarType], *, backward: bool
+    ) -> Iterator[tuple[int, Space, list[str]]]:
+        """Each dimension in `order`, a pass along it, and the temporaries which all but the last write."""
+        space, shape = self, [axis.outputs if backward else axis.size for axis in self.axes]
+        for d in order:
+            axis = self.dimensions[d].axis
+            shape[d] = axis.size if backward else axis.outputs
+            space, names = space.with_temporaries(program, types if d != order[-1] else (), shape)
+            axes = [axis if n == d else unpooled(size) for n, size in enumerate(shape)]
+            yield d, space.with_axes(axes), names
 
     def with_temporaries(
         self, program: GpuProgram, types: Sequence[ScalarType], shape: Sequence[int]

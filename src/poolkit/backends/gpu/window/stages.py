@@ -1,4 +1,4 @@
-"""The source and sink of a reducing pass: what a tap is lifted from, and what becomes of a window's state.
+"""The Source and Sink of a reducing pass: where a tap's state comes from, and where a window's goes.
 
 Kernels know only these, so the same loops serve a pool, its tangent, and each pass of a separable one.
 """

@@ -1,16 +1,15 @@
-"""Any window at all, by loops: a team of threads shares its taps, and very large ones span several blocks."""
+"""Cooperative reduction of any window: a team of threads shares its taps, and a huge one spans blocks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.backends.gpu.codegen.blocks import merge_team
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import StateVariable, both
-from poolkit.backends.gpu.codegen.views import open_views
-from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
+from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Dimension, Space, Windows, axis_values
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.formulas.emitter import Value
@@ -22,7 +21,6 @@ from poolkit.spec.sizes import ceil_div, power_of_two_at_least, power_of_two_at_
 BUSY_THREADS = 2**17  # about a thousand for each multiprocessor of a large device
 LOADS_IN_FLIGHT = 4
 STEPS_WORTH_A_PART = 16  # a thread with fewer would spend longer on the second pass than it saved
-MOST_LANES = 8
 WARP = 32
 
 
@@ -116,33 +114,19 @@ def _add_pass(
     output = k.digits(k.minimum(item, total - 1), counts)  # spare threads must still reach the barriers
 
     written = open_views(k, space.select(sink.outputs), writable=True)
-    scales = [1] * (len(counts) - 1) + [lanes]
-
-    def read_beside(names: Sequence[str]) -> list[dict[str, Value]]:
-        loaded = {
-            n: v.read(v.at(output, scales), lanes) for n, v in open_views(k, space.select(names)).items()
-        }
-        return [{name: values[lane] for name, values in loaded.items()} for lane in range(lanes)]
-
-    walk = _Walk(k, space, method, source, schedule, output, read_beside(source.beside_output))
+    beside = read_lanes(open_views(k, space.select(source.beside_output)), output, lanes)
+    walk = _Walk(k, space, method, source, schedule, output, beside)
     totals = walk.reduce(member.to(k.index))
     spacing = 1 if schedule.members_adjacent else windows_per_block
     merge_team(k, totals, walk.a.merge_any_order, member, team, spacing)
 
     k.exit_unless((item < total) & member.eq(0))
-    windows, beside = Windows(k, space), read_beside(sink.operands)
+    windows, beside = Windows(k, space), read_lanes(open_views(k, space.select(sink.operands)), output, lanes)
     results = [
-        sink.finish(
-            walk.a,
-            totals[lane].get(),
-            beside[lane].__getitem__,
-            windows,
-            [*output[:-1], output[-1] * lanes + lane],
-        )
-        for lane in range(lanes)
+        sink.finish(walk.a, running.get(), here.__getitem__, windows, [*output[:-1], output[-1] * lanes + n])
+        for n, (running, here) in enumerate(zip(totals, beside, strict=True))
     ]
-    for name, view in written.items():
-        view.write(view.at(output, scales), [result[name] for result in results])
+    write_lanes(written, output, results)
     program.launches.append(k.launch(ceil_div(items, windows_per_block)))
 
 
@@ -176,7 +160,6 @@ class _Walk:
         self._axes = {d: axis_values(k, axes[d]) for d in self._order}
         self._bounds = {d: (axis.start(output[d]), *axis.taps(output[d])) for d, axis in self._axes.items()}
         self._tap_steps = {d: k.size(space.dimensions[d].tap_step) for d in self._order}
-        self._scales = [1] * (len(axes) - 1) + [schedule.lanes * width]
 
     def reduce(self, member: Value) -> list[StateVariable]:
         k, schedule, steps = self.k, self._schedule, math.prod(self._radices)
@@ -192,14 +175,13 @@ class _Walk:
                 state = total.get()
                 for loaded, present, number in batch:
                     for tap in range(schedule.tap_lanes):
-                        here = {name: values[lane + tap] for name, values in loaded.items()}
-                        here |= self._beside[lane]
-                        own = number + self._tap_steps[len(self._scales) - 1] * tap if tap else number
+                        here = loaded[lane + tap] | self._beside[lane]
+                        own = number + self._tap_steps[len(self._output) - 1] * tap if tap else number
                         state = merge(state, self._source.lift(self.a, here.__getitem__, present, own))
                 total.set(state)
         return totals
 
-    def _load(self, step: Value, end: Value) -> tuple[dict[str, list[Value]], Value | bool, Value]:
+    def _load(self, step: Value, end: Value) -> tuple[list[dict[str, Value]], Value | bool, Value]:
         """What one step reads, whether it is there, and the number of its first tap."""
         k, coordinates = self.k, list(self._output)
         present, number = both(step < end), k.fixed(0)
@@ -212,8 +194,5 @@ class _Walk:
             number += (
                 tap * self._tap_steps[d] * (self._schedule.tap_lanes if d == len(coordinates) - 1 else 1)
             )
-        loaded = {
-            name: view.read(view.at(coordinates, self._scales), self._scales[-1], when=present)
-            for name, view in self._views.items()
-        }
-        return loaded, present, number
+        lanes = self._schedule.lanes * self._schedule.tap_lanes
+        return read_lanes(self._views, coordinates, lanes, present), present, number

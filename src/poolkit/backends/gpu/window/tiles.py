@@ -1,4 +1,4 @@
-"""Small windows, unrolled: a thread loads all that its tile of outputs needs, then reduces in registers."""
+"""Register tiling for small windows: a thread loads all that its outputs need, then reduces it unrolled."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.views import View
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch
+from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch, PatchValues
 from poolkit.backends.gpu.window.schedule import MOST_REGISTERS, TileSchedule, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, SavedStates, Sink, Source
@@ -84,27 +84,18 @@ class TilePass:
     ) -> None:
         a, windows = self.method.bind(k), Windows(k, self.space, unrolled=True)
         own, reach = Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile)
-        first, *others = self.source.operands
-        taps = {first: reach.read(read[first], self.source.filler(a))}
-        taps |= {name: reach.read(read[name]) for name in others}
-        beside = {name: own.read(read[name]) for name in self.sink.operands}
-        cores = {}
+        taps = reach.read_all(read, self.source.operands, self.source.filler(a))
+        beside, cores = own.read_all(read, self.sink.operands), {}
         if self.core:
             footprints = list(tiling.own)
             footprints[self.core.dimension] = Footprint.own(tiling.counts[self.core.dimension], 1)
-            cores = {name: Patch(k, footprints, tile).read(read[name]) for name in self.core.states.operands}
+            cores = Patch(k, footprints, tile).read_all(read, self.core.states.operands)
         reducer = _Reducer(self, a, tiling.tile, reach, taps, cores)
-
-        results: dict[str, dict[Offsets, Value]] = {name: {} for name in self.sink.outputs}
-        for output in own:
-            here = {name: values[output] for name, values in beside.items()}
-            finished = self.sink.finish(
-                a, reducer.window(output), here.__getitem__, windows, own.coordinates(output)
-            )
-            for name, value in finished.items():
-                results[name][output] = value
-        for name, values in results.items():
-            own.write(written[name], values)
+        results = {
+            at: self.sink.finish(a, reducer.window(at), beside[at].__getitem__, windows, own.coordinates(at))
+            for at in own
+        }
+        own.write_all(written, results)
 
 
 class _Reducer:
@@ -116,8 +107,8 @@ class _Reducer:
         a: Arithmetic,
         tile: Sequence[int],
         reach: Patch,
-        taps: Mapping[str, Mapping[Offsets, Value]],
-        cores: Mapping[str, Mapping[Offsets, Value]],
+        taps: PatchValues,
+        cores: PatchValues,
     ) -> None:
         self._pass, self._a, self._tile = tile_pass, a, tile
         self._reach, self._taps, self._cores = reach, taps, cores
@@ -138,7 +129,7 @@ class _Reducer:
     def _reduce_afresh(self, remaining: tuple[int, ...], place: Offsets, number: int) -> State:
         """`place` holds an output along the `remaining` dimensions, and an offset along the others."""
         if not remaining:
-            here = {name: values[place] for name, values in self._taps.items()}
+            here = self._taps[place]
             return self._pass.source.lift(self._a, here.__getitem__, self._reach.is_present(place), number)
         d, merge, core = remaining[0], self._a.merge, self._pass.core
         axis, tap_step = self._dimensions[d].axis, self._dimensions[d].tap_step
@@ -149,11 +140,8 @@ class _Reducer:
                 remaining[1:], inner, number + (spot if axis.dilation == 1 else tap) * tap_step
             )
         if core:
-            corner = (*place[:d], 0, *place[d + 1 :])
-            saved = {name: values[corner] for name, values in self._cores.items()}
-            states[core.taps.start] = core.states.lift(
-                self._a, saved.__getitem__, True, core.taps.start * tap_step
-            )
+            saved = self._cores[(*place[:d], 0, *place[d + 1 :])].__getitem__
+            states[core.taps.start] = core.states.lift(self._a, saved, True, core.taps.start * tap_step)
         spots, common = sorted(states), range((self._tile[d] - 1) * axis.stride, axis.window)
         if axis.dilation > 1 or axis.window < SHARES_FROM or not common:
             return functools.reduce(merge, (states[spot] for spot in spots))
