@@ -52,10 +52,10 @@ class Guards:
 
     @contextlib.contextmanager
     def installed(self):
-        assemble, allocate = program._assemble, recycling.empty
+        assemble, allocate = program.link, recycling.empty
 
-        def guarded(arguments, arrays, steps):
-            plain = assemble(arguments, arrays, steps)
+        def guarded(arguments, arrays, *steps):
+            plain = assemble(arguments, arrays, *steps)
             return plain._replace(
                 launch=lambda *operands: (
                     self._interpret(arguments, steps, operands) if self.side else plain.launch(*operands)
@@ -69,7 +69,7 @@ class Guards:
 
         forget_plans()
         with (
-            mock.patch.object(program, "_assemble", guarded),
+            mock.patch.object(program, "link", guarded),
             mock.patch.multiple(recycling, empty=poisoned, ALIGNED_FROM=1),  # or tiny results bypass it
         ):
             yield self

@@ -117,12 +117,10 @@ def kernel_of(
 
 
 def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Program:
-    """Steps that run in order, up to the first non-zero status, for a problem with these arguments."""
-    return _assemble(arguments, arrays, steps)
+    """Steps that run in order, up to the first non-zero status, for a problem with these arguments.
 
-
-def _assemble(arguments: Mapping[str, float], arrays: int, steps: Sequence[JobStep]) -> Program:
-    """A launch passes the arguments, the arrays, and one block for all the temporaries."""
+    A launch passes the arguments, the arrays, and one block for all the temporaries.
+    """
     names, block = list(arguments), len(arguments) + arrays
     starts: dict[Temporary, int] = {}
     size = 0

@@ -115,12 +115,11 @@ def _emit_sum(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None
     dtype, total = signature.dtype, _total(signature.dtype)
 
     def load_total(address: Pointer) -> tuple[Value, ...]:
-        return tuple(k.load(address + 8 * n, part.type) for n, part in enumerate(total.start(k)))
+        return k.load_parts(address, (part.type for part in total.start(k)), 1)
 
     with task.values() as (at, index, lane), k.when(index >= 0):
         address, term = task.scratch(index, lane), total.lift(k, k.load(at, storage(dtype)))
-        for n, part in enumerate(total.merge(k, load_total(address), term)):
-            k.store(address + 8 * n, part)
+        k.store_parts(address, total.merge(k, load_total(address), term), 1)
     with k.loop(0, task.cells) as index, k.loop(0, task.lanes, entered=True) as lane:
         state = load_total(task.scratch(index, lane))
         result = narrow(k, state[0], dtype) if dtype.is_float else long_to_integer(k, state, None, dtype)

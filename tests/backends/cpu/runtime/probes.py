@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from poolkit.backends.cpu.program import JobStep, link
+from poolkit.backends.cpu import program
 from poolkit.backends.cpu.runtime import Job, compile_kernel
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.target import current_target
@@ -23,7 +23,7 @@ def compiled(body):
 
 
 def program_of(job, operands=1):
-    return link({}, operands, JobStep(job, range(operands)))
+    return program.link({}, operands, program.JobStep(job, range(operands)))
 
 
 def launch(job, *operands):

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar, cast
 
 from poolkit.backends.cpu.codegen.listing import Listing
@@ -29,7 +30,6 @@ _FLOAT = {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"}
 _NEUTRAL = {"+": "0", "-": "0", "*": "1", "/": "1", "<<": "0", ">>": "0"}
 _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _PASSES_PER_POLL = 1 << 14  # through any loop: tens of microseconds at the least, and milliseconds at most
-_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class Pointer(Value):
@@ -128,7 +128,6 @@ class VectorEmitter(Emitter):
         self.target = target
         self.begin, self.end = Value(self, I64, "%begin"), Value(self, I64, "%end")
         self.scratch = Pointer(self, _ADDRESS, "%scratch")
-        self.parameters = Pointer(self, _ADDRESS, "%parameters")
         self._positions = {name: position for position, name in enumerate(parameters)}
         self._listing = Listing()
         self._declarations: dict[str, str] = {}
@@ -137,12 +136,9 @@ class VectorEmitter(Emitter):
 
     def text(self) -> str:
         """The finished module."""
-        head = (
-            "define i64 @kernel(ptr noalias %operands, ptr noalias %parameters, i64 %begin, i64 %end, "
-            "ptr %scratch, ptr %poller) nounwind {"
-        )
-        body = (line if line.endswith(":") else f"  {line}" for line in self._listing.lines())
-        return "\n".join([head, "entry:", *body, "  ret i64 0", "}", *self._declarations.values(), ""])
+        head = "@kernel(ptr noalias %operands, ptr noalias %parameters, i64 %begin, i64 %end, ptr %scratch, "
+        function = self._listing.text(f"{head}ptr %poller) nounwind", 0)
+        return "\n".join([function, *self._declarations.values(), ""])
 
     # Raw IR
 
@@ -167,8 +163,7 @@ class VectorEmitter(Emitter):
         return self.index(0)
 
     def allocate(self, type_: str) -> Pointer:
-        with self._listing.at_entry():
-            return cast(Pointer, self.emit(_ADDRESS, 1, f"alloca {type_}", pinned=True))
+        return Pointer(self, _ADDRESS, self._listing.allocate(type_))
 
     def stack(self, size: int) -> Pointer:
         """A small buffer that lasts for the call."""
@@ -200,6 +195,9 @@ class VectorEmitter(Emitter):
 
     def index(self, number: Index) -> Value:
         return number.to(I64) if isinstance(number, Value) else self.constant(number, I64)
+
+    def clamp(self, value: Value, low: Operand, high: Operand) -> Value:
+        return self.minimum(self.maximum(value, low), high)
 
     def opaque(self, number: Index) -> Value:
         """A number that LLVM cannot see, where it would make worse code for a constant."""
@@ -384,6 +382,20 @@ class VectorEmitter(Emitter):
             place = address + piece.start * value.type.size
             self.statement(f"store {typed(self.shuffle(value, piece))}, {typed(place)}, align 1")
 
+    def load_parts(self, address: Pointer, types: Iterable[ScalarType], lanes: int) -> tuple[Value, ...]:
+        """Vectors that lie one after another, such as the parts of a state."""
+        parts, offset = [], 0
+        for ty in types:
+            parts.append(self.load(address + offset, ty, lanes))
+            offset += ty.size * lanes
+        return tuple(parts)
+
+    def store_parts(self, address: Pointer, parts: Iterable[Value], lanes: int) -> None:
+        offset = 0
+        for part in parts:
+            self.store(address + offset, self.splat(part, lanes))
+            offset += part.type.size * lanes
+
     def store_in_order(self, address: Pointer, value: Value, *, stream: bool = False) -> None:
         """A register at a time, upwards. LLVM would go back and forth, which is slow on a cache miss."""
         for piece in _pieces(value.lanes, self.target.vector_bytes // value.type.size):
@@ -433,32 +445,21 @@ class VectorEmitter(Emitter):
         with self._listing.at_entry():
             return Variable(self, initial, lanes)
 
-    def _jump(self, label: str, following: str) -> None:
-        self._listing.add(f"br label %{label}", f"{following}:")
-
-    def _fork(self, condition: Value, yes: str, no: str, following: str, rarely: bool = False) -> None:
-        weights = _RARELY if rarely else ""
-        self._listing.add(f"br {typed(condition)}, label %{yes}, label %{no}{weights}", f"{following}:")
-
-    @contextlib.contextmanager
-    def when(self, condition: Value, *, rarely: bool = False) -> Iterator[None]:
-        then, done = map(self._listing.label, ("then", "done"))
-        with self._listing.scope("rare branch" if rarely else "branch"):
-            self._fork(condition, then, done, then, rarely)
-            yield
-            self._jump(done, done)
+    def when(self, condition: Value | None, *, rarely: bool = False) -> AbstractContextManager[None]:
+        """None stands for true."""
+        return contextlib.nullcontext() if condition is None else self._listing.when(condition.text, rarely)
 
     def branches(self, condition: Value, *, rarely: bool = False) -> Iterator[bool]:
         """`for holds in k.branches(c):` emits the loop's body twice: for c true, then for c false."""
         then, otherwise, done = map(self._listing.label, ("then", "else", "done"))
         with self._listing.scope("branch"):
             with self._listing.scope("rare branch" if rarely else "branch"):
-                self._fork(condition, then, otherwise, then, rarely)
+                self._listing.fork(condition.text, then, otherwise, then, rarely)
                 yield True
-                self._jump(done, otherwise)
+                self._listing.jump(done, otherwise)
             with self._listing.scope("branch"):
                 yield False
-                self._jump(done, done)
+                self._listing.jump(done, done)
 
     @contextlib.contextmanager
     def loop(self, begin: Index, end: Index, step: Index = 1, *, entered: bool = False) -> Iterator[Value]:
@@ -468,25 +469,31 @@ class VectorEmitter(Emitter):
         counter, is_entered = self.variable(begin), begin < end
         with self._listing.scope("loop"):
             if entered:
-                self._jump(body, body)
+                self._listing.jump(body, body)
             else:
-                self._fork(is_entered, body, done, body)
+                self._listing.fork(is_entered.text, body, done, body)
             self._poll()
             current = counter.get()
             yield current
             following = self.emit(I64, 1, f"add nsw {typed(current)}, {step.text}")
             counter.set(following)
-            self._fork(following < end, body, done, done)
+            self._listing.fork((following < end).text, body, done, done)
 
     @contextlib.contextmanager
-    def repeat(self) -> Iterator[Loop]:
-        """Loop until `leave_if` on the yielded object says otherwise."""
-        body, done = map(self._listing.label, ("loop", "done"))
-        with self._listing.scope("loop"):
-            self._jump(body, body)
+    def loops(self, ranges: Iterable[tuple[Index, Index]], *, entered: bool = False) -> Iterator[list[Value]]:
+        """One inside another, outermost first."""
+        with contextlib.ExitStack() as nested:
+            yield [nested.enter_context(self.loop(*ends, entered=entered)) for ends in ranges]
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[None]:
+        with self._listing.forever():
             self._poll()
-            yield Loop(self, done)
-            self._jump(body, done)
+            yield
+
+    def break_if(self, condition: Value) -> None:
+        """Leave the innermost `forever`."""
+        self._listing.break_if(condition.text)
 
     def _poll(self) -> None:
         if self._passes:
@@ -499,14 +506,4 @@ class VectorEmitter(Emitter):
     def fail_if(self, condition: Value, status: Index) -> None:
         """Return a status from the kernel."""
         with self.when(condition, rarely=True):
-            self._listing.add(f"ret {typed(self.index(status))}", f"{self._listing.label('unreached')}:")
-
-
-class Loop:
-    def __init__(self, k: VectorEmitter, done: str) -> None:
-        self._k = k
-        self._done = done
-
-    def leave_if(self, condition: Value) -> None:
-        stay = self._k._listing.label("stay")
-        self._k._fork(condition, self._done, stay, stay)
+            self._listing.leave(self.index(status).text)

@@ -1,7 +1,8 @@
-"""The lines of a function under construction, with repeated and loop-invariant arithmetic placed once.
+"""One LLVM function under construction: its blocks, value numbering, and loop-invariant code motion.
 
 Generators can then ask for an address or a mask wherever they need it. Doing this here costs less compile
-time than LLVM's passes for it, and shortens the text that LLVM must parse.
+time than LLVM's passes for it, and shortens the text that LLVM must parse. Values here are their text:
+`VectorEmitter` and the runtime's `ModuleBuilder` put types on them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Literal
 
 ScopeKind = Literal["loop", "branch", "rare branch"]
 
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 _NAME = re.compile(r"%v\d+")
 
 
@@ -32,10 +34,12 @@ class Listing:
         self._entry: list[str] = []
         self._open = [_Scope("branch", None, 0)]
         self._homes: dict[str, _Scope] = {}
+        self._exits: list[str] = []
         self._count = 0
 
-    def lines(self) -> list[str]:
-        return [*self._entry, *self._open[0].lines]
+    def text(self, head: str, result: object) -> str:
+        body = (line if line.endswith(":") else f"  {line}" for line in (*self._entry, *self._open[0].lines))
+        return "\n".join([f"define i64 {head} {{", "entry:", *body, f"  ret i64 {result}", "}"])
 
     def label(self, prefix: str) -> str:
         self._count += 1
@@ -78,6 +82,41 @@ class Listing:
         resumed, self._open = self._open, [_Scope("branch", None, 0, self._entry)]
         yield
         self._open = resumed
+
+    def allocate(self, type_: str) -> str:
+        with self.at_entry():
+            return self.define(f"alloca {type_}")
+
+    def jump(self, label: str, following: str) -> None:
+        self.add(f"br label %{label}", f"{following}:")
+
+    def fork(self, truth: object, yes: str, no: str, following: str, rarely: bool = False) -> None:
+        self.add(f"br i1 {truth}, label %{yes}, label %{no}{_RARELY * rarely}", f"{following}:")
+
+    @contextlib.contextmanager
+    def when(self, truth: object, rarely: bool = False) -> Iterator[None]:
+        then, done = map(self.label, ("then", "done"))
+        with self.scope("rare branch" if rarely else "branch"):
+            self.fork(truth, then, done, then, rarely)
+            yield
+            self.jump(done, done)
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[None]:
+        body, done = map(self.label, ("loop", "done"))
+        self._exits.append(done)
+        with self.scope("loop"):
+            self.jump(body, body)
+            yield
+            self.jump(body, self._exits.pop())
+
+    def break_if(self, truth: object) -> None:
+        """Leave the innermost `forever`."""
+        stay = self.label("stay")
+        self.fork(truth, self._exits[-1], stay, stay)
+
+    def leave(self, result: object) -> None:
+        self.add(f"ret i64 {result}", f"{self.label('unreached')}:")
 
     def _define(self, scope: _Scope, instruction: str) -> str:
         name = self.label("%v")

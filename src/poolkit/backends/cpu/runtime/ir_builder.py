@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
+
+from poolkit.backends.cpu.codegen.listing import Listing
 
 Operand: TypeAlias = "Word | int"
 
@@ -101,10 +102,7 @@ class ModuleBuilder:
         self._definitions: list[str] = []
         self._functions: set[str] = set()
         self._declarations: dict[str, str] = {}
-        self._numbers = itertools.count()
-        self._stack: list[str] = []
-        self._body: list[str] = []
-        self._loop_exits: list[str] = []
+        self._listing = Listing()
 
     def __str__(self) -> str:
         # A function that is called by name before its definition was taken for an external one.
@@ -114,12 +112,11 @@ class ModuleBuilder:
     def function(self, body: Callable[..., Operand | None]) -> Word:
         """Define a function of words, named as `body` is, and give its address."""
         parameters = [Word(self, f"%{name}") for name in inspect.signature(body).parameters]
-        self._stack, self._body = [], []
+        self._listing = Listing()
         self._functions.add(body.__name__)
         result = body(*parameters)
-        self.emit(f"ret i64 {_text(0 if result is None else result)}")
-        header = f"define i64 @{body.__name__}({', '.join(f'i64 {p}' for p in parameters)}) {{"
-        self._definitions += [header, *self._stack, *self._body, "}"]
+        head = f"@{body.__name__}({', '.join(f'i64 {p}' for p in parameters)})"
+        self._definitions.append(self._listing.text(head, _text(0 if result is None else result)))
         return self._address_of(body.__name__)
 
     def static(self, name: str, words: int = 1) -> Word:
@@ -128,7 +125,7 @@ class ModuleBuilder:
         return self._address_of(name)
 
     def string(self, text: str) -> Word:
-        name = f"text{next(self._numbers)}"
+        name = f"text{len(self._definitions)}"
         self._definitions.append(f'@{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"')
         return self._address_of(name)
 
@@ -148,10 +145,10 @@ class ModuleBuilder:
 
     def local(self, words: int) -> Word:
         """The address of uninitialised words on the stack."""
-        return self.compute(f"ptrtoint ptr {self._allocate(f'[{words} x i64]')} to i64")
+        return self.compute(f"ptrtoint ptr {self._listing.allocate(f'[{words} x i64], align 16')} to i64")
 
     def variable(self, value: Operand) -> WordVariable:
-        variable = WordVariable(self, self._allocate("i64"))
+        variable = WordVariable(self, Word(self, self._listing.allocate("i64")))
         variable.set(value)
         return variable
 
@@ -166,20 +163,11 @@ class ModuleBuilder:
     def maximum(self, a: Word, b: Operand) -> Word:
         return self.select(a > b, a, b)
 
-    @contextlib.contextmanager
-    def when(self, condition: Word) -> Iterator[None]:
-        then, after = self._label(), self._label()
-        self.emit(f"br i1 {self._truth(condition)}, label %{then}, label %{after}\n{then}:")
-        yield
-        self.emit(f"br label %{after}\n{after}:")
+    def when(self, condition: Word) -> contextlib.AbstractContextManager[None]:
+        return self._listing.when(self._truth(condition))
 
-    @contextlib.contextmanager
-    def forever(self) -> Iterator[None]:
-        top, after = self._label(), self._label()
-        self.emit(f"br label %{top}\n{top}:")
-        self._loop_exits.append(after)
-        yield
-        self.emit(f"br label %{top}\n{self._loop_exits.pop()}:")
+    def forever(self) -> contextlib.AbstractContextManager[None]:
+        return self._listing.forever()
 
     @contextlib.contextmanager
     def loop(self, begin: Operand, end: Operand) -> Iterator[Word]:
@@ -191,36 +179,23 @@ class ModuleBuilder:
             counter.set(index + 1)
 
     def break_if(self, condition: Word) -> None:
-        onward = self._label()
-        self.emit(
-            f"br i1 {self._truth(condition)}, label %{self._loop_exits[-1]}, label %{onward}\n{onward}:"
-        )
+        self._listing.break_if(self._truth(condition))
 
     def return_if(self, condition: Word, result: Operand = 0) -> None:
         with self.when(condition):
             self.leave(result)
 
     def leave(self, result: Operand = 0) -> None:
-        self.emit(f"ret i64 {_text(result)}\n{self._label()}:")
+        self._listing.leave(_text(result))
 
     def compute(self, instruction: str) -> Word:
-        result = Word(self, f"%w{next(self._numbers)}")
-        self.emit(f"{result} = {instruction}")
-        return result
+        return Word(self, self._listing.define(instruction))
 
     def emit(self, instruction: str) -> None:
-        self._body.append(f"  {instruction}")
-
-    def _allocate(self, kind: str) -> Word:
-        slot = Word(self, f"%w{next(self._numbers)}")
-        self._stack.append(f"  {slot} = alloca {kind}, align 16")
-        return slot
+        self._listing.add(instruction)
 
     def _address_of(self, name: str) -> Word:
         return Word(self, f"ptrtoint (ptr @{name} to i64)")
 
     def _truth(self, condition: Word) -> Word:
         return self.compute(f"icmp ne i64 {condition}, 0")
-
-    def _label(self) -> str:
-        return f"b{next(self._numbers)}"

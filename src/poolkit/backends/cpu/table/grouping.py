@@ -1,4 +1,4 @@
-"""Brings together the links of each target row, in their own order, in time that follows the links alone.
+"""A stable radix sort of links by target row, with the heavy hitters set apart. Its time follows the links.
 
 1. A sample of the ids names the *frequent* rows, and gives each a slot.
 2. Each chunk of links is split into the links to frequent rows and, by counting, buckets of the rest.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.layout import LayoutSignature
+from poolkit.backends.cpu.table.links import cursor
 from poolkit.backends.cpu.table.schedule import CHANCE_HITS, SLOT_BITS, SORT_SCRATCH_LINKS, LinkGrouping
 from poolkit.formulas.emitter import I64, U16, U32, U64, ScalarType, Value
 from poolkit.formulas.table import named_row
@@ -196,7 +197,7 @@ def emit_sample(frame: Frame) -> None:
 
         # Slots go to the clearest leads first.
         used, bar = k.variable(k.index(0)), k.variable(samples >> 4)
-        with k.repeat() as rounds:
+        with k.forever():
             least = k.maximum(bar.get(), k.parameter("least_hits"))
             with k.loop(0, cells) as cell, k.when(leads.get(cell) >= least, rarely=True):
                 row, slot = leaders.get(cell), used.get()
@@ -205,8 +206,8 @@ def emit_sample(frame: Frame) -> None:
                     frequent.set(slot, row)
                     leads.set(cell, 0)
                     used.set(slot + 1)
-            rounds.leave_if(used.get().eq(0) & (least < 2 * CHANCE_HITS))  # the ids are spread evenly
-            rounds.leave_if(least.eq(k.parameter("least_hits")) | used.get().eq(slots))
+            k.break_if(used.get().eq(0) & (least < 2 * CHANCE_HITS))  # the ids are spread evenly
+            k.break_if(least.eq(k.parameter("least_hits")) | used.get().eq(slots))
             bar.set(least >> 1)
 
 
@@ -244,7 +245,7 @@ def _part_links(
 ) -> tuple[Value, ...]:
     """List the links that exist as frequent or as rare, and give the length of each list."""
     k = frame.k
-    find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
+    find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
     frequent_count, rare_count = k.variable(k.index(0)), k.variable(k.index(0))
     cells = IntegerArray(k, frame.temporary("cells"))
 

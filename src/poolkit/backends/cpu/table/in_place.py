@@ -10,6 +10,8 @@ from __future__ import annotations
 from poolkit.backends.cpu.runtime.records import FINISHED
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.grouping import IntegerArray, cell_of, sampled_row
+from poolkit.backends.cpu.table.links import cursor
+from poolkit.backends.cpu.table.prefetch import if_uncached, prefetch_streams, upcoming
 from poolkit.backends.cpu.table.rows import check_ids
 from poolkit.backends.cpu.table.running import Running
 from poolkit.backends.cpu.table.schedule import CROWD_STRETCH, LINKS_TOGETHER, PIECE_LINKS
@@ -43,14 +45,14 @@ def emit_in_place(frame: Frame, formula: TableSignature) -> None:
 
     row = Running.of(frame, formula).recent
     with frame.tasks():
-        find_source, find_target = (frame.cursor(side, k.index(0)) for side in ("source", "target"))
+        find_source, find_target = (cursor(frame, side, k.index(0)) for side in ("source", "target"))
         for links in groups(k, 0, frame.links, LINKS_TOGETHER if frame.signature.is_one_vector else 1):
-            frame.prefetch_streams(links[0])
-            with frame.if_uncached("target"):
-                frame.prefetch(frame.upcoming(links, "target"))
+            prefetch_streams(frame, links[0])
+            with if_uncached(frame, "target"):
+                frame.prefetch(upcoming(frame, links, "target"))
             ends = [(link, find_source(link)[0], *find_target(link)) for link in links]
             for link, source, target, exists in ends:
-                with frame.when(exists):
+                with k.when(exists):
                     row.begin(target)
                     row.add_links([(link, source)], target)
                     row.finish(target)

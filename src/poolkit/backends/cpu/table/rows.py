@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from poolkit.backends.cpu.table.frame import BAD_LINKS, Frame, groups
+from poolkit.backends.cpu.table.frame import Frame, groups
+from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
+from poolkit.backends.cpu.table.prefetch import upcoming
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, STREAM_LINKS
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
@@ -63,11 +65,11 @@ def emit_copy(frame: Frame) -> None:
     k = frame.k
     with frame.tasks() as unit:
         begin, end = frame.span(unit, frame.links)
-        find = frame.cursor("source", begin)
+        find = cursor(frame, "source", begin)
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
             for links in groups(k, begin, end, LINKS_TOGETHER if frame.signature.width == 1 else 1):
-                with frame.prefetching(*frame.upcoming(links, *sides)):
+                with frame.prefetching(*upcoming(frame, links, *sides)):
                     for link in links:
                         _copy_row(frame, link, *find(link))
 
@@ -102,12 +104,12 @@ def emit_dot(frame: Frame, product: Product) -> None:
     arguments = frame.arguments(product.argument_types)
     with frame.tasks(planes=False) as unit:
         begin, end = frame.span(unit, frame.links)
-        find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
-        with k.loop(begin, end) as link, frame.prefetching(*frame.upcoming([link], "source", "target")):
+        find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
+        with k.loop(begin, end) as link, frame.prefetching(*upcoming(frame, [link], "source", "target")):
             (source, has_source), (target, has_target) = find_source(link), find_target(link)
             rows: dict[Side, Value] = {"source": source, "target": target}
             total = k.variable(k.constant(0, F64))
-            with frame.when(both(has_source, has_target)):
+            with k.when(both(has_source, has_target)):
                 with frame.each_plane():
                     sums = k.variable(k.constant(0, product.type), lanes)
                     for columns in frame.columns():

@@ -147,19 +147,18 @@ class Record(RowState):
         super().__init__(frame, formula)
         self._address = origin + self.k.parameter("record_bytes") * position
 
-    def _parts(self, columns: Columns) -> list[Pointer]:
-        sizes, lanes = state_sizes(self.formula), self.frame.signature.lanes
-        first = self._address + _header_bytes(self.formula, lanes)
-        first += self.k.index(columns.number) * (lanes * sum(sizes))
-        return [first + lanes * sum(sizes[:part]) for part in range(len(sizes))]
+    def _at(self, columns: Columns) -> Pointer:
+        size, lanes = sum(state_sizes(self.formula)), self.frame.signature.lanes
+        return (
+            self._address + _header_bytes(self.formula, lanes) + self.k.index(columns.number) * (lanes * size)
+        )
 
     def state(self, columns: Columns) -> State:
-        parts = zip(self._parts(columns), self.formula.start(self.k), strict=True)
-        return tuple(self.k.load(address, like.type, self.frame.signature.lanes) for address, like in parts)
+        types = (part.type for part in self.formula.start(self.k))
+        return self.k.load_parts(self._at(columns), types, self.frame.signature.lanes)
 
     def set_state(self, columns: Columns, state: State) -> None:
-        for address, part in zip(self._parts(columns), state, strict=True):
-            self.k.store(address, self.k.splat(part, self.frame.signature.lanes))
+        self.k.store_parts(self._at(columns), state, self.frame.signature.lanes)
 
     def count(self) -> Value:
         return self.k.load(self._address, self.formula.number).to(I64)
@@ -195,7 +194,7 @@ class Running(NamedTuple):
         recent = self.recent
         with recent.k.loop(0, count) as step:
             record = record_at(step)
-            with recent.frame.when(record.count() > 0 if recent.formula.reduction.overwrites else None):
+            with recent.k.when(record.count() > 0 if recent.formula.reduction.overwrites else None):
                 recent.join(recent, record)
             self.set_aside_if(
                 (step % schedule.PIECE_LINKS).eq(schedule.PIECE_LINKS - 1) & (recent.count() > 0)

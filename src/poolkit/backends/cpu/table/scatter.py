@@ -16,6 +16,8 @@ from typing import cast
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
 from poolkit.backends.cpu.table.grouping import Entries, IntegerArray, frequent_part
+from poolkit.backends.cpu.table.links import cursor
+from poolkit.backends.cpu.table.prefetch import if_uncached, prefetch_streams, upcoming
 from poolkit.backends.cpu.table.running import Record, RowState, Running
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, PIECE_LINKS, STREAMS
 from poolkit.formulas.emitter import I64, U32, Value
@@ -42,20 +44,20 @@ def emit_rare_rows(frame: Frame, formula: TableSignature) -> None:
         begin, end = frame.span(unit, total)
         # A row belongs to the unit that has its first entry.
         position = k.variable(begin)
-        with k.when(begin > 0), k.repeat() as skipping:
-            skipping.leave_if(position.get() >= end)
-            skipping.leave_if(entries.key(position.get()).ne(entries.key(begin - 1)))
+        with k.when(begin > 0), k.forever():
+            k.break_if(position.get() >= end)
+            k.break_if(entries.key(position.get()).ne(entries.key(begin - 1)))
             position.set(position.get() + 1)
 
-        with k.repeat() as rows:
+        with k.forever():
             first = position.get()
-            rows.leave_if(first >= end)
+            k.break_if(first >= end)
             target = entries.key(first)
             running.recent.begin(target)
-            with k.repeat() as index_map:
+            with k.forever():
                 _add_next_entries(frame, running.recent, entries, position, total, target)
-                index_map.leave_if(position.get() >= total)
-                index_map.leave_if(entries.key(position.get()).ne(target))
+                k.break_if(position.get() >= total)
+                k.break_if(entries.key(position.get()).ne(target))
                 running.set_aside_if(running.recent.count() >= PIECE_LINKS)
             running.finalize().finish(target)
 
@@ -69,8 +71,8 @@ def _add_next_entries(
     def add(count: int) -> None:
         places = [first + number for number in range(count)]
         ahead = [_upcoming(frame, entries, place, total) for place in places]
-        upcoming: list[Rows] = [{"source": entries.source(at), "target": entries.key(at)} for at in ahead]
-        with frame.prefetching(*upcoming):
+        rows: list[Rows] = [{"source": entries.source(at), "target": entries.key(at)} for at in ahead]
+        with frame.prefetching(*rows):
             row.add_links([(entries.link(place), entries.source(place)) for place in places], target)
         position.set(first + count)
 
@@ -178,17 +180,17 @@ def _add_all_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
     k, signature = frame.k, frame.signature
     size = (frame.links + k.parameter("chunks") - 1) // k.parameter("chunks")
     begin, end = chunk * size, k.minimum(chunk * size + size, frame.links)
-    find_source, find_target = frame.cursor("source", begin), frame.cursor("target", begin)
+    find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
     # Ids are read ahead of the stores that they would otherwise wait for, where a link is little work.
     for links in groups(k, begin, end, LINKS_TOGETHER if signature.is_one_vector else 1):
-        frame.prefetch_streams(links[0])
-        with frame.if_uncached("slots"):
-            for rows in frame.upcoming(links, "target"):
+        prefetch_streams(frame, links[0])
+        with if_uncached(frame, "slots"):
+            for rows in upcoming(frame, links, "target"):
                 slots.record(rows["target"]).prefetch()
-        with frame.prefetching(*frame.upcoming(links, "source")):
+        with frame.prefetching(*upcoming(frame, links, "source")):
             ends = [(link, *find_source(link), *find_target(link)) for link in links]
             for link, source, has_source, target, has_target in ends:
-                with frame.when(both(has_source, has_target)):
+                with k.when(both(has_source, has_target)):
                     slots.add_link(target, link, source, target)
 
 
@@ -227,5 +229,5 @@ def emit_frequent_rows(frame: Frame, formula: TableSignature) -> None:
                 k.parameter("chunks"), lambda chunk: Record(frame, formula, _partials(frame, chunk), slot)
             )
             row = running.finalize()
-            with frame.when(None if _writes_every_row(formula) else row.count() > 0):
+            with k.when(None if _writes_every_row(formula) else row.count() > 0):
                 row.finish(target)

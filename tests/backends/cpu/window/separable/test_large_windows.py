@@ -340,7 +340,7 @@ def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
     forget_plans()
     case_of("lp", (12, 20), (5, 5)).check_backward()
     forget_plans()
-    assert reasons == ["an element's share in a norm differs from window to window"]
+    assert reasons == ["an element's share differs from window to window"]
 
 
 @pytest.mark.parametrize("name", ["avx512", "neon"])

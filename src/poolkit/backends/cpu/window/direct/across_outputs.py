@@ -46,7 +46,7 @@ class AcrossOutputs(RowTaps):
         """`AxisValues.bounds`, relative to the step's first tap and held to the step's reach."""
         k, axis = self.k, self.axis
         reach = axis.window * axis.dilation + self.lanes.cells * self._stride
-        low, high = (k.minimum(k.maximum(bound - self.origin, 0), reach) for bound in axis.bounds(counted))
+        low, high = (k.clamp(bound - self.origin, 0, reach) for bound in axis.bounds(counted))
         return low, k.maximum(high, low)
 
     def _tap_range(self, counted: str, order: Sequence[int]) -> tuple[Value, Value]:

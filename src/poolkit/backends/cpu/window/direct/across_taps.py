@@ -102,7 +102,7 @@ class AcrossUnevenTaps(AcrossTaps):
         if counted == "window" or not self.axis.signature.clipped:
             return k.constant(0, I32), length
         reach = self.axis.window + self.axis.stride * self.lanes.cells
-        low, high = (k.minimum(k.maximum(end - self.origin, 0), reach) for end in self.axis.bounds(counted))
+        low, high = (k.clamp(end - self.origin, 0, reach) for end in self.axis.bounds(counted))
         return taps_between(k, begin, low.to(I32), high.to(I32), length, k.constant(1, I32))
 
     def _repeated(self, by_window: Value, cells: int) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from poolkit.backends.cpu.window.direct.fast_max import FastMax, FastMaxNarrow, FastMaxWide
 from poolkit.backends.cpu.window.direct.plans import Forward
+from poolkit.backends.cpu.window.fast_max import FastMax, NarrowFastMax, Watcher, WideWatcher
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, I32, ScalarType, Value
@@ -70,20 +70,22 @@ class Pooling:
 
 
 class FastMaxPooling(Pooling):
-    folding: FastMax
-
     def __init__(self, nest: NestValues, plan: Forward) -> None:
         super().__init__(nest, plan)
         k, signature, lanes = self.k, self.signature, plan.lanes
         self.position = self.position if signature.reports_winner else None
         self.skips_gaps = False
-        ty = k, signature.source, signature.formula.largest, lanes.count * plan.tap_cells
-        if signature.source.is_narrow_float:
-            self.folding = FastMaxNarrow(*ty)
+        source, largest, count = (
+            signature.source,
+            bool(signature.formula.largest),
+            lanes.count * plan.tap_cells,
+        )
+        if source.is_narrow_float:
+            self._watcher: Watcher = NarrowFastMax(k, source, largest, count)
         else:
-            self.folding = FastMaxWide(
-                *ty, position=self.position, in_order=plan.in_order, gaps=self._has_gaps
-            )
+            fast = FastMax(source, largest, self.position, self._has_gaps, plan.in_order)
+            self._watcher = WideWatcher(k, fast, count)
+        self.folding = self._watcher.reduction
 
     @property
     def _has_gaps(self) -> bool:
@@ -95,20 +97,20 @@ class FastMaxPooling(Pooling):
         return is_looped or any(axis.clipped for axis in plan.nest.axes)
 
     def watch(self, states: Sequence[State]) -> None:
-        self.folding.watch([state[0] for state in states])
+        self._watcher.watch([state[0] for state in states])
 
     def finalize(self, state: State) -> State:
         k, lanes, is_result = self.k, self.plan.lanes, None
         if lanes.fit == "short":
             is_result = lanes.spread(k, range(lanes.cells), I32) < self.nest.axes[lanes.dim].outputs.to(I32)
-        best, *position = self.folding.finalize(state, is_result)
+        best, *position = self._watcher.finalize(state, is_result)
         # An exact fold in any order has a position that nothing reads afterwards.
         return self.reduction.lift(
             k, best, position[0] if position else k.constant(0, self.signature.position_type)
         )
 
     def needs_exact(self) -> Value | None:
-        return self.folding.needs_exact()
+        return self._watcher.needs_exact()
 
 
 class Tangent(Pooling):

@@ -72,7 +72,7 @@ class ForwardKernel(DirectKernel):
             state = fold.arithmetic.finalize(state)
             state = nested.enter_context(self._after_last_sweep(whole, place, step, state))
             if self.makes_parts:
-                self._save(self._part_address(task, step), state)
+                self.k.store_parts(self._part_address(task, step), state, self.lanes.count)
             else:
                 self._finish(taps, step, state)
 
@@ -178,7 +178,7 @@ class ForwardKernel(DirectKernel):
             total.set(self.exact.merge(self._restore(address), state))
         for is_early in k.branches(sweep.taps[number][1] < last):
             if is_early:
-                self._save(address, total.get())
+                k.store_parts(address, total.get(), self.lanes.count)
             else:
                 yield total.get()
 
@@ -198,14 +198,6 @@ class ForwardKernel(DirectKernel):
     def _state_bytes(self) -> int:
         return sum(part.type.size for part in self.exact.reduction.start(self.k)) * self.lanes.count
 
-    def _save(self, address: Pointer, state: State) -> None:
-        for part in state:
-            self.k.store(address, self.k.splat(part, self.lanes.count))
-            address += part.type.size * self.lanes.count
-
     def _restore(self, address: Pointer) -> State:
-        state = []
-        for part in self.exact.reduction.start(self.k):
-            state.append(self.k.load(address, part.type, self.lanes.count))
-            address += part.type.size * self.lanes.count
-        return tuple(state)
+        types = (part.type for part in self.exact.reduction.start(self.k))
+        return self.k.load_parts(address, types, self.lanes.count)

@@ -32,7 +32,7 @@ class Lanes:
     band_axis: int | None
     keeps_masks: bool  # every step is masked, because a copy of its code without masks would not pay
     spacings: tuple[tuple[str, Spacing], ...]
-    # Operands, by how the lean loops treat them. Loads run off the rows of `unchecked` ones freely.
+    # Operands, by how the fast path treats them. Loads run off the rows of `unchecked` ones freely.
     unchecked: tuple[str, ...]
     prefetched: tuple[str, ...]
     streamed: tuple[str, ...]
@@ -62,10 +62,6 @@ class Direct:
     signature: WindowSignature
     lanes: Lanes
 
-    @property
-    def guesses(self) -> bool:
-        return False
-
 
 @dataclass(frozen=True)
 class Forward(Direct):
@@ -84,10 +80,6 @@ class Forward(Direct):
     # For few outputs of many taps: this axis is cut into parts, reduced by separate tasks and then joined.
     split_axis: int | None = None
     joins: bool = False
-
-    @property
-    def guesses(self) -> bool:
-        return self.fast_max
 
 
 @dataclass(frozen=True)

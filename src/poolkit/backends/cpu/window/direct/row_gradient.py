@@ -70,14 +70,8 @@ class RowGradient(ABC):
         first: Value,
         inside: bool,
     ) -> None:
-        self.k, self.nest, self.plan, self.lanes, self.signature = (
-            nest.k,
-            nest,
-            plan,
-            plan.lanes,
-            plan.signature,
-        )
-        self.rows, self.first, self.inside = rows, first, inside
+        self.k, self.nest, self.plan, self.lanes = nest.k, nest, plan, plan.lanes
+        self.signature, self.rows, self.first, self.inside = plan.signature, rows, first, inside
         self.axis = nest.axes[plan.lanes.dim]
         self.type = plan.sum_type
         is_pooled = plan.lanes.dim in nest.pooled
@@ -177,7 +171,7 @@ class RowGradient(ABC):
 
 
 class Phases(RowGradient):
-    """Element `stride * cell + phase` reads outputs at fixed distances from `cell`: plain vector loads."""
+    """Polyphase form: element `stride * cell + phase` reads outputs at fixed distances from `cell`."""
 
     @staticmethod
     def _shifts(plan: Backward) -> dict[int, list[tuple[int, int]]]:
@@ -251,9 +245,7 @@ class Phases(RowGradient):
     def _exist(self, first: Value) -> Value:
         """Which of a step's outputs from `first` are in the row."""
         k, ty, cells = self.k, self.type.signed, self.lanes.cells
-        low, high = (
-            k.minimum(k.maximum(bound - first, 0), cells) for bound in (self.axis.zero, self.axis.outputs)
-        )
+        low, high = (k.clamp(bound - first, 0, cells) for bound in (self.axis.zero, self.axis.outputs))
         half = 1 << (ty.bits - 1)
         return self.lanes.spread(k, range(cells), ty) - low.to(ty) + half < (high - low).to(ty) + half
 
@@ -262,9 +254,7 @@ class Phases(RowGradient):
         if self.inside or counted == "window" or not axis.signature.clipped:
             return axis.window
         reach = axis.window * axis.dilation + self.lanes.cells * self.phases
-        low, high = (
-            k.minimum(k.maximum(bound - axis.start(first), 0), reach) for bound in axis.bounds(counted)
-        )
+        low, high = (k.clamp(bound - axis.start(first), 0, reach) for bound in axis.bounds(counted))
         starts = self.lanes.spread(k, range(0, self.lanes.cells * self.phases, self.phases), I32)
         taps = taps_between(k, starts, *(value.to(I32) for value in (low, high, axis.window, axis.dilation)))
         return taps[1] - taps[0]

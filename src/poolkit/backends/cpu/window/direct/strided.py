@@ -1,4 +1,4 @@
-"""Making a vector of every stride-th cell, in whichever order of lanes the processor finds cheapest.
+"""Deinterleaving: a vector of every stride-th cell, in whichever order of lanes the processor finds cheapest.
 
 A fold does not mind which lane holds which output, so the lanes are sorted just once, at its end.
 """

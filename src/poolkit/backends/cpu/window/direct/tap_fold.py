@@ -123,7 +123,7 @@ class TapFold:
             if not axis.signature.clipped:
                 state = at(k.index(tap), state, is_new)
             elif plan.repeats_taps and axis.signature.dilation == 1:
-                state = at(k.minimum(k.maximum(start + tap, 0), axis.size - 1) - start, state, is_new)
+                state = at(k.clamp(start + tap, 0, axis.size - 1) - start, state, is_new)
             else:
                 held = k.variable(state or self.reduction.start(k), lanes)
                 with k.when((start + axis.dilation * tap).to(U64) < axis.size.to(U64)):

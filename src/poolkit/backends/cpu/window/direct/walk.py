@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.codegen.rows import Row
-from poolkit.backends.cpu.window.direct.plans import Direct
+from poolkit.backends.cpu.window.direct.plans import Direct, Forward
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.emitter import TRUTH, U64, Value
 
@@ -23,23 +23,23 @@ class VectorStep(NamedTuple):
 
 
 class DirectKernel(ABC):
-    """Takes its tasks a group at a time, through loops that hold no rare case.
+    """Takes its tasks a group at a time, through a fast path that holds no rare case.
 
-    Those lean loops read past the ends of rows, and may guess. The groups at the ends of an operand, and any
-    whose guess may be wrong, go through a second, careful copy of the loops, which is small and slower.
+    That path reads past the ends of rows, and may use `FastMax`. The groups at the ends of an operand, and
+    any that need the exact rules, go through a second, careful copy of the loops: small, and slower.
     """
 
     def __init__(self, k: VectorEmitter, plan: Direct) -> None:
         self.k, self.lanes = k, plan.lanes
         self.nest = NestValues(k, plan.nest, plan.signature)
-        self._guesses = plan.guesses
+        self._speculates = isinstance(plan, Forward) and plan.fast_max
 
     @abstractmethod
     def run(self, begin: Value, end: Value, *, careful: bool) -> Value | None:
-        """Do a range of tasks. A pass that guesses returns whether it needs the exact loops."""
+        """Do a range of tasks. With `FastMax`, returns whether it needs the exact loops."""
 
     def emit(self) -> None:
-        if self.lanes.unchecked or self._guesses:
+        if self.lanes.unchecked or self._speculates:
             self._in_groups()
         else:
             self.run(self.k.begin, self.k.end, careful=False)
@@ -50,7 +50,7 @@ class DirectKernel(ABC):
         k = self.k
         safe_begin, safe_end = k.parameter("safe_begin"), k.parameter("safe_end")
         position = k.variable(k.begin)
-        with k.repeat() as groups:
+        with k.forever():
             begin = position.get()
             is_safe = (begin >= safe_begin) & (begin < safe_end)
             limit = k.select(is_safe, k.minimum(begin + k.parameter("group"), safe_end), k.end)
@@ -62,7 +62,7 @@ class DirectKernel(ABC):
             with k.when(needs_care.get(), rarely=True):
                 self.run(begin, end, careful=True)
             position.set(end)
-            groups.leave_if(end >= k.end)
+            k.break_if(end >= k.end)
 
     def rows(self, *, careful: bool) -> dict[str, Row]:
         lanes = self.lanes
@@ -124,7 +124,7 @@ def walk(
         rest //= length.to(U64)
     *outer, last = k.variable(k.index(rest)), *reversed(coordinates)
     task = k.variable(begin)
-    with k.repeat() as runs:
+    with k.forever():
         place = root
         for level, coordinate in enumerate(outer):
             place = descend(place, level, coordinate.get())
@@ -134,7 +134,7 @@ def walk(
         with k.loop(first, stop, entered=True) as position:
             yield descend(place, len(outer), position), origin + position
         task.set(origin + stop)
-        runs.leave_if(task.get() >= end)
+        k.break_if(task.get() >= end)
         last.set(k.index(0))
         carry = k.index(1)
         for coordinate, length in reversed(list(zip(outer, lengths, strict=False))):

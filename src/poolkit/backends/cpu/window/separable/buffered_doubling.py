@@ -6,13 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from poolkit.backends.cpu.window.separable.merging import Merger
-from poolkit.backends.cpu.window.separable.source_sink import SourceSink
+from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile, divide_up, each_channel
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
-
-Fetch = Callable[[Spot], State]
 
 
 class RowBuffer:
@@ -33,8 +31,7 @@ class RowBuffer:
 
 
 class BufferedDoubling:
-    """`doublings` gives the number of windows and of single taps that each pass merges; see
-    `doubling.DoublingPass`.
+    """`doublings` counts the windows and the single taps that each `DoublingPass` merges.
 
     The data lie at every `spread`-th position of the axis. Passes run forward and read only ahead of
     where they write, so they work in place unless single taps are still needed.
@@ -58,7 +55,7 @@ class BufferedDoubling:
         self.windows = RowBuffer(self.tile, merger, "windows")
         self.pitch = self.k.parameter("row buffer pitch")
 
-    def slide(self, place: OuterIndex) -> Fetch:
+    def slide(self, place: OuterIndex) -> Lift:
         """Prepare one bundle of rows. The last pass is left to the caller's loop, through the result."""
         tile, axis = self.tile, self.axis
         start = axis.start(tile.first[tile.row])
@@ -84,13 +81,13 @@ class BufferedDoubling:
 
     def _double(self, number: int, element: Value) -> State:
         windows, taps = self.doublings[number]
-        row_buffers = [self.windows if number else self.taps] * windows + [self.taps] * taps
+        buffers = [self.windows if number else self.taps] * windows + [self.taps] * taps
         skips = [
-            self.k.parameter(f"doubling{number}.{term}") if term else None for term in range(len(row_buffers))
+            self.k.parameter(f"doubling{number}.{term}") if term else None for term in range(len(buffers))
         ]
-        terms = zip(row_buffers, skips, strict=True)
+        terms = zip(buffers, skips, strict=True)
         return self.merger.merge(
-            [partial(row_buffer.load, element, self.tile.lanes, skip) for row_buffer, skip in terms]
+            [partial(buffer.load, element, self.tile.lanes, skip) for buffer, skip in terms]
         )
 
     def _lay_taps(self, place: OuterIndex, start: Value, cells: Value) -> None:

@@ -1,4 +1,4 @@
-"""How a long window is built from shorter ones, in a number of passes that grows as its logarithm."""
+"""Recursive doubling: a long window from shorter ones, in passes that number about its logarithm."""
 
 from __future__ import annotations
 
@@ -53,15 +53,12 @@ def doublings_for(
 
 
 # The stages of fused doubling, after stage 0, which is the taps themselves. Each merges terms, earliest
-# first:
-# an earlier stage's number, and by how many elements it is delayed.
+# first: an earlier stage's number, and by how many elements it is delayed.
 Stages = tuple[tuple[tuple[int, int], ...], ...]
 
 
 def fused_stages_for(window: int, step: int, lanes: int, *, may_overlap: bool) -> Stages:
-    """For taps `step` elements apart. Windows double until they span whole vectors, then go on by
-    `doublings_for`.
-    """
+    """For taps `step` elements apart. Windows double up to whole vectors; `doublings_for` does the rest."""
     stages: list[tuple[tuple[int, int], ...]] = []
 
     def stage(*terms: tuple[int, int]) -> int:

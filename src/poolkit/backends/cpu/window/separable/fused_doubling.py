@@ -52,13 +52,13 @@ class FusedDoubling:
             is_ready = following.get().eq(spot.element)
             following.set(k.select(is_ready, spot.element, spot.element - round_up(reach, self.lanes)))
             windows = k.variable(self.merger.empty)
-            with k.repeat() as loop:
+            with k.forever():
                 element = following.get()
                 taps = take(element + reach)
                 for reduction in self.merger.variants():
                     windows.set(self._step(reduction, taps, element >> self.lanes.bit_length() - 1))
                 following.set(element + self.lanes)
-                loop.leave_if(element.eq(spot.element))
+                k.break_if(element.eq(spot.element))
             return windows.get()
 
         return fetch

@@ -144,9 +144,8 @@ class VectorLine:
 def each_line(k: VectorEmitter, grouping: PlaneGrouping, lengths: Sequence[int]) -> Iterator[VectorLine]:
     """`lengths` are those of the axes inside the lines."""
     (*between, columns), side = lengths, grouping.side
-    with contextlib.ExitStack() as loops:
-        counts = (*between, ceil_div(columns, side), grouping.vectors)
-        *outputs, strip, vector = (loops.enter_context(k.loop(0, count, entered=True)) for count in counts)
+    counts = (*between, ceil_div(columns, side), grouping.vectors)
+    with k.loops([(0, count) for count in counts], entered=True) as (*outputs, strip, vector):
         row = k.index(0)
         for length, output in zip(between, outputs, strict=True):
             row = row * length + output

@@ -1,4 +1,4 @@
-"""Moving the chosen lanes of a vector to its front, on processors that can do so cheaply."""
+"""Vector compress (left-packing): the chosen lanes move to the front, where the processor makes it cheap."""
 
 from __future__ import annotations
 

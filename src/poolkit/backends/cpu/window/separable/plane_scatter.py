@@ -1,4 +1,4 @@
-"""The gradient of a maximum over `groups` of small planes: each lane follows its winners down a column.
+"""The gradient of a maximum over `groups` of small planes: a run-merging scatter-add down each column.
 
 Few winners are listed, so only those are decoded. Until then a winner is known by a key of bit fields: its
 tap number in the column's first window, however far below that it lies; the column; and the group's member.
@@ -24,7 +24,7 @@ from poolkit.backends.cpu.window.separable.groups import (
     each_line,
 )
 from poolkit.backends.cpu.window.separable.run_accumulator import (
-    NOBODY,
+    NO_WINNER,
     AccumulatorSignature,
     RunAccumulator,
     argmax_tap,
@@ -106,7 +106,7 @@ class PlaneScatter:
             with k.loop(0, first.outputs * cells, cells, entered=True) as cell:
                 tap_number = argmax_tap(k, argmax.load(cell), I32)
                 is_tap = is_below(tap_number, k.constant(first.window * weight, I32))
-                key = k.select(is_tap & is_new, corners.get() + tap_number, NOBODY)
+                key = k.select(is_tap & is_new, corners.get() + tap_number, NO_WINNER)
                 share = widen(k, dy.load(cell), self.dtypes["dy"], accumulator.signature.share)
                 held.set(accumulator.follow(held.get(), (key, share)))
                 corners.set(corners.get() + first.stride * weight)
@@ -132,12 +132,12 @@ class PlaneScatter:
         fields = itertools.pairwise(self.shifts)
         tap_number, *outputs, member = (keys >> low & (1 << high - low) - 1 for low, high in fields)
         taps = tap_numbers(k, self.tile.signature.pooling, tap_number, [axis.window for axis in axes], I32)
-        cell, is_present = k.constant(0, I32), keys > NOBODY
+        cell, is_present = k.constant(0, I32), keys > NO_WINNER
         for axis, output, tap in zip(axes, (axes[0].zero, *outputs), taps, strict=True):
             position = axis.start(output) + tap * axis.dilation
             cell = cell * axis.size + position
             is_present &= is_below(position, axis.size)
-        return k.select(is_present, cell * self.cell_pitch + member * self.member_pitch, NOBODY)
+        return k.select(is_present, cell * self.cell_pitch + member * self.member_pitch, NO_WINNER)
 
     def _gradient(self, element: Value, lanes: int) -> Value:
         total = self.accumulator.signature.total

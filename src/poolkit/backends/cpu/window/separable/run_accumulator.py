@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.separable.packing import LEAST_PACKED_BYTES, Packer
 from poolkit.backends.cpu.window.separable.tiles import Tile, divide
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
@@ -20,7 +20,7 @@ from poolkit.spec.sizes import round_up
 # Neighbouring entries often share a winner too, and each addition to it would wait for the one before.
 INTERLEAVE = 8
 STREAM_LENGTH = 24  # not a power of two, which would share cache sets; but a block is whole vectors
-NOBODY = -1  # the key of a winner that has no total
+NO_WINNER = -1  # the key of a winner that has no total
 
 Entries = tuple[Value, Value]  # keys and shares
 
@@ -47,7 +47,7 @@ class AccumulatorSignature:
 
 
 class RunAccumulator:
-    """`locate` turns listed keys into offsets among the totals, or NOBODY. Without it, keys are offsets."""
+    """`locate` turns listed keys into offsets among the totals, or NO_WINNER. Else keys are offsets."""
 
     def __init__(
         self, tile: Tile, signature: AccumulatorSignature, locate: Callable[[Value], Value] | None = None
@@ -61,7 +61,7 @@ class RunAccumulator:
         self._width = min(signature.lanes, k.target.vector_bytes // signature.share.size)
         self._packer = Packer(k) if self._width * signature.share.size >= LEAST_PACKED_BYTES else None
         self.nothing = (
-            k.splat(k.constant(NOBODY, I32), signature.lanes),
+            k.splat(k.constant(NO_WINNER, I32), signature.lanes),
             k.splat(k.constant(0, signature.share), signature.lanes),
         )
 
@@ -69,6 +69,10 @@ class RunAccumulator:
         k, lanes, total = self.k, self.signature.lanes, self.signature.total
         with k.loop(0, k.parameter("totals") + lanes, lanes, entered=True) as element:
             k.store(self.totals + element * total.size, k.splat(k.constant(0, total), lanes))
+
+    def load(self, address: Pointer) -> Entries:
+        keys, shares = self.k.load_parts(address, (I32, self.signature.share), self.signature.lanes)
+        return keys, shares
 
     def follow(self, held: Entries, new: Entries) -> Entries:
         """What to hold next. Entries whose winner has changed are listed."""
@@ -78,7 +82,7 @@ class RunAccumulator:
 
     def list(self, entries: Entries, wanted: Value | None = None) -> None:
         k, width = self.k, self._width
-        wanted = entries[0] > NOBODY if wanted is None else wanted & (entries[0] > NOBODY)
+        wanted = entries[0] > NO_WINNER if wanted is None else wanted & (entries[0] > NO_WINNER)
         for first in range(0, self.signature.lanes, width):
             kept, *piece = (k.shuffle(part, range(first, first + width)) for part in (wanted, *entries))
             count, packed = self._packed(kept, *piece)
@@ -92,7 +96,7 @@ class RunAccumulator:
         k, packer = self.k, self._packer
         if packer:
             return packer.count(kept), (packer.pack(kept, keys), packer.pack(kept, shares))
-        unwanted = NOBODY if self._locate else self._spares(kept.lanes)
+        unwanted = NO_WINNER if self._locate else self._spares(kept.lanes)
         return k.select(k.any(kept), k.index(kept.lanes), 0), (k.select(kept, keys, unwanted), shares)
 
     def _spares(self, lanes: int) -> Value:

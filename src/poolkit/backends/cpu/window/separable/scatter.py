@@ -17,9 +17,8 @@ from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.run_accumulator import (
-    NOBODY,
+    NO_WINNER,
     AccumulatorSignature,
-    Entries,
     RunAccumulator,
     argmax_tap,
 )
@@ -169,8 +168,8 @@ class Scatter:
 
     @contextlib.contextmanager
     def _places(self, bounds: dict[int, tuple[Value, Value]]) -> Iterator[OuterIndex]:
-        with contextlib.ExitStack() as loops:
-            yield {number: loops.enter_context(self.k.loop(*ends)) for number, ends in bounds.items()}
+        with self.k.loops(bounds.values()) as positions:
+            yield dict(zip(bounds, positions, strict=True))
 
     def _reaching(self, number: int) -> tuple[Value, Value]:
         """A range of outputs that holds all whose winner can lie in the tile."""
@@ -199,7 +198,7 @@ class Scatter:
         first, cells = tile.widened(first, last, k.index(0), tile.nest.axes[tile.row].outputs)
         slots = tile.vectors(cells) if self.outer else tile.member_count
         with k.loop(0, slots, entered=True) as slot:
-            self._hold(slot, accumulator.nothing)
+            k.store_parts(self._slot(slot), accumulator.nothing, tile.lanes)
         with self._places({number: self._reaching(number) for number in self.outer}) as place:
             runs = CellRuns(tile, place, first, cells)
             runs.fetch(["dy", "argmax"])
@@ -207,26 +206,16 @@ class Scatter:
                 slot = spot.number if self.outer else spot.member
                 share = widen(k, runs.read("dy", spot), tile.nest.dtypes["dy"], accumulator.signature.share)
                 new = self._winner(place, runs, spot), share
-                self._hold(slot, accumulator.follow(self._held(slot), new))
+                held = accumulator.follow(accumulator.load(self._slot(slot)), new)
+                k.store_parts(self._slot(slot), held, tile.lanes)
             accumulator.add_blocks()
         with k.loop(0, slots, entered=True) as slot:
-            accumulator.list(self._held(slot))
+            accumulator.list(accumulator.load(self._slot(slot)))
         accumulator.add_blocks()
 
-    def _slot(self, slot: Value) -> tuple[Pointer, Pointer]:
-        lanes = self.tile.lanes
-        offsets = self.tile.region("held") + slot * (
-            lanes * (I32.size + self.signature.accumulator.share.size)
-        )
-        return offsets, offsets + lanes * I32.size
-
-    def _held(self, slot: Value) -> Entries:
-        (offsets, shares), lanes = self._slot(slot), self.tile.lanes
-        return self.k.load(offsets, I32, lanes), self.k.load(shares, self.signature.accumulator.share, lanes)
-
-    def _hold(self, slot: Value, entries: Entries) -> None:
-        for address, part in zip(self._slot(slot), entries, strict=True):
-            self.k.store(address, part)
+    def _slot(self, slot: Value) -> Pointer:
+        size = self.tile.lanes * (I32.size + self.signature.accumulator.share.size)
+        return self.tile.region("held") + slot * size
 
     def _winner(self, place: OuterIndex, runs: CellRuns, spot: Spot) -> Value:
         """Its offset among the totals, if it lies in the tile."""
@@ -250,7 +239,7 @@ class Scatter:
         for number, index in tap_positions(tile, tap_number, axes, starts, corner).items():
             offset += index * self._pitch(number).to(ty)
             is_ours &= is_below(index, tile.count[number].to(ty))
-        return k.select(is_ours, offset.to(I32), NOBODY)
+        return k.select(is_ours, offset.to(I32), NO_WINNER)
 
     def _store_row(self, place: OuterIndex) -> None:
         k, tile, total = self.k, self.tile, self.signature.accumulator.total

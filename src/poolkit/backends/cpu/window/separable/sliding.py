@@ -28,9 +28,7 @@ from poolkit.formulas.reductions import State
 @dataclass(frozen=True)
 class SlidingSignature:
     tile: TileSignature
-    slides: tuple[
-        AxisSignature, ...
-    ]  # the axes of the pass, which for a gradient are not those of the pooling
+    slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
     doublings: tuple[tuple[int, int], ...] | None  # None if the row is not pooled, and so needs no row buffer
     stages: Stages  # of fused doubling, if that replaces the row buffer
     paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step

@@ -31,7 +31,6 @@ from poolkit.formulas.windows import apply_divisor, finish_window, is_unmasked, 
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
-Finish = Callable[[Spot, State], None]
 
 
 def sliding_reduction(
@@ -57,7 +56,7 @@ def tap_counts_needed(signature: WindowSignature) -> list[str]:
 
 
 class SourceSink(ABC):
-    """`axes` and `spreads` describe the pass; `tile.nest.axes` stay those of the pooling."""
+    """`axes` describe the pass; `tile.nest.axes` stay those of the pooling."""
 
     reduction: Reduction
 

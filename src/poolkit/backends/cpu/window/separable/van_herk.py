@@ -1,6 +1,6 @@
-"""Windows along an axis outside the row: three merges an element, whatever the window.
+"""Sliding windows in three merges an element, whatever their length (van Herk; Gil and Werman).
 
-This is the method of van Herk and of Gil and Werman, as a stream. The axis is cut into blocks as long as the
+This pass streams along an axis outside the row. The axis is cut into blocks as long as the
 window, so that every window is the end of one block joined to the start of the next. Slices arrive one at a
 time, extend the running *prefix* of their block, and are kept in a circular buffer; when a block is complete,
 a backward pass turns its slices into *suffixes*. Blocks are counted from the start of the data, not of the
@@ -76,8 +76,8 @@ class VanHerkPass:
             lowest, highest = window_of(output)
             cut = lowest  # where the window's suffix ends and its prefix starts
             if axis.signature.overlaps:
-                with k.repeat() as loop:
-                    loop.leave_if(next_block.get() >= lowest)
+                with k.forever():
+                    k.break_if(next_block.get() >= lowest)
                     next_block.set(next_block.get() + self.length)
                 cut = next_block.get()
             with k.loop(k.maximum(arrived.get(), lowest), highest) as index:

@@ -1,4 +1,4 @@
-"""Float maxima and minima in a third of the instructions, exact unless `needs_exact` says otherwise.
+"""Speculative float maxima and minima, in a third of the instructions. `needs_exact` tells when they err.
 
 The exact rules (the last NaN, the first of two zeros) cost more than the comparison itself, and real data
 rarely needs them. So these reductions ignore them, and only note whether they could have mattered.
@@ -8,19 +8,57 @@ from __future__ import annotations
 
 import functools
 import operator
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.formulas.emitter import TRUTH, Emitter, ScalarType, Value, storage
-from poolkit.formulas.reductions import Reduction, State, extreme_magnitude, stored_extreme
+from poolkit.formulas.emitter import TRUTH, Emitter, Value, storage
+from poolkit.formulas.reductions import Extremum, Reduction, State, extreme_magnitude, stored_extreme
 from poolkit.spec.dtypes import DType
 
 
-class FastMax(Reduction):
-    """Every element must be shown to `watch`, and every result pass through `finalize`."""
+@dataclass(frozen=True)
+class FastMax(Extremum):
+    """The processor's own maximum of float32 or float64: it drops NaN, and keeps the earlier of two zeros."""
 
-    position: ScalarType | None = None
+    in_order: bool = True
+    # Comparing bits runs on other ports than comparing floats, and keeps LLVM from making the best a blend.
+    compares_bits: bool = False
+
+    @property
+    def commutes(self) -> bool:
+        return not self.in_order
+
+    def _displaces(self, k: Emitter, earlier: State, later: State) -> Value:
+        return self._beats(later[0], earlier[0])
+
+    def merge(self, k: Emitter, earlier: State, later: State) -> State:
+        best = (k.maximum if self.largest else k.minimum)(later[0], earlier[0])
+        if not self.position:
+            return (best,)
+        if self.compares_bits:
+            bits = best.type.signed
+            return best, k.select(best.view(bits).eq(earlier[0].view(bits)), earlier[1], later[1])
+        return best, k.select(self._displaces(k, earlier, later), later[1], earlier[1])
+
+    def only(self, k: Emitter, present: Value, state: State) -> State:
+        # A ceiling made once for many rows, where a blend would cost twice as much on each.
+        ceiling = k.select(present, stored_extreme(k, self.dtype, high=self.largest), self.start(k)[0])
+        return ((k.minimum if self.largest else k.maximum)(state[0], ceiling), *state[1:])
+
+    def needs_exact(self, k: Emitter, state: State, *, masked: bool) -> Value:
+        """Of one element: a NaN, or one whose position would be lost as it equals the start value."""
+        if not self.position:
+            return state[0].is_nan()
+        unbeaten = ~self._beats(state[0], self.start(k)[0])
+        return unbeaten & (state[1] >= 0) if masked else unbeaten
+
+
+class Watcher(ABC):
+    """Every element that `reduction` takes must be shown to `watch`, and every result pass `finalize`."""
+
+    reduction: Reduction
 
     def __init__(self, k: VectorEmitter, dtype: DType, largest: bool, lanes: int) -> None:
         self.k, self.dtype, self.largest = k, dtype, largest
@@ -55,63 +93,33 @@ class FastMax(Reduction):
         self._flags.set(flags | functools.reduce(operator.or_, marks))
 
 
-class FastMaxWide(FastMax):
-    """The processor's own maximum of float32 or float64, which drops NaN and keeps the earlier of two zeros.
+class WideWatcher(Watcher):
+    """Taps that come in any order have no earlier one, so then every negative zero is flagged.
 
-    Taps that come in any order have no earlier one, so then every negative zero is flagged. With a `position`
-    and `gaps` between taps, so is a result that no element has beaten, whose position may be an absent tap's.
+    With `gaps` between taps, so is a result that no element has beaten: its position may be an absent tap's.
     """
 
-    def __init__(
-        self,
-        k: VectorEmitter,
-        dtype: DType,
-        largest: bool,
-        lanes: int,
-        *,
-        position: ScalarType | None,
-        in_order: bool,
-        gaps: bool,
-    ) -> None:
-        super().__init__(k, dtype, largest, lanes)
-        self.position, self._in_order, self._gaps = position, in_order, gaps
-        self._worst = stored_extreme(k, dtype, high=not largest)
+    reduction: FastMax
 
-    @property
-    def commutes(self) -> bool:
-        return not self._in_order
-
-    def start(self, k: Emitter) -> State:
-        return (self._worst, k.constant(-1, self.position)) if self.position else (self._worst,)
-
-    def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
-        return (stored, position) if position is not None else (stored,)
-
-    def merge(self, k: Emitter, earlier: State, later: State) -> State:
-        beats = later[0] > earlier[0] if self.largest else later[0] < earlier[0]
-        best = (k.maximum if self.largest else k.minimum)(later[0], earlier[0])
-        return (best, k.select(beats, later[1], earlier[1])) if self.position else (best,)
-
-    def only(self, k: Emitter, present: Value, state: State) -> State:
-        # A ceiling made once for many rows, where a blend would cost twice as much on each.
-        ceiling = k.select(present, stored_extreme(k, self.dtype, high=self.largest), self._worst)
-        return ((k.minimum if self.largest else k.maximum)(state[0], ceiling), *state[1:])
+    def __init__(self, k: VectorEmitter, reduction: FastMax, lanes: int) -> None:
+        super().__init__(k, reduction.dtype, reduction.largest, lanes)
+        self.reduction = reduction
 
     def watch(self, elements: Sequence[Value]) -> None:
         parts = self._registers(elements)
         self._flag([self.k.either_is_nan(*(parts[at : at + 2] * 2)[:2]) for at in range(0, len(parts), 2)])
-        if not self._in_order:
+        if not self.reduction.in_order:
             lowest = functools.reduce(self.k.minimum, (part.view(self._bits) for part in parts))
             self._flag([lowest.eq(self._sign)])
 
     def finalize(self, state: State, is_result: Value | None) -> State:
-        if self.position and self._gaps:
+        if self.reduction.position and self.reduction.gaps:
             best = state[0] if is_result is None else self.k.select(is_result, state[0], 0)
-            self._flag([part.eq(self._worst) for part in self._registers([best])])
+            self._flag([part.eq(self.reduction.start(self.k)[0]) for part in self._registers([best])])
         return state
 
 
-class FastMaxNarrow(FastMax):
+class NarrowFastMax(Watcher, Reduction):
     """Integer comparisons of a narrow float's bits, which order positive numbers and reverse negative ones.
 
     The state is the highest bits, which win if they have the wanted sign, and the lowest, which win if not.
@@ -120,6 +128,7 @@ class FastMaxNarrow(FastMax):
 
     def __init__(self, k: VectorEmitter, dtype: DType, largest: bool, lanes: int) -> None:
         super().__init__(k, dtype, largest, lanes)
+        self.reduction = self
         self._order, self._other_order = (self._bits, self._bits.unsigned)[:: 1 if largest else -1]
         # In each order NaN of one sign is highest. Results show one sign, and this keeps the other.
         self._highest = k.variable(k.constant(0, self._other_order), self._lanes)
