@@ -16,7 +16,7 @@ from poolkit.spec.unpool import Placement
 from poolkit.spec.window import WindowProblem
 
 # A name, the problems that it is offered, and its `prepare(problem, strides, target)`, which may decline.
-FAMILIES: list[tuple[str, type[Problem], str]] = [
+FAMILIES: list[tuple[str, type, str]] = [
     ("large windows", WindowProblem, "window.separable.prepare"),
     ("direct", WindowProblem, "window.direct.prepare"),
     ("unpool", Placement, "unpool.prepare"),
