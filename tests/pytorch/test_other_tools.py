@@ -95,7 +95,9 @@ def test_opacus(make, x, mode):
         grad_sample.wrap_model(model, mode)(x).square().sum().backward()
         return [each.grad_sample for each in model.parameters()]
 
-    assert_same(per_sample_gradients, make)
+    # Opacus sets a global flag, which importing PyTorch's own test utilities forbids.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
+        assert_same(per_sample_gradients, make)
 
 
 @on("cnn", "words")

@@ -68,7 +68,7 @@ def _cold_calls(name: str, work: ColdCalls, prepare: str, call: str) -> Trial:
 
     calls = [(w.op, stored_shape(w), w.window, w.stride, w.padding, w.axes) for w in work.calls]
     elements = f"max(np.prod(call[1]) for call in {calls})"
-    program = _COLD_CALLS.format(prepare=prepare, dtypes=elements, calls=calls, call=call)
+    program = _COLD_CALLS.format(prepare=prepare, elements=elements, calls=calls, call=call)
 
     def run() -> float:
         with tempfile.TemporaryDirectory() as cache:
