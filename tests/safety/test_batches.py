@@ -1,12 +1,18 @@
 """A plan is made for a batch that is rounded up, and its kernels keep within the smaller ones it serves."""
 
 import pytest
-from safety.families import STEM, WIDE, data, pool
+from safety.families import STEM, WIDE, data, pool, table
 from safety.processes import run_python
 
 import poolkit as pk
 from poolkit.backends import cpu
 from poolkit.dispatch.cache import forget_plans
+
+
+def unpool(*shape, axis):
+    indices = data(*shape, dtype="int64")
+    return table("unpool", "values", values=data(*shape), indices=indices, size=(9,), axes=(axis,))
+
 
 LAST = {"axes": (1, 2)}
 CALLS = {
@@ -23,6 +29,8 @@ CALLS = {
     "large, wide rows": lambda n: pool("avg", data(n, 8, 140), backward=True, **WIDE),
     "large, small planes": lambda n: pool("max", data(n, 14, 14), backward=True, **WIDE),
     "large, channels last": lambda n: pool("max", data(n, 8, 8, 16), backward=True, **LAST, **WIDE),
+    "unpool": lambda n: unpool(n, 3, 5, axis=2),
+    "unpool, channels last": lambda n: unpool(n, 5, 3, axis=1),
 }
 
 

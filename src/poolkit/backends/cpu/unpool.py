@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.program import KernelLaunch, kernel_of
+from poolkit.backends.cpu.program import KernelLaunch, Varying, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
@@ -74,11 +74,13 @@ def prepare(problem: Placement, strides: Mapping[str, Strides], target: Target) 
             parameters |= {f"{name}{depth}.{operand}": stride for operand, stride in loop.strides.items()}
     specs = (*problem.inputs.values(), *problem.outputs.values())
     moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in specs)
-    launch = KernelLaunch(
-        _emit, signature, parameters, target, planes * runs, moved, cell_bytes * cells * run
-    )
-    name, schedule = "unpool" if places else "unpool_gradient", {"planes a task": run, "tasks": launch.tasks}
-    return kernel_of(problem, name, "each task owns whole planes", [launch], schedule)
+    tasks = planes * runs
+    # The batch may shrink if it leads the planes, and has not merged with the lanes.
+    if varies := bool(tasks and problem.lengths and by_memory[:1] == [0] and nests["plane"]):
+        tasks = Varying(tasks, "batch", tasks // problem.shape[0])
+    launch = KernelLaunch(_emit, signature, parameters, target, tasks, moved, cell_bytes * cells * run)
+    name, schedule = "unpool" if places else "unpool_gradient", {"planes a task": run, "tasks": tasks}
+    return kernel_of(problem, name, "each task owns whole planes", [launch], schedule, varies=varies)
 
 
 def _total(dtype: DType) -> Total | LongTotal:
