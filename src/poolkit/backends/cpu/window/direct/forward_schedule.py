@@ -122,7 +122,7 @@ class _Schedule:
         parameters = layout.nest.parameters(signature) | arguments
         if sweeps:
             parameters |= self._sweep_parameters(lanes.prefetched)
-        scratch = layout.steps * lanes.count * LARGEST_STATE
+        scratch = layout.steps * lanes.count * _room_for_state(signature)
         cost = nest.bytes_moved + self.work // 4
         launch = KernelLaunch(
             emit_forward, plan, parameters, self.target, layout.tasks, cost, scratch * sweeps
