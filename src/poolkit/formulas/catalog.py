@@ -31,7 +31,8 @@ class Folding(NamedTuple):
     chain: int | None  # see `WindowSignature.float_sum_type`
 
 
-class Folded(NamedTuple):
+@dataclass(frozen=True)
+class Folded:
     """A window whose elements have all been merged."""
 
     signature: WindowSignature
