@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from poolkit.api.pool_checks import describe_pool, describe_unpool
+from poolkit.api.pool_checks import describe_pool, describe_unpool, quantile_reduction
 from poolkit.api.public import public
 from poolkit.dispatch.call import Call
 from poolkit.formulas.catalog import LpNorm, Max, Mean, Min, Sum
+from poolkit.formulas.ranks import Mode
 from poolkit.formulas.variance import Deviation, Variance
 from poolkit.spec.arguments import Integers, Padding
 from poolkit.spec.post import PostOp
@@ -246,6 +247,100 @@ def std_pool(
     [2.0, 0.0]
     """
     return describe_pool(Deviation, **locals())
+
+
+@public
+def median_pool(
+    x: Any,
+    window: Integers | None = None,
+    *,
+    method: str = "linear",
+    axes: Integers | None = None,
+    stride: Integers | None = None,
+    dilation: Integers = 1,
+    padding: Padding = 0,
+    edge: str | Sequence[str] = "omit",
+    ceil_mode: bool = False,
+    keepdims: bool = True,
+    where: Any = None,
+    skipna: bool = False,
+    fill: float | None = None,
+    min_count: int = 1,
+    dtype: Any = None,
+    post: Sequence[PostOp] = (),
+    out: Any = None,
+    return_indices: bool | str = False,
+) -> Call:
+    """The median of each window: `quantile_pool` at 0.5, so by default the mean of two middle elements.
+
+    >>> pk.median_pool([1, 9, 2, 3, 8], 3, stride=1, padding="same").tolist()
+    [5.0, 2.0, 3.0, 3.0, 5.5]
+    """
+    return describe_pool(quantile_reduction(method, return_indices), **locals())
+
+
+@public
+def quantile_pool(
+    x: Any,
+    window: Integers | None = None,
+    *,
+    q: float,
+    method: str = "linear",
+    axes: Integers | None = None,
+    stride: Integers | None = None,
+    dilation: Integers = 1,
+    padding: Padding = 0,
+    edge: str | Sequence[str] = "omit",
+    ceil_mode: bool = False,
+    keepdims: bool = True,
+    where: Any = None,
+    skipna: bool = False,
+    fill: float | None = None,
+    min_count: int = 1,
+    dtype: Any = None,
+    post: Sequence[PostOp] = (),
+    out: Any = None,
+    return_indices: bool | str = False,
+) -> Call:
+    """A quantile of each window, as `np.quantile` gives it. Arguments are as for `max_pool`, and:
+
+    Args:
+        q: From 0, for the smallest element, to 1.
+        method: Between two elements, "linear" and "midpoint" interpolate, and have the types of `avg_pool`.
+            "lower", "higher" and "nearest" pick one, keep its type, and take `return_indices`.
+
+    >>> pk.quantile_pool([40, 10, 30, 20], q=0.25).tolist()
+    [17.5]
+    """
+    return describe_pool(quantile_reduction(method, return_indices), **locals())
+
+
+@public
+def mode_pool(
+    x: Any,
+    window: Integers | None = None,
+    *,
+    axes: Integers | None = None,
+    stride: Integers | None = None,
+    dilation: Integers = 1,
+    padding: Padding = 0,
+    edge: str | Sequence[str] = "omit",
+    ceil_mode: bool = False,
+    keepdims: bool = True,
+    where: Any = None,
+    skipna: bool = False,
+    fill: float | None = None,
+    min_count: int = 1,
+    dtype: Any = None,
+    post: Sequence[PostOp] = (),
+    out: Any = None,
+) -> Call:
+    """Each window's most frequent integer or bool, or the smallest such. Arguments are as for `max_pool`.
+
+    >>> pk.mode_pool([[7, 7, 5, 2], [1, 3, 2, 5]], (2, 2)).tolist()
+    [[7, 2]]
+    """
+    return describe_pool(Mode, **locals())
 
 
 @public

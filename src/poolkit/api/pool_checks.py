@@ -21,6 +21,7 @@ from poolkit.api.coercion import (
     spec_of,
 )
 from poolkit.dispatch.call import Call
+from poolkit.formulas.ranks import InterpolatedQuantile, Mode, OrderStatistic
 from poolkit.spec.arguments import (
     adaptive_geometry,
     check_constant,
@@ -55,6 +56,8 @@ def describe_pool(
     divisor: Any = "valid",
     p: Any = 2,
     ddof: Any = 0,
+    q: Any = 0.5,
+    method: str = "linear",
     **placement: Any,
 ) -> Call:
     x = as_maskable(x, "x")
@@ -62,6 +65,8 @@ def describe_pool(
     hidden = np.ma.getmask(x) if is_masked_array else None
     x = np.asarray(x) if is_masked_array else x
     shape, source = spec_of(x, "x")
+    if reduction is Mode and source.is_float:
+        raise TypeError(f"x must hold integers or bools, not {source}. Convert it, or use median_pool.")
     geometry = (adaptive_geometry if "size" in placement else sliding_geometry)(shape, **placement)
     result = result_dtype(reduction.result_dtype(source), dtype, out, geometry.result_shape)
 
@@ -87,6 +92,8 @@ def describe_pool(
         divisor=_divisor(divisor),
         p=_exponent(p),
         ddof=integer(ddof, "ddof", 0),
+        q=_quantile(q),
+        method=method,
         where=None if where is None else spec_of(where, "where"),
         skipna=bool(skipna),
         min_count=integer(min_count, "min_count", 0),
@@ -236,3 +243,28 @@ def _exponent(p: Any) -> float:
     if not number > 0:
         raise ValueError(f"p={p!r} makes no norm. Use a number above 0.")
     return number
+
+
+def _quantile(q: Any) -> float:
+    if isinstance(q, list | tuple) or getattr(q, "shape", ()) != ():
+        raise TypeError(f"q must be one number, not {q!r}. Make a call for each quantile.")
+    number = float(_real(q, "q"))
+    if not 0 <= number <= 1:
+        hint = f"For that percentile, pass q={number / 100:g}." if 1 < number <= 100 else "0.5 is the median."
+        raise ValueError(f"q={q!r} must be from 0 to 1. {hint}")
+    return abs(number)  # not -0.0
+
+
+def quantile_reduction(method: Any, return_indices: bool | str) -> type[ReductionTraits]:
+    if method in ("lower", "higher", "nearest"):
+        return OrderStatistic
+    if method not in ("linear", "midpoint"):
+        raise ValueError(
+            f'method={method!r} is unknown. Use "linear", "lower", "higher", "nearest" or "midpoint".'
+        )
+    if return_indices:
+        raise ValueError(
+            f"method={method!r} can fall between two elements, so it has no indices. "
+            'Pass method="lower", "higher" or "nearest".'
+        )
+    return InterpolatedQuantile

@@ -37,7 +37,7 @@ class Folded:
 
     signature: WindowSignature
     arguments: Arguments
-    monoid: Reduction
+    monoid: Reduction | None
     state: State
     count: Value | None
     divisor: Value | None

@@ -66,7 +66,7 @@ def finish_window(
     k: Emitter,
     signature: WindowSignature,
     arguments: Arguments,
-    reduction: Reduction,
+    reduction: Reduction | None,
     state: State,
     *,
     read: Reader,

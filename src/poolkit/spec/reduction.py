@@ -30,6 +30,8 @@ class ReductionTraits:
     selects: ClassVar[bool] = False  # the result is one of the elements, whose share is 1
     overwrites: ClassVar[bool] = False  # that element is the last; or else an extreme,
     largest: ClassVar[bool] = False  # and this says which
+    interpolates: ClassVar[bool] = False  # the result lies between two elements, whose tap numbers it records
+    has_derivative: ClassVar[bool] = True
     is_linear: ClassVar[bool] = False  # the result is the sum of the elements, perhaps divided
     shares_vary: ClassVar[bool] = True  # derivatives read the elements, as neither of those two kinds do
     divides: ClassVar[bool] = False  # by the problem's `divisor`

@@ -65,6 +65,8 @@ class Pool(WindowProblem):
     # For derivatives: the float type of the reduction's records, which are then outputs too.
     slopes: DType | None = None
     ddof: int = 0  # min_count is above it
+    q: float = 0.5
+    method: str = "linear"  # of a quantile, by NumPy's name
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -77,7 +79,10 @@ class Pool(WindowProblem):
 
     @property
     def records(self) -> dict[str, DType]:
-        return self.reduction.records(self.source, self.slopes) if self.slopes else {}
+        if not self.slopes:
+            return {}
+        upper = {"upper": self.argmax} if self.reduction.interpolates and self.argmax else {}
+        return upper | self.reduction.records(self.source, self.slopes)
 
     @property
     def selects(self) -> bool:
@@ -174,7 +179,8 @@ class Pool(WindowProblem):
     @property
     def fixed(self) -> frozenset[str]:
         # The range of such a fill was checked, and min_count was set by ddof.
-        return frozenset(["fill"] * self.result.is_narrow_float + ["ddof"] * (self.ddof > 0))
+        checked = ["fill"] * self.result.is_narrow_float + ["ddof"] * (self.ddof > 0)
+        return frozenset(checked + ["q"] * ("q" in self.reduction.parameters))  # networks are pruned to it
 
     def result_order(self, order: Order) -> Order:
         return self.geometry.result_order(order)
@@ -194,8 +200,8 @@ class Pool(WindowProblem):
     @property
     def saved(self) -> tuple[str, ...]:
         """The operands that derivatives read."""
-        if self.selects:
-            return ("argmax",)
+        if self.selects or self.reduction.interpolates:
+            return ("argmax", *self.records)
         counts_matter = self.min_count > 1 or (self.reduction.divides and self.divisor == "valid")
         needed = {
             "x": self.skipna or self.reduction.shares_vary,
@@ -211,19 +217,29 @@ class Pool(WindowProblem):
             raise TypeError(
                 "post-ops are not differentiable. Pool without post= and apply them to the result instead."
             )
-        if self.selects:
-            return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps))
+        if not self.reduction.has_derivative:
+            raise TypeError(f"{self.op}_pool has no derivative. Use a quantile or an average instead.")
+        if self.selects or self.reduction.interpolates:
+            slopes = None if self.selects else work_dtype(self.source, self.result)
+            return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps), slopes=slopes)
         pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
         if self.reduction.needs_records(self):
             return replace(pool, slopes=work_dtype(self.source, self.result))
         return pool
 
+    @property
+    def _differentiated(self) -> Pool:
+        """Once its winners are recorded, any selection has the derivatives of a maximum."""
+        is_ranked = self.selects and not self.reduction.is_monoid
+        return replace(self, op="max", q=0.5, method="linear") if is_ranked else self
+
     def gradient(self, name: str, seed: DType) -> Step:
         result = self.source if self.source.is_float else mean_dtype(seed)
-        return Step(PoolGradient(self, seed, result), (SEED, *self.saved))
+        return Step(PoolGradient(self._differentiated, seed, result), (SEED, *self.saved))
 
     def tangent(self, name: str, seed: DType) -> Step:
-        return _tangent_step(self, seed, self.result if self.result.is_float else mean_dtype(seed))
+        result = self.result if self.result.is_float else mean_dtype(seed)
+        return _tangent_step(self._differentiated, seed, result)
 
 
 def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.backends.reference.post import apply_steps
+from poolkit.backends.reference.ranks import modes, quantiles
 from poolkit.backends.reference.rounding import divided, exact, quotients, rounded, summable
 from poolkit.backends.reference.taps import Taps, as_rows, blocks, write_rows
 from poolkit.spec.dtypes import FLOAT64, work_dtype
@@ -41,6 +42,16 @@ def pool(problem: Pool, arrays: Arrays) -> None:
             none = -1 if problem.no_winner == "none" else 0
             for name, labels in (("indices", taps.cells), ("argmax", taps.numbers)):
                 block[name] = np.where(is_short, none, labels[np.arange(len(labels)), winners])
+        elif problem.op in ("quantile", "order_statistic"):
+            values, lower, upper, fractions = quantiles(problem, stored, present)
+            values = values.astype(stored.dtype) if problem.selects else values
+            each, is_whole = np.arange(len(taps.cells)), is_short | (lower == upper)
+            block["indices"] = np.where(is_short, -1, taps.cells[each, lower])
+            block["argmax"] = np.where(is_short, -1, taps.numbers[each, lower])
+            block["upper"] = np.where(is_whole, -1, taps.numbers[each, upper])
+            block["fractions"] = np.where(is_whole, 0, fractions)
+        elif problem.op == "mode":
+            values = modes(stored, present)
         elif problem.op == "lp":
             sizes = np.where(present, np.abs(exact(stored).astype(np.float64)), 0)
             values, block["scales"], block["slopes"] = _norms(sizes, problem.p)
@@ -189,6 +200,11 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
         if forward.op in ("max", "min"):
             is_winner = taps.numbers == given["argmax"][rows, outputs, None].astype(np.int64)
             yield rows, outputs, taps, taps.present & is_winner, np.array(1.0)
+            continue
+        if forward.op == "quantile":
+            lower, upper, t = (given[name][rows, outputs, None] for name in forward.saved)
+            is_lower, is_upper = (taps.numbers == each.astype(np.int64) for each in (lower, upper))
+            yield rows, outputs, taps, taps.present & (is_lower | is_upper), np.where(is_upper, t, 1 - t)
             continue
         present = _present(forward, given, rows, taps)
         counts = present.sum(-1)

@@ -54,7 +54,7 @@ class BlockTiling:
         longest = [max(map(len, each)) for each in stretches]
         extents = {number: min(axis.extent, axis.size) for number, axis in windows.items()}
         assembled = math.prod(max(size, extents.get(n, 0)) for n, size in enumerate(longest))
-        may_split = assembled * pool.source.size > ASSEMBLED_BYTES
+        may_split = pool.reduction.is_monoid and assembled * pool.source.size > ASSEMBLED_BYTES
         wide = {n for n, axis in windows.items() if may_split and _is_wide(axis, longest[n])}
         self.is_split = bool(wide)
         self._per_axis = [

@@ -83,7 +83,12 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
         Pool,
         _fields(
             geometry="geometry",
-            op=_Field("reduction", words=_words("max", "min", "sum", "avg", "lp", "var", "std")),
+            op=_Field(
+                "reduction",
+                words=_words(
+                    "max", "min", "sum", "avg", "lp", "var", "std", "quantile", "order_statistic", "mode"
+                ),
+            ),
             source="source",
             result="result",
             divisor=_Field("divisor", "valid", _words("valid", "padded", "window")),
@@ -101,6 +106,8 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             no_winner=_Field("no_winner", "none", _words("none", "zero", "first")),
             slopes=_Field("slopes", None),
             ddof=_Field("ddof", 0),
+            q=_Field("q", 0.5),
+            method=_Field("method", "linear", _words("linear", "lower", "higher", "nearest", "midpoint")),
         ),
     ),
     "pool_gradient": (PoolGradient, _POOL_DERIVATIVE),

@@ -50,7 +50,13 @@ class Nest:
             batch > EXACT_UP_TO
             and next(dim for dim in dims if dim.axis.size != 1 or dim.rank is not None) is first
         )
-        return cls(problem, pool, dtypes, merged_dims(dims, keeps_tap_order=pool.selects), batch * varies)
+        return cls(
+            problem,
+            pool,
+            dtypes,
+            merged_dims(dims, keeps_tap_order=pool.selects or bool(pool.argmax)),
+            batch * varies,
+        )
 
     def check_monoid(self) -> None:
         if not self.pool.reduction.is_monoid:
