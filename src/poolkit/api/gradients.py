@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from poolkit.api.coercion import as_array, as_zero_filled, spec_of
-from poolkit.api.public import describe_call
+from poolkit.api.public import describe_call, freeze_footprint
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import Binding, bind_to, framework_of, solve_with
 from poolkit.frameworks.derivatives import Derivative
@@ -28,6 +28,8 @@ def vjp(
     >>> backward(np.array([10.0, 1.0])).tolist()
     [0.0, 11.0, 0.0]
     """
+    if "footprint" in kwargs:
+        freeze_footprint(kwargs)
     return dispatch(_describe, (op, wrt, *args), kwargs)  # type: ignore[no-any-return]
 
 

@@ -58,6 +58,7 @@ def describe_pool(
     ddof: Any = 0,
     q: Any = 0.5,
     method: str = "linear",
+    cval: Any = 0,
     **placement: Any,
 ) -> Call:
     x = as_maskable(x, "x")
@@ -98,6 +99,7 @@ def describe_pool(
         skipna=bool(skipna),
         min_count=integer(min_count, "min_count", 0),
         fill=None if fill is None else checked_fill(fill, result),
+        cval=checked_fill(cval, source, "cval") if geometry.has_constant_edge else 0,
         post=tuple(step.step for step in post),
         post_arrays=tuple(broadcasting(y, "a post-op's operand", geometry.result_shape) for y in post_arrays),
         indices=INT64 if return_indices and return_indices != "window" else None,
@@ -143,6 +145,8 @@ def _trimmed(pool: Pool) -> Pool:
     geometry = pool.geometry
     if any(map(is_symbolic, (*geometry.shape, geometry.taps))) or pool.argmax:  # tap numbers count padding
         return pool
+    if geometry.footprint:
+        return pool
     windows = tuple(axis.trimmed() for axis in geometry.windows)
     if windows == geometry.windows:
         return pool
@@ -167,14 +171,16 @@ def describe_unpool(values: Any, indices: Any, size: Any, axes: Any, reduce: Any
     return Call(problem, (values, indices), operands={"values": "values"})
 
 
-def checked_fill(fill: Any, result: DType) -> float:
+def checked_fill(fill: Any, result: DType, argument: str = "fill") -> float:
     """`fill` as a Python number that the result's type holds, exactly if an integer, else in range."""
-    number = _real(fill, "fill")
+    number = _real(fill, argument)
     if result.is_float:
         holds = number != number or abs(number) <= result.extreme(high=True)
         holds = holds and not result.highest < abs(number) < math.inf
     else:
         holds = result.lowest <= number <= result.highest and number == int(number)
+    if not holds and argument == "cval":
+        raise ValueError(f"cval={fill!r} does not fit the type of x, {result}. Change cval, or convert x.")
     if not holds:
         raise ValueError(f"fill={fill!r} does not fit the result's type, {result}. Change fill or dtype.")
     return float(number) if result.is_float else int(number)

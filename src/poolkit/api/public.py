@@ -13,6 +13,7 @@ from poolkit.api.coercion import as_out
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import framework_of
 from poolkit.frameworks import OPERATIONS
+from poolkit.spec.footprint import Footprint
 
 P = ParamSpec("P")
 Complete = Callable[[tuple[Any, ...], dict[str, Any]], None]
@@ -42,12 +43,21 @@ def public(describe: Callable[P, Call], complete: Complete | None = None) -> Cal
             from poolkit.frameworks.torch.dynamo import record
 
             return record(name, args, kwargs)
+        if "footprint" in kwargs:
+            freeze_footprint(kwargs)
         if complete:
             complete(args, kwargs)
         return dispatch(checked, args, kwargs)
 
     _descriptions[operation], OPERATIONS[name] = checked, operation
     return operation
+
+
+def freeze_footprint(kwargs: dict[str, Any]) -> None:
+    """A key holds an array's layout and not its contents, which a footprint's must be."""
+    mask = kwargs["footprint"]
+    if type(mask) is ndarray and mask.dtype.char == "?":
+        kwargs["footprint"] = Footprint.of(mask)
 
 
 def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:

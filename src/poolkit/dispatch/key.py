@@ -20,6 +20,7 @@ from poolkit.dispatch import native
 from poolkit.dispatch.frameworks import framework_of_type
 from poolkit.dispatch.key_builder import Role
 from poolkit.spec.classes import typical
+from poolkit.spec.footprint import Footprint
 from poolkit.spec.post import PostOp
 
 # From any arguments to their key, or None, and their values. These are, in order of appearance, each array
@@ -55,7 +56,7 @@ class _Readers(dict[type, Reader | None]):
 
 
 def _reader(kind: type) -> Reader | None:
-    if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Token):
+    if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Token | Footprint):
         return Reader(Role.OBJECT)
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):
         return Reader(Role.SETTING, tuple) if issubclass(kind, tuple) else Reader(Role.OBJECT)

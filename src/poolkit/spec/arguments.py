@@ -6,11 +6,13 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
 
 from poolkit.spec.axis import Axis, Edge
+from poolkit.spec.footprint import Footprint
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.problem import Shape
 from poolkit.spec.sizes import ceil_div
@@ -110,6 +112,7 @@ def sliding_geometry(
     shape: Shape,
     window: Integers | None,
     *,
+    footprint: Any = None,
     axes: Integers | None = None,
     stride: Integers | None = None,
     dilation: Integers = 1,
@@ -118,6 +121,9 @@ def sliding_geometry(
     ceil_mode: bool = False,
     keepdims: bool = True,
 ) -> Geometry:
+    if footprint is not None:
+        footprint = checked_footprint(footprint, window, axes, shape)
+        window = footprint.shape
     numbers = pooled_axes(axes, window, "window", shape)
     count = len(numbers)
     dilations = lengths(dilation, "dilation", count)
@@ -157,10 +163,38 @@ def sliding_geometry(
                 f"padding {(before, after)} is too wide for edge={mode!r}: the limit is the axis's length, "
                 f'{size}, plus 2**16. Use less padding, or edge="omit".'
             )
-        if size == 0 and found[number].edge != "omit":
+        if size == 0 and found[number].repeats:
             raise ValueError(f'edge={mode!r} has nothing to repeat on the empty axis {number}. Use "omit".')
     _check_repeats([axis for axis in found.values() if axis.edge != "omit"])
-    return checked_geometry(shape, found, True)
+    geometry = checked_geometry(shape, found, True)
+    if footprint is None or footprint.count == geometry.taps:
+        return geometry
+    return replace(geometry, footprint=Footprint.of(footprint.mask.transpose(np.argsort(numbers))))
+
+
+def checked_footprint(footprint: Any, window: Any, axes: Any, shape: Shape) -> Footprint:
+    if window is not None:
+        raise ValueError(f"footprint takes the place of window={window!r}. Give one or the other.")
+    if not isinstance(footprint, Footprint):
+        try:
+            mask = np.ma.filled(footprint, False) if hasattr(footprint, "filled") else np.asarray(footprint)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                "footprint is a setting, so it cannot be traced, ragged or on a device. Pass a NumPy array."
+            ) from error
+        if mask.dtype != bool and mask.size:
+            raise TypeError(f"footprint must be a bool array, not {mask.dtype}. Pass footprint != 0.")
+        footprint = Footprint.of(mask)
+    rank = len(footprint.shape)
+    if not footprint.count:
+        raise ValueError(f"footprint of shape {footprint.shape} is empty. Set at least one tap to True.")
+    if axes is None and not 0 < rank <= len(shape):
+        raise ValueError(
+            f"footprint has {rank} axes, and the array has shape {shape}. Give it one for each axis to pool."
+        )
+    if axes is not None and rank != (len(axes) if is_sequence(axes) else 1):
+        raise ValueError(f"footprint has {rank} axes for axes={axes!r}. Give it one for each of them.")
+    return footprint  # type: ignore[no-any-return]
 
 
 def _check_repeats(axes: Sequence[Axis]) -> None:

@@ -8,7 +8,8 @@ from typing import Literal
 
 from poolkit.spec.sizes import ceil_div
 
-Edge = Literal["omit", "wrap", "reflect", "mirror", "nearest"]
+Edge = Literal["omit", "constant", "wrap", "reflect", "mirror", "nearest"]
+REPEATING = frozenset({"wrap", "reflect", "mirror", "nearest"})
 LONGEST_UNTRIMMED = 64  # a shorter window costs little, and shares its kernel with larger arrays
 
 
@@ -17,7 +18,8 @@ class Axis:
     """Tap t of output o lies at position `start(o) + t * dilation`; the data lie at [0, size).
 
     Under an `edge` other than "omit", positions in [-before, size + after) count as data. Taps beyond
-    that (the overhang of `ceil_mode`) are absent under every edge. `after` may be negative.
+    that (the overhang of `ceil_mode`) are absent under every edge. `after` may be negative. Constant padding
+    counts but is no element: `present`, `taps` and `fewest_taps` leave it out, as they do under "omit".
 
     An adaptive axis has no padding, and windows of varying length: `window` is the longest, and is the
     radix in which taps are numbered.
@@ -81,9 +83,14 @@ class Axis:
         return (self.window - 1) * self.dilation + 1
 
     @property
+    def repeats(self) -> bool:
+        """Whether the padding holds copies of elements."""
+        return self.edge in REPEATING
+
+    @property
     def present(self) -> tuple[int, int]:
         """The positions [low, high) at which a tap holds an element."""
-        return (0, self.size) if self.edge == "omit" else self.padded
+        return self.padded if self.repeats else (0, self.size)
 
     @property
     def padded(self) -> tuple[int, int]:
@@ -145,12 +152,21 @@ class Axis:
         return min(len(self.taps(0)), len(self.taps(self.outputs - 1)), straddling)
 
     @property
+    def barest_taps(self) -> set[range]:
+        """Ranges of taps, one of which is present in each window."""
+        first, last = self.taps(0), self.taps(self.outputs - 1)
+        low, high = self.present
+        if first and last and self.extent <= high - low:  # no window hangs over both ends
+            return {first, last}
+        return {range(first.start, max(first.start, last.stop)) if first and last else range(0)}
+
+    @property
     def most_readers(self) -> int:
         """An upper bound on the taps that read one element, itself or through the padding."""
         if self.adaptive:
             return min(self.outputs, self.outputs // self.size + 2)
         readers = total = min(self.outputs, self.window, ceil_div(self.extent, self.stride))
-        for width in (self.before, max(self.after, 0)) if self.edge != "omit" else ():
+        for width in (self.before, max(self.after, 0)) if self.repeats else ():
             copies = width if self.edge == "nearest" else ceil_div(width, max(self.size - 1, 1))
             total += copies * min(readers, ceil_div(width, self.stride) + 1)
         return total
@@ -175,7 +191,7 @@ class Axis:
         )
 
     def part(self, first: int, last: int) -> tuple[slice, Axis]:
-        """The data that outputs [first, last) of a sliding axis read under "omit", and their own axis."""
+        """The data that outputs [first, last) of a sliding axis read unless it `repeats`, and their axis."""
         start, stop = self.start(first), self.stop(last - 1)
         low = min(max(start, 0), self.size)
         high = max(min(stop, self.size), low)

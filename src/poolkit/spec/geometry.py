@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
 from poolkit.spec.axis import Axis
+from poolkit.spec.footprint import Footprint
 from poolkit.spec.problem import Order, Shape, Strides
 
 
@@ -16,6 +18,7 @@ class Geometry:
     windows: tuple[Axis, ...]  # one for each of `axes`
     keepdims: bool = True  # False drops the pooled axes, all of length 1, from the result
     batch: int = 0  # leading axes that every operand has, even one that broadcasts along the rest
+    footprint: Footprint | None = None  # with an axis for each of `axes`; never all true
 
     @property
     def pooled_shape(self) -> Shape:
@@ -34,11 +37,21 @@ class Geometry:
 
     @property
     def taps(self) -> int:
+        """Of the whole window, in a footprint or not."""
         return math.prod(axis.window for axis in self.windows)
 
     @property
     def fewest_taps(self) -> int:
-        return math.prod(axis.fewest_taps for axis in self.windows)
+        """A lower bound on the elements in any window."""
+        if not self.footprint:
+            return math.prod(axis.fewest_taps for axis in self.windows)
+        boxes = itertools.product(*(axis.barest_taps for axis in self.windows))
+        mask = self.footprint.mask
+        return min(int(mask[tuple(slice(taps.start, taps.stop) for taps in box)].sum()) for box in boxes)
+
+    @property
+    def has_constant_edge(self) -> bool:
+        return any(axis.edge == "constant" for axis in self.windows)
 
     @property
     def first_busy_tap(self) -> int:

@@ -67,11 +67,12 @@ class Pool(WindowProblem):
     ddof: int = 0  # min_count is above it
     q: float = 0.5
     method: str = "linear"  # of a quantile, by NumPy's name
+    cval: float = field(default=0, compare=False)  # what constant padding holds; it fits the source's type
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
         reduction_named(self.op, "window")
-        object.__setattr__(self, "_fill_text", repr(self.fill))
+        object.__setattr__(self, "_fill_text", repr((self.fill, self.cval)))
 
     @property
     def reduction(self) -> type[ReductionTraits]:
@@ -145,6 +146,8 @@ class Pool(WindowProblem):
             constants["divisor"] = (
                 int(divisor) if 0 < divisor < 2**40 and divisor % 1 == 0 else float(divisor)
             )
+        if self.geometry.has_constant_edge:
+            constants["cval"] = float(self.cval) if self.source.is_float else int(self.cval)
         constants |= {name: float(getattr(self, name)) for name in self.reduction.parameters}
         for at, step in enumerate(self.post):
             constants |= {f"post{at}.{number}": constant for number, constant in enumerate(step.constants)}
@@ -153,7 +156,7 @@ class Pool(WindowProblem):
     def _changed(self, arguments: Mapping[str, Any]) -> Self:
         changes = {
             name: arguments[name]
-            for name in ("fill", "divisor", *self.reduction.parameters)
+            for name in ("fill", "divisor", "cval", *self.reduction.parameters)
             if name in arguments
         }
         post = (
@@ -180,6 +183,7 @@ class Pool(WindowProblem):
     def fixed(self) -> frozenset[str]:
         # The range of such a fill was checked, and min_count was set by ddof.
         checked = ["fill"] * self.result.is_narrow_float + ["ddof"] * (self.ddof > 0)
+        checked += ["cval"] * self.source.is_narrow_float
         return frozenset(checked + ["q"] * ("q" in self.reduction.parameters))  # networks are pruned to it
 
     def result_order(self, order: Order) -> Order:
@@ -245,7 +249,7 @@ class Pool(WindowProblem):
 def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:
     if pool.reduction.is_linear and not pool.skipna:
         # Linear already, so the fast forward kernels serve.
-        linear = replace(pool, source=seed, result=result, fill=0, counts=None)
+        linear = replace(pool, source=seed, result=result, fill=0, cval=0, counts=None)
         return Step(linear, (SEED, *list(pool.inputs)[1:]))
     return Step(PoolTangent(pool, seed, result), (SEED, *pool.saved))
 

@@ -27,7 +27,7 @@ def pool(problem: Pool, arrays: Arrays) -> None:
     given = _matrices(problem, arrays)
     found = {name: np.empty(given["out"].shape, spec.dtype.numpy) for name, spec in problem.outputs.items()}
     for rows, outputs, taps in blocks(problem.geometry, len(given["out"])):
-        stored = _listed(given["x"][rows], taps)
+        stored = _elements(problem, given, rows, taps)
         present = _present(problem, given, rows, taps)
         if problem.threshold is not None:
             beats = exact(stored) > problem.threshold
@@ -41,14 +41,16 @@ def pool(problem: Pool, arrays: Arrays) -> None:
             values = np.take_along_axis(stored, winners[..., None], -1)[..., 0]
             none = -1 if problem.no_winner == "none" else 0
             for name, labels in (("indices", taps.cells), ("argmax", taps.numbers)):
-                block[name] = np.where(is_short, none, labels[np.arange(len(labels)), winners])
+                place = np.arange(len(labels)), winners
+                block[name] = np.where(is_short | taps.constant[place], none, labels[place])
         elif problem.op in ("quantile", "order_statistic"):
             values, lower, upper, fractions = quantiles(problem, stored, present)
             values = values.astype(stored.dtype) if problem.selects else values
             each, is_whole = np.arange(len(taps.cells)), is_short | (lower == upper)
-            block["indices"] = np.where(is_short, -1, taps.cells[each, lower])
-            block["argmax"] = np.where(is_short, -1, taps.numbers[each, lower])
-            block["upper"] = np.where(is_whole, -1, taps.numbers[each, upper])
+            is_none = is_short | taps.constant[each, lower]
+            block["indices"] = np.where(is_none, -1, taps.cells[each, lower])
+            block["argmax"] = np.where(is_none, -1, taps.numbers[each, lower])
+            block["upper"] = np.where(is_whole | taps.constant[each, upper], -1, taps.numbers[each, upper])
             block["fractions"] = np.where(is_whole, 0, fractions)
         elif problem.op == "mode":
             values = modes(stored, present)
@@ -116,12 +118,19 @@ def _listed(matrix: Array, taps: Taps) -> Array:
     return matrix[:, taps.cells] if len(matrix) == 1 else np.ascontiguousarray(matrix[:, taps.cells])
 
 
+def _elements(problem: Pool, given: Arrays, rows: slice, taps: Taps) -> Array:
+    stored = _listed(given["x"][rows], taps)
+    if not problem.geometry.has_constant_edge:
+        return stored
+    return np.where(taps.constant, rounded(np.array([problem.cval]), problem.source), stored)
+
+
 def _present(problem: Pool, given: Arrays, rows: slice, taps: Taps) -> Array:
     present = np.broadcast_to(taps.present, (len(next(iter(given.values()))[rows]), *taps.present.shape))
     if "where" in given:
-        present = present & (_listed(given["where"][rows], taps) != 0)
+        present = present & ((_listed(given["where"][rows], taps) != 0) | taps.constant)
     if problem.skipna and "x" in given:
-        present = present & ~np.isnan(exact(_listed(given["x"][rows], taps)))
+        present = present & ~np.isnan(exact(_elements(problem, given, rows, taps)))
     return present
 
 
@@ -199,7 +208,7 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
     for rows, outputs, taps in blocks(problem.geometry, len(given["dy"])):
         if forward.op in ("max", "min"):
             is_winner = taps.numbers == given["argmax"][rows, outputs, None].astype(np.int64)
-            yield rows, outputs, taps, taps.present & is_winner, np.array(1.0)
+            yield rows, outputs, taps, taps.present & ~taps.constant & is_winner, np.array(1.0)
             continue
         if forward.op == "quantile":
             lower, upper, t = (given[name][rows, outputs, None] for name in forward.saved)
@@ -223,4 +232,4 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
             shares = np.where((x == 0) | (scales == 0), 0, np.sign(x) * powers)
         else:
             raise NotImplementedError(f"the reference has no derivative of {forward.op!r}")
-        yield rows, outputs, taps, present & (counts >= forward.min_count)[..., None], shares
+        yield rows, outputs, taps, present & ~taps.constant & (counts >= forward.min_count)[..., None], shares

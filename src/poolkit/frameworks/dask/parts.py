@@ -55,6 +55,7 @@ class BlockTiling:
         extents = {number: min(axis.extent, axis.size) for number, axis in windows.items()}
         assembled = math.prod(max(size, extents.get(n, 0)) for n, size in enumerate(longest))
         may_split = pool.reduction.is_monoid and assembled * pool.source.size > ASSEMBLED_BYTES
+        may_split &= not (geometry.footprint or geometry.has_constant_edge)  # a stretch is a box of elements
         wide = {n for n, axis in windows.items() if may_split and _is_wide(axis, longest[n])}
         self.is_split = bool(wide)
         self._per_axis = [
@@ -96,7 +97,9 @@ def local_pool(pool: Pool, tile: Sequence[Part], arrays: dict[str, Array], **cha
     pool = replace(pool, **changes)
     return replace(
         pool,
-        geometry=Geometry(tuple(part.size for part in tile), pool.geometry.axes, windows),
+        geometry=Geometry(
+            tuple(part.size for part in tile), pool.geometry.axes, windows, footprint=pool.geometry.footprint
+        ),
         where=spec("where", pool.where.dtype) if pool.where and "where" in arrays else None,
         post_arrays=tuple(spec(f"post{n}", each.dtype) for n, each in enumerate(pool.post_arrays)),
     )
@@ -150,7 +153,7 @@ def _part(axis: Axis, outputs: range) -> Part:
         return Part(outputs, runs_of(span), replace(axis, size=len(span), outputs=len(outputs)))
     low, high = axis.present
     # With its padding copied in, an axis under any edge is one under "omit".
-    plain = axis if axis.edge == "omit" else replace(axis, size=high - low, before=0, after=0, edge="omit")
+    plain = replace(axis, size=high - low, before=0, after=0, edge="omit") if axis.repeats else axis
     data, own = plain.part(outputs.start, outputs.stop)
     return Part(outputs, _source_runs(axis, data.start + low, data.stop + low), own)
 

@@ -36,7 +36,7 @@ def pool_gradient(graph: Graph, problem: PoolGradient, arrays: Mapping[str, Any]
     tiling = BlockTiling(problem.pool, chunks)
     arrays = {name: tiling.aligned(name, array) for name, array in arrays.items()}
     # Where tiles share elements, their gradients are added before the one rounding.
-    is_shared = any(axis.overlaps or axis.edge != "omit" for axis in problem.geometry.windows)
+    is_shared = any(axis.overlaps or axis.repeats for axis in problem.geometry.windows)
     work = replace(problem, result=work_dtype(problem.result)) if is_shared else problem
 
     terms: dict[tuple[int, ...], list[Node]] = defaultdict(list)

@@ -18,6 +18,7 @@ import torch
 
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import DTYPES, DType
+from poolkit.spec.footprint import Footprint
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.index_map import Bags, Identity, Ids, IndexMap
 from poolkit.spec.post import PostStep
@@ -64,7 +65,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             dilation=_Field("dilation", 1),
             before=_Field("before", 0),
             after=_Field("after", 0),
-            edge=_Field("edge", "omit", _words("omit", "wrap", "reflect", "mirror", "nearest")),
+            edge=_Field("edge", "omit", _words("omit", "constant", "wrap", "reflect", "mirror", "nearest")),
             adaptive=_Field("adaptive", False),
         ),
     ),
@@ -76,8 +77,10 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             windows="windows",
             keepdims=_Field("keepdims", True),
             batch=_Field("batch", 0),
+            footprint=_Field("footprint", None),
         ),
     ),
+    "footprint": (Footprint, _fields(shape="shape", cells="cells")),
     "post_op": (PostStep, _fields(name="name", constants=_Field("constants", []))),
     "pool": (
         Pool,
@@ -106,6 +109,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             no_winner=_Field("no_winner", "none", _words("none", "zero", "first")),
             slopes=_Field("slopes", None),
             ddof=_Field("ddof", 0),
+            cval=_Field("cval", 0),
             q=_Field("q", 0.5),
             method=_Field("method", "linear", _words("linear", "lower", "higher", "nearest", "midpoint")),
         ),
@@ -200,6 +204,8 @@ def encode(problem: Problem) -> tuple[str, list[Any]]:
             return {"is": "size", "number": len(sizes) - 1}
         if isinstance(value, DType):
             return {"is": "dtype", "name": value.name}
+        if isinstance(value, bytes):
+            return {"is": "bytes", "hex": value.hex()}
         if kind := _KINDS.get(type(value)):
             record = {"is": kind}
             for name, field in _RECORDS[kind][1].items():
@@ -231,6 +237,8 @@ def decode(text: str, sizes: Sequence[Any]) -> Problem:
         kind = value.pop("is")
         if kind == "size":
             return sizes[value["number"]]
+        if kind == "bytes":
+            return bytes.fromhex(value["hex"])
         if kind == "dtype":
             return _look_up(DTYPES, value["name"])
         cls, fields = _look_up(_RECORDS, kind)

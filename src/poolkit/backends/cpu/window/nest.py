@@ -61,6 +61,8 @@ class Nest:
     def check_monoid(self) -> None:
         if not self.pool.reduction.is_monoid:
             raise Declined("these kernels merge partial results, and this reduction has none")
+        if self.pool.geometry.footprint or self.pool.geometry.has_constant_edge:
+            raise Declined("these kernels take boxes of elements")
 
     def with_batch(self, number: int, per_item: int | None = None) -> int:
         """A number that is proportional to the batch, or grows by `per_item` with it."""
