@@ -12,13 +12,21 @@ import poolkit as pk
 from poolkit.arrays.cuda.driver import CudaError
 from poolkit.backends import reference
 from poolkit.backends.gpu.codegen.dialects import spell
-from poolkit.backends.gpu.families import generate
-from poolkit.backends.gpu.program import Setting
+from poolkit.backends.gpu.program import Limits
 from poolkit.backends.gpu.runtime import nvrtc
+from poolkit.backends.gpu.runtime.runner import program_for
 from poolkit.backends.gpu.table import sort
 from poolkit.dispatch.cache import forget_plans
 
 pytest.importorskip("cuda.bindings.nvrtc")
+
+
+def program_of(problem, strides):
+    symbolic = tuple(
+        name for name, length in problem.lengths.items() if length > 1 and name not in problem.fixed
+    )
+    steps = tuple(strides[name] for name in (*problem.inputs, *problem.outputs))
+    return program_for.__wrapped__(problem, symbolic, steps, Limits(), ())[0]
 
 
 @functools.cache
@@ -33,7 +41,7 @@ def kernels_of(name):
     with mock.patch.object(
         sort, "BLOCKS_WORTH_A_SCAN", 1 if FAMILIES[name].threads else sort.BLOCKS_WORTH_A_SCAN
     ):
-        programs = [generate(call.args[0], Setting(call.args[1])) for call in prepare.call_args_list]
+        programs = [program_of(*call.args[:2]) for call in prepare.call_args_list]
     return {kernel.text: kernel.name for program in programs for kernel in program.kernels}
 
 

@@ -18,7 +18,7 @@ from poolkit.spec.window import Pool, PoolGradient, PoolTangent, WindowProblem
 
 Add = Callable[[GpuProgram, Any, Setting], None]  # adds a problem's launches, or raises Declined
 
-FAMILIES: list[tuple[type[Problem], str, Add, str]] = [
+FAMILIES: list[tuple[type, str, Add, str]] = [
     (Pool, "tiles", pools.tiles, "a thread can hold its windows in registers"),
     (Pool, "separable", pools.separable, "large windows overlap"),
     (Pool, "teams", pools.teams, "it takes any window, and shares a large one among threads"),

@@ -16,6 +16,8 @@ def _recorded(
         value, left, right = operation(int(a), int(b)), expression(a), expression(b)
         if (sign == "*" and "0" in (left, right)) or (sign == "-" and left == right):
             return 0
+        if right == ("0" if sign in "+-" else "1"):
+            return a
         return Symbolic(value, f"({left} {sign} {right})")
 
     return method

@@ -21,9 +21,17 @@ def sizer(program: GpuProgram, names: Sequence[str]) -> Callable[..., Sizes]:
         scope[name := f"_{len(scope)}"] = value
         return name
 
+    found: dict[str, str] = {}
+
+    def once(text: str) -> str:
+        """Kernels have most of their sizes in common. The source is written in the order that it runs."""
+        if text in found:
+            return found[text]
+        return f"({found.setdefault(text, f'_size{len(found)}')} := {text})"
+
     def words(arguments: Sequence[Argument]) -> str:
         """Neighbours that never vary are packed now."""
-        layout, parts, still = "<", [], b""
+        layout, parts, still = "<", list[str](), b""
         for ty, number, name in arguments:
             if isinstance(number, Symbolic):
                 varying = number.expression
@@ -32,11 +40,13 @@ def sizer(program: GpuProgram, names: Sequence[str]) -> Callable[..., Sizes]:
             else:
                 still += bits_of(number, ty).to_bytes(8, "little")
                 continue
-            layout, parts, still = f"{layout}{len(still)}sQ", [*parts, held(still), varying], b""
+            layout, parts, still = f"{layout}{len(still)}sQ", [*parts, held(still), once(varying)], b""
         pack = held(struct.Struct(f"{layout}{len(still)}s").pack)
         return f"{pack}({', '.join(parts)}, {held(still)})" if parts else held(still)
 
     temporaries = ", ".join(map(expression, program.temporaries.values()))
-    grids = ", ".join(f"({expression(each.blocks)}, {words(each.arguments)})" for each in program.kernels)
+    grids = ", ".join(
+        f"({once(expression(each.blocks))}, {words(each.arguments)})" for each in program.kernels
+    )
     source = f"lambda {', '.join(map(identifier, names))}: ([{temporaries}], [{grids}])"
     return eval(source, scope)  # type: ignore[no-any-return]
