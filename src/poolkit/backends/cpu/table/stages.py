@@ -8,21 +8,19 @@ from collections.abc import Callable, Mapping
 from typing import get_args
 
 from poolkit.backends.base import Kernel
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import KernelLaunch, Temporary, Varying, as_word, kernel_of
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Frame
 from poolkit.backends.cpu.table.layout import TableLayout
+from poolkit.backends.cpu.table.running import record_bytes
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
-from poolkit.formulas.table import Terms
+from poolkit.formulas.table import TableSignature, Terms
 from poolkit.spec.index_map import Identity, IndexMap, Side
 from poolkit.spec.problem import Strides
 from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
-from poolkit.spec.table import Dot, GatherScatter, TableProblem
+from poolkit.spec.table import Dot, GatherScatter
 
-
-def _title(emit: Callable[..., None]) -> str:
-    return emit.__name__.removeprefix("emit_").replace("_", " ")
+Emit = Callable[..., None]  # takes a Frame, and then the formula if it touches rows and there is one
 
 
 def _counts(index_map: IndexMap) -> dict[str, int]:
@@ -39,10 +37,15 @@ class Stages:
     """A stage sees the runtime arguments and temporaries that exist when it is added."""
 
     def __init__(
-        self, problem: TableProblem, strides: Mapping[str, Strides], layout: TableLayout, target: Target
+        self,
+        problem: GatherScatter | Dot,
+        strides: Mapping[str, Strides],
+        target: Target,
+        layout: TableLayout,
+        formula: Terms | None,
     ) -> None:
-        assert isinstance(problem, GatherScatter | Dot)
-        self.problem, self.strides, self.layout, self.target = problem, strides, layout, target
+        self.problem, self.strides, self.target = problem, strides, target
+        self.layout, self.formula = layout, formula
         self.row_bytes = max(1, layout.widest_block * problem.source.size)
         shape, dtype = problem.outputs["out"]
         streams = math.prod(shape) * dtype.size >= schedule.STREAM_BYTES and has_fast_streaming_stores()
@@ -55,7 +58,9 @@ class Stages:
             "source.footprint": problem.index_map.rows("source") * self.row_bytes * layout.planes,
         }
         self._temporaries: dict[str, Temporary | None] = {}
-        self._launches: list[KernelLaunch] = []
+        if isinstance(formula, TableSignature):
+            self.arguments["record_bytes"] = record_bytes(formula, layout)
+        self.launches: list[KernelLaunch] = []
 
     @functools.cached_property
     def link_layout(self) -> TableLayout:
@@ -69,102 +74,71 @@ class Stages:
     def reserve_records(self, name: str, per_plane: int) -> None:
         self.reserve(name, per_plane * self.layout.planes * self.arguments["record_bytes"])
 
-    def over_ids(
-        self, emit: Callable[..., None], total: int, unit_size: int, *, cost: int, scratch: int = 0
-    ) -> None:
+    def over_ids(self, emit: Emit, total: int, unit_size: int, *, cost: int, scratch: int = 0) -> None:
         """Add a stage that touches no rows, and shares out `total` things for each item of the batch."""
-        self._add(emit, self.link_layout, None, {}, total, unit_size, 1, cost, scratch)
+        self._add(emit, self.link_layout, total, unit_size, 1, cost, scratch)
 
     def over_rows(
         self,
-        emit: Callable[..., None],
+        emit: Emit,
         total: int,
-        formula: Terms | None = None,
+        unit_size: int = 0,
         *,
-        unit_size: int | None = None,
         links: int | None = None,
-        scratch_records: int = 0,
-        by_plane: bool = True,
+        records: int = 2,
+        scratch: int = 0,
     ) -> None:
-        """Add a stage that shares out `total` things a plane, and reads a row for each, or `links` rows."""
-        planes, arguments = self.layout.planes, self.arguments
-        unit_size = unit_size or schedule.task_links(self.row_bytes * (1 if by_plane else planes), total)
-        cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)
-        scratch = scratch_records * arguments.get("record_bytes", 0)
-        self._add(
-            emit, self.layout, formula, arguments, total, unit_size, planes if by_plane else 1, cost, scratch
-        )
+        """Add a stage that shares out `total` things a plane, and reads a row for each, or `links` rows.
 
-    def over_planes(
-        self,
-        emit: Callable[..., None],
-        layout: TableLayout,
-        formula: Terms,
-        arguments: Mapping[str, int],
-        *,
-        links: int,
-        scratch: int,
-    ) -> None:
-        """Add a stage with columns of its own, whose tasks each read `links` rows of one plane."""
-        row_bytes = max(1, layout.widest_block * self.problem.source.size)
-        cost = links * layout.planes * (row_bytes + schedule.LINK_BYTES)
-        constants = {name: self.arguments[name] for name in self.problem.constants}
-        arguments = {"prefetch_links": schedule.prefetch_links(row_bytes), **constants, **arguments}
-        self._add(emit, layout, formula, arguments, min(links, 1), 1, layout.planes, cost, scratch)
+        Its scratch holds so many `records`, or else bytes. A task of inner products takes every plane.
+        """
+        planes = self.layout.planes
+        apart, together = (1, planes) if isinstance(self.problem, Dot) else (planes, 1)
+        unit_size = unit_size or schedule.task_links(self.row_bytes * together, total)
+        cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)
+        scratch = max(scratch, records * self.arguments.get("record_bytes", 0))
+        self._add(emit, self.layout, total, unit_size, apart, cost, scratch)
 
     def _add(
         self,
-        emit: Callable[..., None],
+        emit: Emit,
         layout: TableLayout,
-        formula: Terms | None,
-        arguments: Mapping[str, int],
         total: int,
         unit_size: int,
         planes: int,
         cost: int,
         scratch: int,
     ) -> None:
-        units = ceil_div(total, unit_size)
-        parameters = {
-            **layout.arguments,
-            **self.link_arguments,
-            **arguments,
-            "units": units,
-            "unit_size": unit_size,
-        }
-        names, temporaries = [*self.problem.inputs, *self.problem.outputs], tuple(self._temporaries)
-        operands = [
-            *(names.index(each.name) for each in layout.signature.operands),
-            *self._temporaries.values(),
-        ]
-
-        def emit_stage(k: VectorEmitter, _: object) -> None:
-            emit(Frame(k, layout.signature, temporaries), *[formula] * (formula is not None))
-
-        signature, tasks, cost = (
-            (layout.signature, formula, temporaries),
-            units * planes * layout.items,
-            cost * layout.items,
-        )
-        self._launches.append(
+        formula, arguments = (self.formula, self.arguments) if layout is self.layout else (None, {})
+        units, temporaries = ceil_div(total, unit_size), tuple(self._temporaries)
+        parameters = {**layout.arguments, **self.link_arguments, **arguments}
+        parameters |= {"units": units, "unit_size": unit_size}
+        names = [*self.problem.inputs, *self.problem.outputs]
+        arrays = [names.index(each.name) for each in layout.signature.operands]
+        self.launches.append(
             KernelLaunch(
-                emit_stage, signature, parameters, self.target, tasks, cost, scratch, operands, _title(emit)
+                lambda k, _: emit(
+                    Frame(k, layout.signature, temporaries), *[formula] * (formula is not None)
+                ),
+                (layout.signature, formula, temporaries),
+                parameters,
+                self.target,
+                tasks=units * planes * layout.items,
+                cost=cost * layout.items,
+                scratch_bytes=scratch,
+                operands=[*arrays, *self._temporaries.values()],
+                title=emit.__name__.removeprefix("emit_").replace("_", " "),
             )
         )
-
-    def runs(self, emit: Callable[..., None]) -> bool:
-        return any(launch.title == _title(emit) and launch.tasks for launch in self._launches)
 
     def kernel(self, name: str, reason: str, choices: Mapping[str, object] | None = None) -> Kernel:
         signature = self.layout.signature
         columns = "unrolled" if signature.width else "in a loop"
         described = {
-            "stages": ", ".join(
-                f"{each.title} ({each.tasks} tasks)" for each in self._launches if each.tasks
-            ),
+            "stages": ", ".join(f"{each.title} ({each.tasks} tasks)" for each in self.launches if each.tasks),
             "columns": f"{self.layout.widest_block} at a time, {columns}",
             "lanes": signature.lanes,
             "temporary bytes": sum(each.bytes for each in self._temporaries.values() if each),
             **{choice.replace("_", " "): value for choice, value in (choices or {}).items()},
         }
-        return kernel_of(self.problem, name, reason, self._launches, described)
+        return kernel_of(self.problem, name, reason, self.launches, described)

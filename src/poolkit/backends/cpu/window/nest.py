@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from poolkit.backends.base import Declined
@@ -152,6 +152,12 @@ class _FastAxis(AxisValues):
         return ((distance.to(F64) + 0.5) * (1 / step.to(F64))).to(I64)
 
 
+def axis_parameters(
+    k: VectorEmitter, number: int, ty: ScalarType = I64, prefix: str = ""
+) -> Callable[[str], Value]:
+    return lambda name: k.parameter(f"{prefix}{name}{number}", ty)
+
+
 class NestValues:
     """A nest inside its kernel. Axes are known by their number in it."""
 
@@ -160,15 +166,17 @@ class NestValues:
         self.dtypes = dict(signature.operands)
         self.addresses = {name: k.operand(position) for position, name in enumerate(self.dtypes)}
         self.arguments = {name: k.parameter(name, ty) for name, ty in pooling.argument_types.items()}
-        self.axes = [self._axis(number, axis) for number, axis in enumerate(signature.axes)]
+        self.axes = [_FastAxis(k, axis, I64, axis_parameters(k, n)) for n, axis in enumerate(signature.axes)]
         ranked = sorted((rank, number) for number, rank in enumerate(signature.ranks) if rank is not None)
         self.pooled = [number for _, number in ranked]  # in row-major order
 
-    def _axis(self, number: int, signature: AxisSignature) -> AxisValues:
-        return _FastAxis(self.k, signature, I64, lambda name: self.k.parameter(f"{name}{number}"))
-
     def stride(self, name: str, number: int) -> Value:
         return self.k.parameter(f"{name}.stride{number}")
+
+    def count(self, outputs: Mapping[int, Value], counted: str) -> Value:
+        """The taps of one output along several axes; see `AxisValues.count`."""
+        counts = (self.axes[number].count(output, counted) for number, output in outputs.items())
+        return math.prod(counts, start=self.k.index(1))
 
     def tap_weight(self, number: int) -> Value:
         """What one step along a pooled axis adds to the tap number."""

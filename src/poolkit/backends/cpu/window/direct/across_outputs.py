@@ -77,10 +77,8 @@ class AcrossOutputs(RowTaps):
             return self._row_by_row(fold, Shuffled(k, lanes, stride, None))
         start, size = fold.reduction.start(k), self.rows["x"].type.size
         has_rows = self.plan.method == "unrolled" and len(self.nest.pooled) > 1
-        rows_first = has_rows and stride > 1 and fold.reduction.commutes
-        rows_first &= (
-            not self.plan.rolls or _extent(self.plan) <= stride + 1
-        )  # or too many rows would be kept
+        keeps_few_rows = not self.plan.rolls or _extent(self.plan) <= stride + 1
+        rows_first = has_rows and stride > 1 and fold.reduction.commutes and keeps_few_rows
         strided = Shuffled(k, lanes, stride, start[-1].type.size if rows_first else size)
         shuffles_little = rows_first and len(start) == 1 and _extent(self.plan) <= stride
         if Blended.suits(k, lanes, stride, size) and start[-1].type.size == size and not shuffles_little:
@@ -191,22 +189,15 @@ class AcrossOutputs(RowTaps):
 
 
 def _extent(plan: Forward) -> int:
-    signature = plan.nest.axes[plan.lanes.dim]
-    assert signature.window is not None and signature.dilation is not None
-    return (signature.window - 1) * signature.dilation + 1
+    window, _, dilation = plan.known()
+    return (window - 1) * dilation + 1
 
 
 def _covering_taps(plan: Forward) -> list[int]:
     """Unrolled taps whose vectors hold all that a step reads. Those a stride apart differ by one lane."""
-    signature = plan.nest.axes[plan.lanes.dim]
-    assert signature.window is not None and signature.stride is not None
-    if signature.dilation != 1 or signature.window > plan.lanes.cells:
-        return list(range(signature.window))
-    return [
-        tap
-        for tap in range(signature.window)
-        if not signature.stride <= tap < signature.window - signature.stride
-    ]
+    window, stride, dilation = plan.known()
+    needs_all = dilation != 1 or window > plan.lanes.cells
+    return [tap for tap in range(window) if needs_all or not stride <= tap < window - stride]
 
 
 def _groups(plan: Forward) -> list[tuple[int, list[tuple[int, int]]]]:
@@ -214,11 +205,10 @@ def _groups(plan: Forward) -> list[tuple[int, list[tuple[int, int]]]]:
 
     The last load is moved back to end with the window, so that nothing beyond the windows is read.
     """
-    signature = plan.nest.axes[plan.lanes.dim]
-    assert signature.window is not None and signature.stride is not None and signature.dilation is not None
+    window, stride, dilation = plan.known()
     groups: dict[int, list[tuple[int, int]]] = {}
-    for tap in range(signature.window):
-        distance = tap * signature.dilation
-        offset = min(distance - distance % signature.stride, max(_extent(plan) - signature.stride, 0))
+    for tap in range(window):
+        distance = tap * dilation
+        offset = min(distance - distance % stride, max(_extent(plan) - stride, 0))
         groups.setdefault(offset, []).append((tap, distance - offset))
     return list(groups.items())

@@ -56,7 +56,7 @@ class ForwardKernel(DirectKernel):
         ):
             for inside in method.cases(nest, plan, step.first, careful=careful):
                 with self._band(sweep, rolls=plan.rolls and not careful) as place:
-                    taps = method(nest, plan, rows, place, step.first, inside)
+                    taps = method(nest, plan, rows, step.first, inside, place)
                     if plan.joins:
                         self._finish(taps, step, self._join_parts(task, step))
                     else:
@@ -121,9 +121,7 @@ class ForwardKernel(DirectKernel):
         k, nest, ty = self.k, self.nest, self.plan.signature.count_type
 
         def count(counted: str) -> Value:
-            total = k.index(1)
-            for number, output in row.outputs.items():
-                total *= nest.axes[number].count(output, counted)
+            total = nest.count(row.outputs, counted)
             return taps.count(counted).to(ty) * total.to(ty)
 
         outputs = self.exact.finish(

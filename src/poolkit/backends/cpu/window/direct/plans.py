@@ -62,6 +62,12 @@ class Direct:
     signature: WindowSignature
     lanes: Lanes
 
+    def known(self, number: int | None = None) -> tuple[int, int, int]:
+        """The window, stride and dilation of an axis (the lanes' by default) that has them as constants."""
+        axis = self.nest.axes[self.lanes.dim if number is None else number]
+        assert axis.window and axis.stride and axis.dilation
+        return axis.window, axis.stride, axis.dilation
+
 
 @dataclass(frozen=True)
 class Forward(Direct):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
-from poolkit.backends.cpu.codegen.rows import Row
 from poolkit.backends.cpu.window.direct.plans import Backward
+from poolkit.backends.cpu.window.direct.walk import StepCode
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
@@ -59,30 +59,14 @@ def images(k: VectorEmitter, axis: AxisValues, first: Value, cells: int) -> Iter
             yield position, distance.get()
 
 
-class RowGradient(ABC):
-    """The running totals of one step, from cell `first`. If `inside`, it reads no clipped window."""
+class RowGradient(StepCode[Backward]):
+    """The running totals of one step of elements."""
 
-    def __init__(
-        self,
-        nest: NestValues,
-        plan: Backward,
-        rows: Mapping[str, Row],
-        first: Value,
-        inside: bool,
-    ) -> None:
-        self.k, self.nest, self.plan, self.lanes = nest.k, nest, plan, plan.lanes
-        self.signature, self.rows, self.first, self.inside = plan.signature, rows, first, inside
-        self.axis = nest.axes[plan.lanes.dim]
-        self.type = plan.sum_type
-        is_pooled = plan.lanes.dim in nest.pooled
-        self.tap_weight = nest.tap_weight(plan.lanes.dim) if is_pooled else self.k.index(1)
-        self.phases = (self.axis.signature.stride or 1) if plan.method == "phases" else 1
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.signature, self.type = self.plan.signature, self.plan.sum_type
+        self.phases = (self.axis.signature.stride or 1) if self.plan.method == "phases" else 1
         self.zeros = (self.k.constant(0, self.type),) * self.phases
-
-    @classmethod
-    def cases(cls, nest: NestValues, plan: Backward, first: Value, *, careful: bool) -> Iterator[bool]:
-        """Emits a branch for each value that `inside` can take at run time."""
-        yield True
 
     @abstractmethod
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None: ...
@@ -127,7 +111,7 @@ class RowGradient(ABC):
 
     def _seed(self, windows: WindowRow, read: Reader, count: Counter) -> tuple[Value, Value | None]:
         """What outputs pass to each of their taps, and whether they do (None for true)."""
-        k, signature = self.k, self.signature
+        signature = self.signature
         dy = self._float("dy", read("dy"))
         if self.plan.divides_last:
             if self._is_weighed(self.axis) and not (self.inside and self.plan.method == "phases"):
@@ -135,9 +119,7 @@ class RowGradient(ABC):
             return dy if windows.weight is None else dy * windows.weight, None
 
         def taps(counted: str) -> Value:
-            total = k.index(1)
-            for number, output in windows.outputs.items():
-                total *= self.nest.axes[number].count(output, counted)
+            total = self.nest.count(windows.outputs, counted)
             return count(counted).to(signature.count_type) * total.to(signature.count_type)
 
         return apply_divisor(signature, self.nest.arguments, dy, read, taps)
@@ -176,13 +158,10 @@ class Phases(RowGradient):
     @staticmethod
     def _shifts(plan: Backward) -> dict[int, list[tuple[int, int]]]:
         """For each distance from a cell to an output, the phases that it reaches and their taps."""
-        signature = plan.nest.axes[plan.lanes.dim]
-        assert (
-            signature.window is not None and signature.stride is not None and signature.dilation is not None
-        )
+        window, stride, dilation = plan.known()
         shifts: dict[int, list[tuple[int, int]]] = {}
-        for tap in reversed(range(signature.window)):
-            cell, phase = divmod(tap * signature.dilation - plan.lead, signature.stride)
+        for tap in reversed(range(window)):
+            cell, phase = divmod(tap * dilation - plan.lead, stride)
             shifts.setdefault(-cell, []).append((phase, tap))
         return shifts
 

@@ -3,42 +3,29 @@
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from poolkit.backends.cpu.codegen.rows import Row, Span
+from poolkit.backends.cpu.codegen.rows import Span
 from poolkit.backends.cpu.window.direct.plans import Forward
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, TapFold, TapRow
-from poolkit.backends.cpu.window.nest import NestValues
+from poolkit.backends.cpu.window.direct.walk import StepCode
 from poolkit.formulas.emitter import ScalarType, Value
 from poolkit.formulas.reductions import State
 from poolkit.formulas.windows import Reader
 from poolkit.spec.window import WindowProblem
 
 
-class RowTaps(ABC):
-    """The windows of one step of outputs, which begins at `first`. If `inside`, none reaches off the row."""
+@dataclass(eq=False)
+class RowTaps(StepCode[Forward]):
+    """The windows of one step of outputs, in the row at `place`."""
 
-    def __init__(
-        self,
-        nest: NestValues,
-        plan: Forward,
-        rows: Mapping[str, Row],
-        place: OutputRow,
-        first: Value,
-        inside: bool,
-    ) -> None:
-        self.k, self.nest, self.plan, self.lanes = nest.k, nest, plan, plan.lanes
-        self.rows, self.place, self.first, self.inside = rows, place, first, inside
-        self.axis = nest.axes[plan.lanes.dim]
-        self.origin = self.axis.start(first)
-        is_pooled = plan.lanes.dim in nest.pooled
-        self.tap_weight = nest.tap_weight(plan.lanes.dim) if is_pooled else self.k.index(1)
+    place: OutputRow
 
-    @classmethod
-    def cases(cls, nest: NestValues, plan: Forward, first: Value, *, careful: bool) -> Iterator[bool]:
-        """Emits a branch for each value that `inside` can take at run time."""
-        yield True
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.origin = self.axis.start(self.first)
 
     @abstractmethod
     def reduce(self, fold: TapFold) -> State:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.codegen.rows import Row
@@ -14,12 +15,36 @@ from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.emitter import TRUTH, U64, Value
 
 RowT = TypeVar("RowT")
+PlanT = TypeVar("PlanT", bound=Direct)
 
 
 class VectorStep(NamedTuple):
     first: Value  # cell
     repeated: Value  # leading cells that the previous step did as well
     number: Value  # within the task
+
+
+@dataclass(eq=False)
+class StepCode(ABC, Generic[PlanT]):
+    """The work of one vector step from cell `first`. If `inside`, none of its windows reaches off the row."""
+
+    nest: NestValues
+    plan: PlanT
+    rows: Mapping[str, Row]
+    first: Value
+    inside: bool
+
+    def __post_init__(self) -> None:
+        nest, self.lanes = self.nest, self.plan.lanes
+        self.k, self.axis = nest.k, nest.axes[self.lanes.dim]
+        self.tap_weight = (
+            nest.tap_weight(self.lanes.dim) if self.lanes.dim in nest.pooled else nest.k.index(1)
+        )
+
+    @classmethod
+    def cases(cls, nest: NestValues, plan: PlanT, first: Value, *, careful: bool) -> Iterator[bool]:
+        """Emits a branch for each value that `inside` can take at run time."""
+        yield True
 
 
 class DirectKernel(ABC):

@@ -8,7 +8,6 @@ from functools import partial
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile, divide_up, each_channel
-from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
 
@@ -38,17 +37,12 @@ class BufferedDoubling:
     """
 
     def __init__(
-        self,
-        source_sink: SourceSink,
-        merger: Merger,
-        axis: AxisValues,
-        spread: Value,
-        doublings: tuple[tuple[int, int], ...],
+        self, source_sink: SourceSink, merger: Merger, spread: Value, doublings: tuple[tuple[int, int], ...]
     ) -> None:
         self.k, self.tile = source_sink.k, source_sink.tile
         self.source_sink = source_sink
         self.merger = merger
-        self.axis = axis
+        self.axis = source_sink.axes[self.tile.row]
         self.spread = spread
         self.doublings = doublings
         self.taps = RowBuffer(self.tile, merger, "taps")

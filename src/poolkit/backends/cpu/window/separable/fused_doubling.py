@@ -15,7 +15,6 @@ from poolkit.backends.cpu.window.separable.doubling import Stages, longest_delay
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot
-from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import Reduction, State
 from poolkit.spec.sizes import ceil_div, round_up
@@ -26,12 +25,12 @@ def buffer_slots(delay: int, lanes: int) -> int:
 
 
 class FusedDoubling:
-    def __init__(self, source_sink: SourceSink, merger: Merger, axis: AxisValues, stages: Stages) -> None:
+    def __init__(self, source_sink: SourceSink, merger: Merger, stages: Stages) -> None:
         k = self.k = source_sink.k
         self.tile = source_sink.tile
         self.source_sink = source_sink
         self.merger = merger
-        self.axis = axis
+        self.axis = source_sink.axes[self.tile.row]
         self.stages = stages
         self.lanes = merger.lanes
         self.width = min(self.lanes, k.target.vector_bytes // max(ty.size for ty in merger.types))

@@ -21,8 +21,12 @@ from poolkit.backends.cpu.window.separable.doubling import (
     longest_delays,
 )
 from poolkit.backends.cpu.window.separable.fused_doubling import buffer_slots
-from poolkit.backends.cpu.window.separable.sliding import SlidingSignature, emit_sliding
-from poolkit.backends.cpu.window.separable.source_sink import sliding_reduction, tap_counts_needed
+from poolkit.backends.cpu.window.separable.sliding import emit_sliding
+from poolkit.backends.cpu.window.separable.source_sink import (
+    SlidingSignature,
+    sliding_reduction,
+    tap_counts_needed,
+)
 from poolkit.backends.cpu.window.separable.tiling import (
     MOST_SCRATCH,
     ScratchLayout,

@@ -4,38 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedDoubling
-from poolkit.backends.cpu.window.separable.doubling import Stages
 from poolkit.backends.cpu.window.separable.fused_doubling import FusedDoubling
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import (
     GradientSourceSink,
     Lift,
     PoolSourceSink,
-    SourceSink,
+    SlidingSignature,
 )
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile
-from poolkit.backends.cpu.window.separable.tiling import TileSignature
 from poolkit.backends.cpu.window.separable.van_herk import Get, Put, VanHerkPass
-from poolkit.formulas.axes import AxisSignature, AxisValues
-from poolkit.formulas.emitter import I64, ScalarType, Value
+from poolkit.formulas.emitter import Value
 from poolkit.formulas.reductions import State
-
-
-@dataclass(frozen=True)
-class SlidingSignature:
-    tile: TileSignature
-    slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
-    doublings: tuple[tuple[int, int], ...] | None  # None if the row is not pooled, and so needs no row buffer
-    stages: Stages  # of fused doubling, if that replaces the row buffer
-    paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step
-    chain: int  # stands for the most additions that a term goes through
-    position: ScalarType | None
-    coordinate: ScalarType  # what indices are worked out in
-    shares: ScalarType | None  # what a gradient adds in
 
 
 def emit_sliding(k: VectorEmitter, signature: SlidingSignature) -> None:
@@ -46,30 +29,20 @@ class Sliding:
     def __init__(self, k: VectorEmitter, signature: SlidingSignature) -> None:
         self.k = k
         tile = self.tile = Tile(k, signature.tile)
-        axes = [
-            AxisValues(
-                k, axis, I64, functools.partial(lambda n, name: k.parameter(f"slide.{name}{n}"), number)
-            )
-            for number, axis in enumerate(signature.slides)
-        ]
-        spreads = [axis.stride if signature.shares else k.index(1) for axis in tile.nest.axes]
-        self.source_sink: SourceSink
-        if signature.shares:
-            self.source_sink = GradientSourceSink(tile, axes, signature.paced, signature.shares)
-        else:
-            self.source_sink = PoolSourceSink(
-                tile, axes, signature.paced, signature.chain, signature.position, signature.coordinate
-            )
+        shares = signature.shares
+        self.source_sink = (
+            GradientSourceSink(tile, signature, shares) if shares else PoolSourceSink(tile, signature)
+        )
+        axes = self.source_sink.axes
+        spreads = [axis.stride if shares else k.index(1) for axis in tile.nest.axes]
         merger = self.merger = Merger(
             k, self.source_sink.reduction, tile.lanes, masked=signature.tile.pooling.is_masked
         )
         self.row_pass: FusedDoubling | BufferedDoubling | None = None
         if signature.stages:
-            self.row_pass = FusedDoubling(self.source_sink, merger, axes[tile.row], signature.stages)
+            self.row_pass = FusedDoubling(self.source_sink, merger, signature.stages)
         elif signature.doublings is not None:
-            self.row_pass = BufferedDoubling(
-                self.source_sink, merger, axes[tile.row], spreads[tile.row], signature.doublings
-            )
+            self.row_pass = BufferedDoubling(self.source_sink, merger, spreads[tile.row], signature.doublings)
         self.outer_passes = []
         ranks = signature.tile.nest.ranks
         for number, rank in enumerate(ranks[: tile.row]):

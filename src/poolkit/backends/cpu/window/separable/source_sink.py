@@ -7,11 +7,12 @@ the outputs over each element.
 from __future__ import annotations
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from poolkit.backends.cpu.window.nest import axis_parameters
+from poolkit.backends.cpu.window.separable.doubling import Stages
 from poolkit.backends.cpu.window.separable.tiles import (
     CellRuns,
     CellTable,
@@ -22,15 +23,29 @@ from poolkit.backends.cpu.window.separable.tiles import (
     divide,
     divide_up,
 )
-from poolkit.formulas.axes import AxisValues
+from poolkit.backends.cpu.window.separable.tiling import TileSignature
+from poolkit.formulas.axes import AxisSignature, AxisValues
 from poolkit.formulas.convert import narrow, widen
-from poolkit.formulas.emitter import I16, I32, ScalarType, Value
+from poolkit.formulas.emitter import I16, I32, I64, ScalarType, Value
 from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.formulas.windows import apply_divisor, finish_window, is_unmasked, lift_tap, tap_numbers
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
+
+
+@dataclass(frozen=True)
+class SlidingSignature:
+    tile: TileSignature
+    slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
+    doublings: tuple[tuple[int, int], ...] | None  # None if the row is not pooled, and so needs no row buffer
+    stages: Stages  # of fused doubling, if that replaces the row buffer
+    paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step
+    chain: int  # stands for the most additions that a term goes through
+    position: ScalarType | None
+    coordinate: ScalarType  # what indices are worked out in
+    shares: ScalarType | None  # what a gradient adds in
 
 
 def sliding_reduction(
@@ -60,10 +75,13 @@ class SourceSink(ABC):
 
     reduction: Reduction
 
-    def __init__(self, tile: Tile, axes: list[AxisValues], paced: tuple[tuple[str, int], ...]) -> None:
+    def __init__(self, tile: Tile, sliding: SlidingSignature) -> None:
         self.k, self.tile, self.nest, self.signature = tile.k, tile, tile.nest, tile.signature.pooling
-        self.axes = axes
-        self._lookaheads = {name: Lookahead(self.k, name, lines) for name, lines in paced}
+        self.axes = [
+            AxisValues(self.k, axis, I64, axis_parameters(self.k, number, prefix="slide."))
+            for number, axis in enumerate(sliding.slides)
+        ]
+        self._lookaheads = {name: Lookahead(self.k, name, lines) for name, lines in sliding.paced}
         counted = tap_counts_needed(self.signature) if self.nest.axes[tile.row].signature.clipped else []
         self._row_counts = {name: CellTable(tile, name, self.signature.count_type) for name in counted}
 
@@ -104,13 +122,8 @@ class SourceSink(ABC):
     def _taps(self, place: OuterIndex) -> Callable[[Value, str], Value]:
         """Counts the taps of the outputs at an element of the row's tables."""
         ty, row = self.signature.count_type, self.tile.row
-        outer = [(self.nest.axes[number], place[number]) for number in self.nest.pooled if number != row]
-        counts = {
-            name: math.prod((axis.count(output, name) for axis, output in outer), start=self.k.index(1)).to(
-                ty
-            )
-            for name in ("valid", "padded", "window")
-        }
+        outer = {number: place[number] for number in self.nest.pooled if number != row}
+        counts = {name: self.nest.count(outer, name).to(ty) for name in ("valid", "padded", "window")}
 
         def taps(element: Value, name: str) -> Value:
             if name in self._row_counts:
@@ -125,21 +138,12 @@ class PoolSourceSink(SourceSink):
     outside that it lies. Less the position of a window's own first tap, that is its tap number there,
     counted from the first tap that the pass has not trimmed away."""
 
-    def __init__(
-        self,
-        tile: Tile,
-        axes: list[AxisValues],
-        paced: tuple[tuple[str, int], ...],
-        chain: int,
-        position: ScalarType | None,
-        coordinate: ScalarType,
-    ) -> None:
-        super().__init__(tile, axes, paced)
-        self.reduction = sliding_reduction(self.signature, self.nest.arguments, chain, position)
-        self._position = position
-        self._coordinate = coordinate
-        self._slides_along_row = tile.row in self.nest.pooled
-        names = ("positions", "origins", "cells") if position and self._slides_along_row else ()
+    def __init__(self, tile: Tile, sliding: SlidingSignature) -> None:
+        super().__init__(tile, sliding)
+        position = self._position = sliding.position
+        self.reduction = sliding_reduction(self.signature, self.nest.arguments, sliding.chain, position)
+        self._coordinate = sliding.coordinate
+        names = ("positions", "origins", "cells") if position and tile.row in self.nest.pooled else ()
         self._tables = {name: CellTable(tile, name, position or I32) for name in names}
 
     def begin_tile(self) -> None:
@@ -230,10 +234,7 @@ class PoolSourceSink(SourceSink):
 
 def narrowed(tile: Tile, number: int, ty: ScalarType) -> AxisValues:
     """An axis of the pooling, in a type that suits vectors."""
-    k = tile.k
-    return AxisValues(
-        k, tile.signature.nest.axes[number], ty, lambda name: k.parameter(f"{name}{number}", ty)
-    )
+    return AxisValues(tile.k, tile.signature.nest.axes[number], ty, axis_parameters(tile.k, number, ty))
 
 
 def tap_positions(
@@ -262,10 +263,8 @@ def tap_positions(
 
 
 class GradientSourceSink(SourceSink):
-    def __init__(
-        self, tile: Tile, axes: list[AxisValues], paced: tuple[tuple[str, int], ...], ty: ScalarType
-    ) -> None:
-        super().__init__(tile, axes, paced)
+    def __init__(self, tile: Tile, sliding: SlidingSignature, ty: ScalarType) -> None:
+        super().__init__(tile, sliding)
         self._type = ty
         self.reduction = Total(self.nest.dtypes["dy"], ty)
 
