@@ -10,6 +10,7 @@ from poolkit.bench import runner
 from poolkit.bench.peers import PEERS, Options
 from poolkit.bench.sections import BenchRow, Section
 from poolkit.bench.trial import Skipped, wall_clock
+from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
 from poolkit.bench.workloads.table import Table
@@ -34,6 +35,12 @@ MISSING = [
     Missing("holed_raster", (8, 16), 4),
     Missing("trailing_mean", (99,), 5),
 ]
+SMOOTH = Filter("median", (40, 50), (7, 7), "uint8")
+SKY = Filter("median", (20, 30), (5, 5), nan=0.02)
+SPECTRA = Filter("median", (6, 80), (1, 9))
+ROLLING = Filter("median", (200,), (6,), "float64", "causal")
+DECILE = Filter("quantile", (200,), (21,), "float64", "causal", q=0.1)
+LABELS = Filter("mode", (12, 12, 12), (2, 2, 2), "uint32", 0, 2)
 MODELS = [Model("vgg", 1, 32), Model("unet3d", 1, 8), Model("dlrm", 4, 32)]
 ROWS = {
     "poolkit": [*TRAINED, replace(BINS, post=True), *TABLES, *MISSING],
@@ -47,10 +54,13 @@ ROWS = {
     "openvino": [STEM, BOX, BYTES],
     "jax": [*TRAINED, *TABLES],
     "numpy": [*TABLES, *MISSING],
-    "opencv": [STEM, BOX, BINS, SERIES, BYTES],
-    "scipy": [STEM, BOX, SERIES],
+    "opencv": [STEM, BOX, BINS, SERIES, BYTES, SMOOTH],
+    "scipy": [STEM, BOX, SERIES, SMOOTH, SPECTRA, ROLLING, DECILE],
     "skimage": [BINS],
-    "bottleneck": [BOX, SERIES, MISSING[2]],
+    "bottleneck": [BOX, SERIES, MISSING[2], SKY, SPECTRA, ROLLING],
+    "diplib": [SMOOTH, SPECTRA, DECILE, Filter("median", (9, 10, 3), (3, 3, 3), "uint16")],
+    "polars": [SPECTRA, ROLLING, DECILE],
+    "tinybrain": [LABELS],
     "dask": [BINS],
 }
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,10 @@ def _lead_chart(results: Results) -> Figure | None:
     return chart
 
 
-def _window_size_chart(results: Results) -> Figure | None:
+def _size_chart(section: str, title: str, results: Results) -> Figure | None:
+    """A panel for each first word of the rows' names, which `title` formats."""
     by_op: dict[str, list[tuple[int, Line]]] = {}
-    for line in results.section("window_size"):
+    for line in results.section(section):
         by_op.setdefault(line.row.partition("_")[0], []).append((int(line.row.rpartition("x")[2]), line))
     if not by_op:
         return None
@@ -78,7 +80,7 @@ def _window_size_chart(results: Results) -> Figure | None:
             timed = [
                 (side, seconds * 1e3)
                 for side, line in points
-                if line.mode == mode and (seconds := line.seconds(peer))
+                if (line.mode or "infer") == mode and (seconds := line.seconds(peer))
             ]
             if timed:
                 color = {"poolkit": _OURS, "floor": _INK, "opencv": _BEHIND}.get(peer, "#5c9e55")
@@ -88,7 +90,7 @@ def _window_size_chart(results: Results) -> Figure | None:
         axes.set_xticks(sides, [str(side) for side in sides])
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.set(title=f"{op}_pool, stride 1", xlabel="side of the window", ylabel="ms")
+        axes.set(title=title.format(op), xlabel="side of the window", ylabel="ms")
     chart.legend(
         *chart.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
     )
@@ -96,10 +98,17 @@ def _window_size_chart(results: Results) -> Figure | None:
     return chart
 
 
+_CHARTS: dict[str, Callable[[Results], Figure | None]] = {
+    "lead": _lead_chart,
+    "window_size": partial(_size_chart, "window_size", "{}_pool, stride 1"),
+    "median_size": partial(_size_chart, "median_size", "median_pool of {}, stride 1"),
+}
+
+
 def draw(results: Results, directory: Path, extension: str = "svg") -> Iterator[Path]:
     """Write each chart that the run has rows for."""
     with matplotlib.rc_context(_STYLE):
-        for name, make in (("lead", _lead_chart), ("window_size", _window_size_chart)):
+        for name, make in _CHARTS.items():
             if chart := make(results):
                 path = directory / f"{name}.{extension}"
                 chart.savefig(path, metadata={"Date": None, "Creator": None} if extension == "svg" else None)

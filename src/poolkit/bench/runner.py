@@ -84,7 +84,8 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
 def _run_process(request: Request) -> Iterator[Timing]:
     """A timing for each workload in order, ending early with a failure if the process dies."""
     threads = str(request.options.threads)
-    settings = dict.fromkeys(("POOLKIT_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
+    pools = ("POOLKIT_NUM", "OMP_NUM", "OPENBLAS_NUM", "NUMBA_NUM", "POLARS_MAX")
+    settings = {f"{pool}_THREADS": threads for pool in pools}
     environment = {**os.environ, **settings, **PEERS[request.peer].environment}
     with tempfile.TemporaryFile() as sent, tempfile.TemporaryFile() as log:
         pickle.dump(request, sent)

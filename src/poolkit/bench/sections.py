@@ -15,6 +15,7 @@ import numpy as np
 
 from poolkit.backends.cpu.target import host_targets
 from poolkit.bench.workloads.base import Workload
+from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
 from poolkit.bench.workloads.small import SmallCall
@@ -23,6 +24,7 @@ from poolkit.bench.workloads.window import Window
 
 DEFAULT_SECTIONS = ("network", "narrow", "science", "table", "table_steps", "latency")
 WINDOW_SIDES = (3, 5, 9, 15, 31, 51, 101)
+MEDIAN_SIDES = (3, 5, 7, 9, 11, 15, 17, 21, 31, 51, 75, 101)
 SMALL_LOOKUPS = ((32, 16), (200, 32), (200, 128), (1000, 64))  # ids and width
 SWEEP_ROWS = 240
 IMAGE_SIZES = 200
@@ -33,6 +35,7 @@ _COMPILED_ROWS = ("resnet_stem_b32", "inception_branch", "densenet_shrink", "yol
 
 _FRAMEWORKS = ("torch", "onednn", "onnxruntime", "openvino", "jax")
 _IMAGING = ("opencv", "scipy", "skimage", "bottleneck")
+_FILTERS = ("opencv", "diplib", "scipy", "bottleneck", "polars", "numbagg", "tinybrain")
 _DEVICE_PEERS = {
     "cuda": ("copy-cuda", "torch-cuda", "torch-cuda-deterministic", "cudnn", "cupy"),
     "opencl": ("copy-opencl",),
@@ -94,6 +97,11 @@ def _window_size_rows() -> Iterator[BenchRow]:
             for side in WINDOW_SIDES:
                 work = Window.of(op, (1, 1, 1024, 1024), (side, side), 1, side // 2, train=train)
                 yield BenchRow(f"{op}_{side}x{side}", work)
+
+
+def _median_size_rows() -> Iterator[BenchRow]:
+    for dtype, side in itertools.product(("uint8", "uint16", "float32"), MEDIAN_SIDES):
+        yield BenchRow(f"{dtype}_{side}x{side}", Filter("median", (1024, 1024), (side, side), dtype))
 
 
 def _small_rows() -> Iterator[BenchRow]:
@@ -181,6 +189,8 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
         Section("missing", _listed_rows("missing", Missing), (*ours, "torch", "numpy", "bottleneck")),
         Section("post", fused, ("poolkit",)),
         Section("window_size", tuple(_window_size_rows()), (*ours, "opencv", "scipy")),
+        Section("rank", _listed_rows("rank", Filter), (*ours, *_FILTERS)),
+        Section("median_size", tuple(_median_size_rows()), ("poolkit", "opencv")),
         Section("torch", training + latency, ("poolkit-torch", "poolkit", "torch")),
         Section("jax", training, ("poolkit-jax", "poolkit", "jax")),
         Section("dask", _named(science, "bin_4x4", "volume_pyramid"), ("poolkit-dask", "dask")),

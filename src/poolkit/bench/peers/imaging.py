@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.bench.peers import Options
+from poolkit.bench.peers import Options, rank
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays
+from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.window import Window
 
@@ -48,9 +49,12 @@ def _each_image(work: Window, x: Array, pool: Callable[[Array], Array]) -> Array
     return result.reshape(shape)
 
 
-def opencv(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def opencv(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import cv2
 
+    if isinstance(work, Filter):
+        yield from rank.opencv(work, arrays, options)
+        return
     require(work, *FILTER_TYPES)
     if work.rank > 2 or (work.layout == "last" and work.shape[1] > _OPENCV_CHANNELS):
         raise Skipped("filters only images")
@@ -81,9 +85,12 @@ def filter_trial(ndimage: Any, work: Window, x: Any, read: Callable[[Any], Array
     return Trial(name, lambda: apply(x, size, mode="nearest")[outputs], read, interior_only=work.op == "avg")
 
 
-def scipy(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def scipy(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     from scipy import ndimage
 
+    if isinstance(work, Filter):
+        yield from rank.scipy(work, arrays, options)
+        return
     yield filter_trial(ndimage, work, arrays["x"])
 
 
@@ -99,9 +106,12 @@ def skimage(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
     yield Trial("block_reduce", lambda: block_reduce(whole, (1, 1, *work.window), reduce))
 
 
-def bottleneck(work: Window | Missing, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def bottleneck(work: Window | Missing | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import bottleneck
 
+    if isinstance(work, Filter):
+        yield from rank.bottleneck(work, arrays, options)
+        return
     x = arrays["x"]
     if isinstance(work, Missing):
         if work.op == "trailing_mean":

@@ -10,6 +10,7 @@ import poolkit as pk
 from poolkit.bench.peers import Options, startup
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Arrays, Workload
+from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.table import STEP_SCALE, Table
 from poolkit.bench.workloads.window import POST_SCALE, Window
@@ -66,6 +67,17 @@ def _missing_call(work: Missing, arrays: Arrays) -> Call:
     return partial(pk.avg_pool, x, k, stride=1, padding="causal", skipna=True)
 
 
+def _filter_call(work: Filter, x: Any) -> Call:
+    keywords: dict[str, Any] = {"stride": work.stride, "padding": work.padding}
+    if work.op == "quantile":
+        keywords["q"] = work.q
+    if work.nan:
+        keywords["skipna"] = True
+    if work.op == "median" and x.dtype.kind != "f":
+        keywords["dtype"] = x.dtype
+    return partial(getattr(pk, f"{work.op}_pool"), x, work.window, **keywords)
+
+
 def on_numpy(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
     if isinstance(work, Window):
         stored = {name: work.stored(array) for name, array in arrays.items()}
@@ -74,5 +86,7 @@ def on_numpy(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial
         yield Trial(work.op, table_call(work, arrays))
     elif isinstance(work, Missing):
         yield Trial("avg_pool", _missing_call(work, arrays))
+    elif isinstance(work, Filter):
+        yield Trial(f"{work.op}_pool", _filter_call(work, arrays["x"]))
     else:
         yield from startup.poolkit(work)
