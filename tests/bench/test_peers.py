@@ -13,6 +13,7 @@ from poolkit.bench.trial import Skipped, wall_clock
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
+from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
 from poolkit.bench.workloads.window import Window
 
@@ -130,3 +131,12 @@ def test_a_process_that_dies_is_reported_for_each_row(monkeypatch):
     assert [timing.note for _, _, timing in results.faults()] == [
         "its process ended with status 1. no memory"
     ] * 2
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_small_calls(ours):
+    pytest.importorskip("torch")
+    trials = partial(importlib.import_module("poolkit.bench.peers.small").trials, ours=ours)
+    lookups = [SmallCall("embedding", 16, 4), SmallCall("embedding_bag", 16, 4, train=True)]
+    for work in (*map(SmallCall, ("dtype", "post", "numpy_window", "functional")), *lookups):
+        check_every_way(trials, work, timed=False)

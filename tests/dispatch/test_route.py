@@ -79,6 +79,20 @@ def test_equal_constants_may_part():
     assert found == [1.5, 2, 1.5]
 
 
+def test_a_float_does_not_stand_for_an_equal_integer_setting():
+    x = np.float32([1])
+    for a in (20.0, 21.0):
+        found = pk.max_pool(x, 1, padding=1, fill=20, post=[pk.post.linear(1, a)])
+        with pk.use_backend("reference"):
+            fresh = pk.max_pool(x.tolist(), 1, padding=1, fill=20, post=[pk.post.linear(1, a)])
+        assert found.tolist() == fresh.tolist()
+        assert pk.lp_pool(np.int32([2, 2]), 2, p=20, padding=(2,), fill=a, dtype=np.int32).tolist() == [
+            a,
+            2,
+            a,
+        ]
+
+
 def test_a_fill_is_checked_against_a_narrow_type_each_time():
     x = np.float16([1])
     assert pk.max_pool(x, 1, padding=1, fill=100.5)[0] == 100.5

@@ -20,11 +20,10 @@ def ids(*shape):
     [
         (nn.MaxPool2d(2), *(torch.ones(8, side, side, requires_grad=True) for side in (8, 64))),
         (nn.Embedding(9, 768), ids(16), ids(512)),
-        (nn.Embedding(9, 768).requires_grad_(False), ids(512), ids(4096)),
+        (nn.Embedding(9, 768).requires_grad_(False), ids(16), ids(32)),
         (nn.Embedding(9, 768, sparse=True), ids(512), ids(4096)),
-        (nn.EmbeddingBag(9, 64, sparse=True), ids(128, 10), ids(2048, 20)),
     ],
-    ids=["pool", "dense", "frozen", "sparse", "sparse bags"],
+    ids=["pool", "dense", "frozen", "sparse"],
 )
 def test_only_the_large_call_runs_on_poolkit(layer, small, large):
     expected = layer(small), layer(large)
@@ -32,3 +31,9 @@ def test_only_the_large_call_runs_on_poolkit(layer, small, large):
     assert not poolkit_events(lambda: layer(small))
     assert poolkit_events(lambda: layer(large))
     torch.testing.assert_close((layer(input=small), layer(input=large)), expected)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_bags_of_any_size_run_on_poolkit(sparse):
+    layer = convert(nn.EmbeddingBag(9, 4, sparse=sparse))
+    assert poolkit_events(lambda: layer(ids(2, 3)))

@@ -31,9 +31,9 @@ Split = Callable[..., tuple[Hashable, Any]]
 class Reader(NamedTuple):
     role: Role
     read: Callable[[Any], Any] | None = None
-    mode: Callable[[], Any] | None = None  # see `Framework` for this and `read_rest`
+    mode: Callable[[], Any] | None = None  # see `Framework` for this and `getters`
     view: int | None = None  # a C function that fills a DLTensor, ten times quicker than `read`
-    read_rest: Callable[[Any], Any] | None = None
+    getters: tuple[Callable[[Any], Any], ...] | None = None
 
 
 class Length(int):
@@ -67,8 +67,8 @@ def _reader(kind: type) -> Reader | None:
     read = framework and framework.layout_reader(kind)
     if not read:
         return None
-    mode, read_rest = (getattr(framework, name, None) for name in ("current_mode", "beyond_dlpack"))
-    return Reader(Role.ARRAY, read, mode, read_rest and _dlpack_view(kind), read_rest)
+    mode, getters = (getattr(framework, name, None) for name in ("current_mode", "beyond_dlpack"))
+    return Reader(Role.ARRAY, read, mode, getters and _dlpack_view(kind), getters)
 
 
 def _dlpack_view(kind: type) -> int | None:

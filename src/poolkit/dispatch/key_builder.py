@@ -135,7 +135,7 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
 
     @p.function
     def walk_with_reader(state: Word, reader: Word, value: Word) -> Word:
-        role, read, mode, view, read_rest = (py.items(reader)[at] for at in range(5))
+        role, read, mode, view, getters = (py.items(reader)[at] for at in range(5))
         with p.when((mode != py.builtin(None)) & (mode != state[_MODE])):
             state[_MODE] = mode
             check(p.call(walk_answer, state, p.call("PyObject_CallNoArgs", mode)))
@@ -150,7 +150,11 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
                 push(state, py.type_of(value))
                 push(state, rank_and_dtype)
                 check(p.call(walk_layout, state, value, rank_and_dtype.as_c_int(), sizes, strides))
-                p.leave(p.call(walk_answer, state, p.call("PyObject_CallOneArg", read_rest, value)))
+                with p.loop(0, p.call("PyTuple_Size", getters)) as i:
+                    check(
+                        p.call(walk_answer, state, p.call("PyObject_CallOneArg", py.items(getters)[i], value))
+                    )
+                p.leave()
         reading = p.call("PyObject_CallOneArg", read, value)
         check(reading == 0)
         role = p.call("PyLong_AsLongLong", role)

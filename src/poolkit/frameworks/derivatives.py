@@ -41,9 +41,9 @@ class Derivative(Token):
         for at in range(self._lengths):
             if type(given[at]) is int:
                 given[at] = Length(given[at])
-        return dispatch(Derivative._describe, (self, given, *arrays), {})
+        return dispatch(type(self).describe, (self, given, *arrays), {})
 
-    def _describe(self, arguments: Sequence[Any], *arrays: Any) -> Call:
+    def describe(self, arguments: Sequence[Any], *arrays: Any) -> Any:
         problem = self._problem.given([int(each) if type(each) is Length else each for each in arguments])
         seed = arrays[self.sources.index(SEED)]
         step: Step = getattr(problem, self._mode)(self._name, dtype_of(seed.dtype))

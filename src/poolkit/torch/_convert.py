@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from poolkit.backends.choice import chosen_backend
 from poolkit.torch import nn
 from poolkit.torch._bound import Bound, BoundForward, unbind
-from poolkit.torch._crossover import bags_gain, lookup_gains, pool_gains
+from poolkit.torch._crossover import lookup_gains, pool_gains
 from poolkit.torch._drop_in import is_watched
 
 Model = TypeVar("Model", bound=Module)
@@ -35,10 +35,9 @@ class StandIn(NamedTuple):
 _PYTORCH_CLASSES: dict[type, type[Module]] = {
     getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__
 }
-_GAINS: dict[type, Callable[..., bool]] = {nn.Embedding: lookup_gains, nn.EmbeddingBag: bags_gain}
 # By the class's `forward`, which also finds the subclasses that parametrisation and FSDP make.
 _STAND_INS: dict[Forward, StandIn] = {
-    theirs.forward: StandIn(vars(ours)["forward"], _GAINS.get(ours, pool_gains))
+    theirs.forward: StandIn(vars(ours)["forward"], lookup_gains if ours is nn.Embedding else pool_gains)
     for ours, theirs in _PYTORCH_CLASSES.items()
 }
 

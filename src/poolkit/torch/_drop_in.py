@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from poolkit.dispatch.call import dispatch
@@ -23,7 +24,7 @@ _SETTINGS = frozenset({type(None), bool, int, float, str, tuple, list, torch.Siz
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _TYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 
-_has_storage, _is_profiling = torch._C._has_storage, torch._C._autograd._profiler_enabled
+_has_storage = torch._C._has_storage
 
 
 class RefusedError(ValueError):
@@ -43,7 +44,7 @@ def drop_in(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             try:
-                if not _is_profiling():
+                if not profiler._is_profiler_enabled:
                     return dispatch(describe, args, kwargs)
                 if not is_watched() and are_plain((*args, *kwargs.values())):
                     with torch._C._profiler._RecordFunctionFast(event):

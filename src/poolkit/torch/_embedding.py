@@ -189,16 +189,18 @@ def _bind_sparse(problem: Problem, inputs: Sequence[Tensor], out: None, order: O
     return autograd.bind(problem, order, inputs, operators.compute, direct.bind, _derive_sparse)
 
 
-def _derive_sparse(problem: Problem, mode: Mode, name: str, order: Order | None) -> Derivative:
-    return (_SparseGradient if name == "x" else Derivative).of(problem, mode, name, order)
+def _derive_sparse(problem: Problem, mode: Mode, name: str, *orders: Order | None) -> Derivative:
+    return (_SparseGradient if name == "x" else autograd.TensorDerivative).of(problem, mode, name, *orders)
 
 
-class _SparseGradient(Derivative):
+class _SparseGradient(autograd.TensorDerivative):
     """A row for each id, which is the gradient that the rows would have if they had been gathered first."""
 
-    def __init__(self, problem: GatherScatter, mode: Mode, name: str, order: Order | None) -> None:
+    def __init__(self, problem: GatherScatter, mode: Mode, name: str, *orders: Order | None) -> None:
         index_map, ids = problem.index_map, cast(Ids, problem.index_map.source)
-        super().__init__(replace(problem, index_map=replace(index_map, source=Identity())), mode, name, None)
+        super().__init__(
+            replace(problem, index_map=replace(index_map, source=Identity())), mode, name, None, orders[1]
+        )
         self._is_bags, self._table_rows = not problem.is_copy, list(problem.arguments).index("source.rows")
         self._padding = next(row for row in (ids.ignored, ids.frozen, -1) if row is not None)
         self.sources = (*self.sources, ids.name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.arrays import recycling
+from poolkit.arrays.memory import HOST
 from poolkit.backends.base import Kernel, Program
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.runtime.jit import compile_kernel
@@ -149,7 +149,9 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
     address = record.buffer_info()[0]
     launch: Callable[..., int] = native().bind((address, record, [step.job.compiled for step in steps]))
 
+    empty, _ = HOST.allocator((size,), (1,), _BYTE)
+
     def with_temporaries(*operands: Any) -> int:
-        return launch(*operands, recycling.empty((size,), _BYTE))
+        return launch(*operands, empty((size,), _BYTE))
 
     return Program(with_temporaries if size else launch, address, size)

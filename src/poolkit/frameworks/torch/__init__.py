@@ -7,6 +7,7 @@ operators.py  one custom operator for every problem, for tracers and for tensors
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from poolkit.spec.problem import Order, Problem
 
 __all__ = ["beyond_dlpack", "bind", "copy", "current_mode", "layout_reader", "order_of"]
 
+beyond_dlpack = (Tensor.is_neg, operator.attrgetter("requires_grad"))
+
 
 def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
     return _layout if kind in (Tensor, torch.nn.Parameter) else None
@@ -35,10 +38,6 @@ def _layout(x: Tensor) -> tuple[Any, ...] | None:
     except RuntimeError:  # no storage, or no one shape
         pass
     return None
-
-
-def beyond_dlpack(x: Tensor) -> bool | None:
-    return None if x.is_neg() else x.requires_grad
 
 
 def _device(x: Tensor) -> tuple[Any, ...]:

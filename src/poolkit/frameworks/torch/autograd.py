@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from poolkit.dispatch.call import dispatch
 from poolkit.dispatch.frameworks import Bind, Binding, bind_to
-from poolkit.frameworks.derivatives import Derivative
+from poolkit.frameworks.derivatives import Derivative, Mode
 from poolkit.frameworks.torch.direct import TORCH_TYPES, is_transformed, order_of
 from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weighted_mean
 from poolkit.spec.problem import SEED, Order, Problem
@@ -66,7 +68,7 @@ def bind(
     tensors: Sequence[Tensor],
     compute: Compute,
     bind_forward: Bind,
-    derive: Callable[..., Derivative] = Derivative.of,
+    derive: Callable[..., Derivative] | None = None,
 ) -> Binding:
     """As one node of the graph."""
     try:
@@ -76,7 +78,9 @@ def bind(
             raise
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
     forward = bind_forward(recorded, tensors, None, order)
-    node = _Node(recorded, forward.run, order, [*map(order_of, tensors)], compute, derive)
+    node = _Node(
+        recorded, forward.run, order, [*map(order_of, tensors)], compute, derive or TensorDerivative.of
+    )
     # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
     apply: Any = (
         PoolkitInTransform.apply if is_transformed() else super(torch.autograd.Function, Poolkit).apply
@@ -120,18 +124,26 @@ class _Backward:
         self.count, self.refusal = len(wanted), ""
         try:
             derivatives = {
-                at: node.derive(node.problem, "gradient", name, order)
+                at: node.derive(node.problem, "gradient", name, order, node.result_order)
                 for at, (name, order) in enumerate(zip(node.names, node.input_orders, strict=False), 2)
                 if wanted[at]
             }
         except TypeError as error:  # left for `backward` to raise, if it ever runs
             derivatives, self.refusal = {}, str(error)
         read = [SEED, *(n for n in node.names if any(n in each.sources for each in derivatives.values()))]
-        self.saved = [node.names.index(name) for name in read[1:]]  # among the inputs and outputs
+        self.pick_saved = _picker([node.names.index(name) for name in read[1:]])  # from inputs and outputs
         self.steps = [
-            (at, each, [*map(read.index, each.sources)]) for at, each in derivatives.items() if each.sources
+            (at, each.take, _picker([*map(read.index, each.sources)]))
+            for at, each in derivatives.items()
+            if each.sources
         ]
-        self.is_row_major = node.result_order == tuple(sorted(node.result_order or ()))
+
+
+def _picker(places: Sequence[int]) -> Callable[[tuple[Tensor, ...]], tuple[Tensor, ...]]:
+    """`itemgetter`, but it gives a tuple for any number of places."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _remember(
@@ -140,25 +152,36 @@ def _remember(
     if not (backward := node.backwards.get(wanted := ctx.needs_input_grad)):
         node.result_order = order_of(outputs[0])
         backward = node.backwards[wanted] = _Backward(node, wanted)
-    ctx.call = node, backward, arguments
-    ctx.set_materialize_grads(False)
+    operands = (*tensors[: node.inputs], *outputs)
+    ctx.call, ctx.materialize_grads = (node, backward, arguments), False
+    ctx.to_save = backward.pick_saved(operands)  # as `save_for_backward` does
     if len(outputs) > 1:
         ctx.mark_non_differentiable(*outputs[1:])
-    operands = (*tensors[: node.inputs], *outputs)
-    ctx.save_for_backward(*map(operands.__getitem__, backward.saved))
-    if _is_forward_mode():
+    if forward_ad._current_level >= 0:
         ctx.save_for_forward(*operands)
 
 
-def _take(derivative: Derivative, arguments: Any, places: Sequence[int], seed: Tensor, *saved: Tensor) -> Any:
-    """`places` says where each of the derivative's sources is among the seed and the saved tensors."""
-    if _is_batched_gradient(seed):
-        # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
-        take = torch.vmap(functools.partial(_take, derivative, arguments, places), (0, *[None] * len(saved)))
-        return torch._add_batch_dim(
-            take(torch._remove_batch_dim(seed, _OUTERMOST, 1, 0), *saved), 0, _OUTERMOST
-        )
-    return derivative.take(arguments, [*map((seed, *saved).__getitem__, places)])
+class TensorDerivative(Derivative):
+    """An unusual seed gets no route, so that a usual one needs no test."""
+
+    def __init__(
+        self, problem: Problem, mode: Mode, name: str, order: Order | None, seed_order: Order | None = None
+    ) -> None:
+        super().__init__(problem, mode, name, order)
+        self._seed_order = seed_order
+
+    def describe(self, arguments: Sequence[Any], *arrays: Tensor) -> Any:
+        at = self.sources.index(SEED)
+
+        def take(seed: Tensor) -> Any:
+            return dispatch(Derivative.describe, (self, arguments, *arrays[:at], seed, *arrays[at + 1 :]), {})
+
+        if _is_batched_gradient(seed := arrays[at]):
+            # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
+            results = torch.vmap(take)(torch._remove_batch_dim(seed, _OUTERMOST, 1, 0))
+            return torch._add_batch_dim(results, 0, _OUTERMOST)
+        ordered = _in_order(seed, self._seed_order)
+        return super().describe(arguments, *arrays) if ordered is seed else take(ordered)
 
 
 def _in_order(tensor: Tensor, order: Order | None) -> Tensor:
@@ -181,16 +204,15 @@ class Poolkit(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        node, backward, arguments = ctx.call
+    def backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
+        _, backward, arguments = ctx.call
         gradients: list[Tensor | None] = [None] * backward.count
         if grad is not None:
             if backward.refusal:
                 raise TypeError(backward.refusal)
-            seed = grad.contiguous() if backward.is_row_major else _in_order(grad, node.result_order)
-            saved = ctx.saved_tensors
-            for at, derivative, places in backward.steps:
-                gradients[at] = _take(derivative, arguments, places, seed, *saved)
+            tensors = (grad, *ctx.saved_tensors)
+            for at, take, pick in backward.steps:
+                gradients[at] = take(arguments, pick(tensors))
         return tuple(gradients)
 
     @staticmethod
@@ -202,10 +224,15 @@ class Poolkit(torch.autograd.Function):
         terms = []
         for name, tangent in zip(node.names, tangents[2:], strict=False):
             if tangent is not None:
-                derivative = Derivative.of(node.problem, "tangent", name, node.result_order)
-                if places := [*map([SEED, *node.names].index, derivative.sources)]:
-                    terms.append(_take(derivative, arguments, places, tangent, *saved))
+                derivative = TensorDerivative.of(node.problem, "tangent", name, node.result_order)
+                operands = dict(zip([SEED, *node.names], (tangent, *saved), strict=True))
+                if derivative.sources:
+                    terms.append(derivative.take(arguments, [operands[n] for n in derivative.sources]))
         return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *[None] * len(others)
+
+
+# What the engine calls. The inherited one spends some microseconds on choosing between `backward` and `vjp`.
+Poolkit._backward_cls.apply = Poolkit.backward  # type: ignore[attr-defined]
 
 
 class PoolkitInTransform(Poolkit):
