@@ -84,7 +84,7 @@ def _dlpack_view(kind: type) -> int | None:
 _readers = _Readers(
     {
         float: Reader(Role.CONSTANT, typical),
-        Length: Reader(Role.LENGTH, int),
+        Length: Reader(Role.LENGTH, operator.index),
         PostOp: Reader(Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
     }
 )

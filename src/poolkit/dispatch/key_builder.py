@@ -37,6 +37,7 @@ _OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
 _VALUES = _OBJECTS + 1 + MOST_OBJECTS
 _WORDS = _VALUES + 1 + MOST_OBJECTS
 _DL_TENSOR_WORDS, _DL_CPU = 6, 1  # from dlpack.h
+_ONE = 0x3FF << 52  # the bits of 1.0
 _FAILED = 1  # the arguments have no key, or an exception is set
 
 
@@ -171,6 +172,10 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
         with p.when((value == py.builtin(None)) | (kind == py.builtin(bool))):
             push(state, value)
             p.leave()
+        with p.when(kind == py.builtin(float)), p.when(((bits := py.payload(value)) == 0) | (bits == _ONE)):
+            push(state, kind)  # the usual scale and fill, each a class of its own
+            push(state, bits)
+            p.leave(p.call(keep, state, _VALUES, value))
         with p.when(kind == py.builtin(np.ndarray)):
             *layout, dtype = py.array_fields(value)
             push(state, kind)

@@ -50,7 +50,7 @@ def make_route(
     sources, used = _sources(problem, binding.fixed | problem.fixed, array_positions, values)
     pinned = [at for at, value in enumerate(values) if at not in used and _has_classmates(value)]
 
-    picks = [(*sources.get(name, (-1, 0)), own) for name, own in problem.arguments.items()]
+    picks: list[Any] = [(*sources.get(name, (-1, 0)), own) for name, own in problem.arguments.items()]
     picks += [(at, 0, None) for at in array_positions]
     return native.builtin("follow", (tuple(picks), binding.run, present)), pinned
 

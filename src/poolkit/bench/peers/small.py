@@ -25,7 +25,8 @@ def trials(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool) -> 
     if work.count:
         yield Trial(work.op, _lookups(work, tensors(arrays), library), read)
         return
-    array, x, window = arrays["x"], tensors(arrays)["x"], (np.int64(2), np.int64(2))
+    array, x = arrays["x"], tensors(arrays)["x"]
+    window: Any = (np.int64(2), np.int64(2))
     if ours and work.op != "functional":
         calls = {
             "dtype": lambda: pk.max_pool(array, (2, 2), dtype=np.float64),
