@@ -60,8 +60,9 @@ def test_too_few_elements_or_an_infinity_give_nan(backend):
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [("f8", 1e14), ("i8", 2**62)])
-def test_chunks_combine_far_from_zero(dtype, offset):
+def test_chunks_combine_far_from_zero(dtype, offset, monkeypatch):
     da = pytest.importorskip("dask.array")
+    monkeypatch.setattr("poolkit.frameworks.dask.parts.ASSEMBLED_BYTES", 0)  # or nothing would be combined
     x = noise(dtype, offset, 50)
     y, backward = pk.vjp(pk.std_pool, da.from_array(x, 7), axes=0)
     deviations = exact_deviations(x)

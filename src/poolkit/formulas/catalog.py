@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -277,6 +277,10 @@ class LpNorm(WindowReduction):
         if signature.slopes:
             ratio *= read("slopes").to(ty)
         return k.select(x.eq(0) | scale.eq(0), 0, k.select(x < 0, -ratio, ratio))
+
+    @classmethod
+    def partial(cls, pool: Pool) -> dict[str, Any]:
+        return {}  # the records follow from the whole norm
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:

@@ -171,7 +171,7 @@ class Variance(WindowReduction):
 
     @classmethod
     def partial(cls, pool: Pool) -> dict[str, Any]:
-        return {"op": Variance.window_op, "ddof": 0, "slopes": FLOAT64}
+        return super().partial(pool) | {"op": Variance.window_op, "ddof": 0}
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from numpy.typing import NDArray
 
-from poolkit.spec.dtypes import DType, mean_dtype
+from poolkit.spec.dtypes import FLOAT64, DType, mean_dtype
 
 if TYPE_CHECKING:
     from poolkit.spec.window import Pool
@@ -67,7 +67,7 @@ class ReductionTraits:
     @classmethod
     def partial(cls, pool: Pool) -> dict[str, Any]:
         """The fields that differ in the Pool of a stretch, beside its float64 result and its fill."""
-        return {}
+        return {"slopes": FLOAT64} if cls.records(pool.source, FLOAT64) else {}
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:
