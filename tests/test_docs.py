@@ -16,7 +16,9 @@ import poolkit as pk
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("src/**/*.py")) if ">>> " in path.read_text("utf-8")]
-OPTIONAL = "torch|jax|onnx|onnxscript|onnxruntime|dask|distributed|zarr|xarray|pyopencl|scipy|skimage|cv2|PIL"
+OPTIONAL = (
+    "torch|jax|onnx|onnxscript|onnxruntime|dask|distributed|zarr|xarray|pandas|pyopencl|scipy|skimage|cv2|PIL"
+)
 
 
 def python_blocks(page):

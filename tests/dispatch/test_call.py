@@ -116,12 +116,3 @@ def test_no_argument_is_kept_alive():
 
 def test_the_array_can_be_passed_by_name():
     assert [pk.max_pool(x=np.arange(4.0), window=2).tolist() for _ in range(2)] == [[1, 3]] * 2
-
-
-def test_labelled_arrays_are_refused_with_a_call_that_works():
-    xarray = pytest.importorskip("xarray")
-    array = xarray.DataArray(np.arange(8.0).reshape(2, 4), dims=("y", "x"))
-    with pytest.raises(TypeError, match="labels would be lost") as refusal:
-        pk.max_pool(array, (2, 2))
-    shown = str(refusal.value).split("Use ")[1].split(", or pass")[0]
-    assert eval(shown, {"xarray": xarray, "poolkit": pk, "array": array}).values.tolist() == [[5, 7]]

@@ -9,6 +9,7 @@ import numpy as np
 
 from poolkit.arrays.device import adopt_foreign
 from poolkit.dispatch.frameworks import framework_of_type
+from poolkit.frameworks.labelled import library_of
 from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.problem import ArraySpec
 
@@ -82,9 +83,8 @@ def _refuse_lost_meaning(value: Any, argument: str) -> None:
     name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
     if any(base.__module__.startswith("xarray.") for base in kind.__mro__):
         raise TypeError(
-            f"{argument} is a labelled array, and its labels would be lost. Use xarray.apply_ufunc("
-            'poolkit.max_pool, array, input_core_dims=[["y", "x"]], output_core_dims=[["y", "x"]], '
-            'exclude_dims={"y", "x"}, kwargs={"window": (2, 2)}), or pass array.data.'
+            f"{argument} is a labelled array ({name}), and its labels would be lost. Pass its .data, or make "
+            "the first argument a DataArray."
         )
     if hasattr(kind, "nnz") or hasattr(kind, "todense"):
         raise TypeError(f"{argument} is a sparse array ({name}). Pass a dense one, such as its todense().")
@@ -100,6 +100,8 @@ def _refuse_lost_meaning(value: Any, argument: str) -> None:
 
 
 def _data_and_mask(value: Any) -> tuple[Any, Any]:
+    if library := library_of(type(value)):  # pandas, whose NA is a mask
+        value = library.bare(value)
     if hasattr(value, "is_null") and hasattr(value, "filter"):  # a column of Arrow or Polars
         nulls = np.asarray(value.is_null())
         if nulls.any():

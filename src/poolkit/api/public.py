@@ -13,6 +13,7 @@ from poolkit.api.coercion import as_out
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import framework_of
 from poolkit.frameworks import OPERATIONS
+from poolkit.frameworks.labelled import call_labelled, library_of
 from poolkit.spec.footprint import Footprint
 
 P = ParamSpec("P")
@@ -24,9 +25,13 @@ _descriptions: dict[Callable[..., Any], Callable[..., Call]] = {}
 def public(describe: Callable[P, Call], complete: Complete | None = None) -> Callable[P, Any]:
     """`complete(args, kwargs)` runs before the key is built, and may put a `Length` among the keywords."""
     name = describe.__name__
+    first = describe.__code__.co_varnames[0]
 
-    def checked(*args: Any, **kwargs: Any) -> Call:
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        """The `Call`. A labelled array has no key, so it always comes here, and is answered at once."""
         try:
+            if library_of(type(args[0] if args else kwargs.get(first))):
+                return call_labelled(operation, args, kwargs)
             call = describe(*args, **kwargs)
             call.out = None if call.out is None else as_out(call.out)
             call.bind = call.bind or framework_of(call.arrays).bind
@@ -63,4 +68,6 @@ def freeze_footprint(kwargs: dict[str, Any]) -> None:
 def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
     if not isinstance(op, Hashable) or op not in _descriptions:
         raise TypeError(f"op must be one of poolkit's functions, such as poolkit.max_pool, not {op!r}.")
+    if library := library_of(type(args[0] if args else kwargs.get("x", kwargs.get("table")))):
+        raise TypeError(f"vjp and explain take bare arrays, not labelled ones. Pass {library.BARE}.")
     return _descriptions[op](*args, **kwargs)
