@@ -16,6 +16,7 @@ import poolkit as pk
 from poolkit.backends.choice import BACKENDS
 from poolkit.cli import files, values
 from poolkit.cli.files import IMAGE_FORMATS, InputFile
+from poolkit.spec.sizes import ceil_div
 from poolkit.system import machine
 
 _GEOMETRY = ("stride", "dilation", "padding", "edge", "ceil_mode")
@@ -117,11 +118,11 @@ def _spans(arguments: argparse.Namespace, axes: tuple[int, ...], shape: tuple[in
         return np.broadcast_to(value, len(axes))
 
     if arguments.size:
-        spans = -(-np.take(shape, axes) // each(arguments.size))
+        spans = ceil_div(np.take(shape, axes), each(arguments.size))
     else:
         window = each(arguments.window or 1)
         stride = each(arguments.stride or window)
-        spans = -(-((window - 1) * each(arguments.dilation or 1) + 1) // stride) * stride
+        spans = ceil_div((window - 1) * each(arguments.dilation or 1) + 1, stride) * stride
     return {axis % len(shape): int(span) for axis, span in zip(axes, spans, strict=True)}
 
 

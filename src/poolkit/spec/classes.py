@@ -11,7 +11,7 @@ import math
 EXACT_UP_TO = 16  # then eight classes between powers of two, so at most an eighth of a plan's tasks are idle
 
 
-def round_up(length: int) -> int:
+def length_class(length: int) -> int:
     step = 1 << (max(length, 0) // EXACT_UP_TO).bit_length()
     return (length + step - 1) & -step
 

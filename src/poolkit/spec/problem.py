@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from poolkit.spec.classes import round_up, typical
+from poolkit.spec.classes import length_class, typical
 from poolkit.spec.dtypes import DType
 
 Shape = tuple[int, ...]
@@ -105,7 +105,8 @@ class Problem(ABC):
         # Offsets are one more than their bags, and a call's key has the class of the array's length.
         excess = dict(sorted(self.length_axes().values()))
         lengths = {
-            name: round_up(n + excess.get(name, 0)) - excess.get(name, 0) for name, n in self.lengths.items()
+            name: length_class(n + excess.get(name, 0)) - excess.get(name, 0)
+            for name, n in self.lengths.items()
         }
         classes = lengths | {name: typical(constant) for name, constant in self.constants.items()}
         return self.given([own if name in fixed else classes[name] for name, own in self.arguments.items()])

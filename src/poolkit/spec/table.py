@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from poolkit.spec.classes import round_up
+from poolkit.spec.classes import length_class
 from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
 from poolkit.spec.index_map import Identity, Ids, IndexMap, Side
 from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
@@ -74,7 +74,7 @@ class TableProblem(Problem):
     @property
     def fixed(self) -> frozenset[str]:
         index_map, lengths = self.index_map, self.lengths
-        most = index_map.resized({name: round_up(length) for name, length in lengths.items()})
+        most = index_map.resized({name: length_class(length) for name, length in lengths.items()})
         if max(most.count, most.rows("source"), most.rows("target")) >= _ROUNDED_BELOW:
             return frozenset(lengths)
         # A padding row was checked against the table's length, and may have been counted from its end.

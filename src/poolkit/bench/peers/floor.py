@@ -21,9 +21,8 @@ from poolkit.backends.cpu.target import Target, current_target
 from poolkit.bench.peers import Options
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Array, Arrays, Workload, empty
-from poolkit.spec.sizes import ceil_div
+from poolkit.spec.sizes import CACHE_LINE, ceil_div
 
-LINE = 64
 _TASK_BYTES = 1 << 20
 _PREFETCH_BYTES = 1024
 _LONGEST_ROUND = 8  # lines, on the busier side
@@ -54,14 +53,14 @@ def _emit_rounds(name: str, previous: str, loop: FloorLoop, reads: int, writes: 
     hint = ", !nontemporal !0" if loop.streaming else ""
     body, seen = [], f"%{name}.seen"
     for side, lines, is_store in (("from", reads, False), ("to", writes, True)):
-        for stream, offset in itertools.product(range(loop.streams), range(0, lines * LINE, width)):
+        for stream, offset in itertools.product(range(loop.streams), range(0, lines * CACHE_LINE, width)):
             at = f"%{name}.{side}{stream}.{offset}"
             body += [
                 f"{at}.skip = mul i64 %{side}.stream, {stream}",
                 f"{at}.base = getelementptr i8, ptr %{name}.{side}, i64 {at}.skip",
                 f"{at} = getelementptr i8, ptr {at}.base, i64 {offset}",
             ]
-            if loop.prefetch and offset % LINE == 0 and not (is_store and loop.streaming):
+            if loop.prefetch and offset % CACHE_LINE == 0 and not (is_store and loop.streaming):
                 body.append(f"{at}.ahead = getelementptr i8, ptr {at}, i64 {_PREFETCH_BYTES}")
                 body.append(f"call void @llvm.prefetch.p0(ptr {at}.ahead, i32 {is_store:d}, i32 3, i32 1)")
             if is_store:
@@ -82,8 +81,8 @@ def _emit_rounds(name: str, previous: str, loop: FloorLoop, reads: int, writes: 
   br i1 %{name}.more, label %{name}.body, label %{name}.done
 {name}.body:
   {statements}
-  %{name}.from.next = getelementptr i8, ptr %{name}.from, i64 {reads * LINE}
-  %{name}.to.next = getelementptr i8, ptr %{name}.to, i64 {writes * LINE}
+  %{name}.from.next = getelementptr i8, ptr %{name}.from, i64 {reads * CACHE_LINE}
+  %{name}.to.next = getelementptr i8, ptr %{name}.to, i64 {writes * CACHE_LINE}
   %{name}.next = add i64 %{name}.round, 1
   br label %{name}
 {name}.done:"""
@@ -144,11 +143,13 @@ class Pass:
         total = read + written
         self.tasks = ceil_div(total, _TASK_BYTES * threads) * threads if total > _TASK_BYTES // 4 else 1
         most = max(loop.streams for loop in LOOPS)
-        self.lines = [max(1, ceil_div(size, self.tasks * most * LINE)) * most for size in (read, written)]
+        self.lines = [
+            max(1, ceil_div(size, self.tasks * most * CACHE_LINE)) * most for size in (read, written)
+        ]
         self.source, self.result = (self._buffer(lines) for lines in self.lines)
 
     def _buffer(self, lines: int) -> Array:
-        buffer = empty((self.tasks * lines * LINE,), np.uint8, aligned=True)
+        buffer = empty((self.tasks * lines * CACHE_LINE,), np.uint8, aligned=True)
         buffer.fill(1)  # pages that were never written all share one page of zeros
         return buffer
 
@@ -161,9 +162,9 @@ class Pass:
         counts = rounds, read_lines - rounds * reads, write_lines - rounds * writes
         job = Job(
             compile_kernel(source, lambda: source, target),
-            [read_lines * LINE, write_lines * LINE, *counts],
+            [read_lines * CACHE_LINE, write_lines * CACHE_LINE, *counts],
             self.tasks,
-            scratch_bytes=LINE,
+            scratch_bytes=CACHE_LINE,
             cost=self.source.nbytes + self.result.nbytes,
         )
         return functools.partial(link({}, 2, JobStep(job, range(2))).launch, self.source, self.result)
