@@ -20,7 +20,7 @@ def ids(*shape):
     [
         (nn.MaxPool2d(2), *(torch.ones(8, side, side, requires_grad=True) for side in (8, 64))),
         (nn.Embedding(9, 768), ids(16), ids(512)),
-        (nn.Embedding(9, 768).requires_grad_(False), ids(16), ids(32)),
+        (nn.Embedding(9, 768).requires_grad_(False), ids(512), ids(4096)),
         (nn.Embedding(9, 768, sparse=True), ids(512), ids(4096)),
     ],
     ids=["pool", "dense", "frozen", "sparse"],

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 # In elements read.
-_POOL_WITH_GRADIENT = _LOOKUP = 1 << 14
+_POOL_WITH_GRADIENT = 1 << 14
 _LOOKUP_WITH_DENSE_GRADIENT = 1 << 15
-_LOOKUP_WITH_SPARSE_GRADIENT = (
-    1 << 21
-)  # only a copy of rows, which gains where a new result costs page faults
+_LOOKUP = 1 << 21  # a copy of rows, which gains only where a new result would cost page faults
 
 
 def pool_gains(layer: Any, input: Any, *_: Any, **__: Any) -> bool:
@@ -29,9 +27,7 @@ def pool_gains(layer: Any, input: Any, *_: Any, **__: Any) -> bool:
 
 def lookup_gains(layer: Any, input: Any) -> bool:
     reads = input.numel() * layer.embedding_dim if type(input) is Tensor else 0
-    if reads < _LOOKUP:
-        return False
+    if reads < _LOOKUP_WITH_DENSE_GRADIENT or layer.sparse or not torch.is_grad_enabled():
+        return reads >= _LOOKUP
     weight = layer._parameters.get("weight")  # `layer.weight` would compute a parametrised one
-    if torch.is_grad_enabled() and (type(weight) is not torch.nn.Parameter or weight.requires_grad):
-        return reads >= (_LOOKUP_WITH_SPARSE_GRADIENT if layer.sparse else _LOOKUP_WITH_DENSE_GRADIENT)
-    return True
+    return reads >= _LOOKUP or type(weight) is not torch.nn.Parameter or weight.requires_grad

@@ -31,6 +31,7 @@ class SmallCall:
     def arrays(self, aligned: bool) -> Arrays:
         if not self.count:
             return {"x": random_array(IMAGE, aligned)}
+        aligned = True  # both libraries get tensors, and those start on a cache line
         generator = np.random.default_rng(0)
         others = generator.permutation(np.setdiff1d(np.arange(self.count // 2, 2 * self.count), self.count))
         return {

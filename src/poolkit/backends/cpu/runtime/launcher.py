@@ -34,7 +34,12 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
         def is_a(base: type) -> Word:
             return p.call("PyType_IsSubtype", kind, py.builtin(base)).as_c_int()
 
-        is_integer, has_payload = is_a(int), is_a(np.ndarray) | (kind == py.builtin(float))
+        integer = p.variable(kind == py.builtin(int))
+        payload = p.variable((kind == py.builtin(np.ndarray)) | (kind == py.builtin(float)))
+        with p.when((integer.get() | payload.get()) == 0):
+            integer.set(is_a(int))
+            payload.set(is_a(np.ndarray))
+        is_integer, has_payload = integer.get(), payload.get()
         with p.when(has_payload):
             word.set(py.payload(argument))
         with p.when(is_integer):
