@@ -41,6 +41,11 @@ def table(function, *wrt, **arguments):
     return Case(function, arguments, wrt)
 
 
+def attention(heads, width):
+    edges = {"ids": ids(60, 9), "segments": ids(60, 7), "weights": data(60, heads)}
+    return table("segment_pool", "x", "weights", x=data(9, heads, width), **edges)
+
+
 STEM = {"window": (3, 3), "stride": 2, "padding": 1}
 WIDE = {"window": (13, 13), "stride": 1, "padding": 6}
 FAMILIES = {
@@ -142,6 +147,8 @@ FAMILIES = {
             weights=1 + abs(data(700)),
         ),
     ),
+    "heads": Family(("grouped scatter", "row products"), lambda n: attention(3, n)),
+    "heads of whole vectors": Family(("grouped scatter", "row products"), lambda n: attention(n, 8)),
     "scatter": Family(
         ("grouped scatter",),
         lambda n: table("scatter", table=data(20_000, n), ids=ids(9000, 20_000), rows=data(9000, n)),

@@ -256,7 +256,7 @@ class CallGenerator:
         """The options of every table function, the rows, the number of ids, and shapes around an axis."""
         width = self.kind.choice([*AROUND_VECTORS, 300, 1031])
         before, after = self.kind.choice(
-            [((), ()), ((3,), ()), ((2,), (width,)), ((), (2, 3)), *[((), (width,))] * 5]
+            [((), ()), ((3,), ()), ((2,), (width,)), ((), (2, 3)), ((), (3, 8)), *[((), (width,))] * 5]
         )
         options = {"axis": len(before), "invalid": self.kind.choice(["raise", "raise", "skip", "wrap"])}
         rows = self.each.choice([0, *[1, 2, 3, 10, 40] * 5])
@@ -286,7 +286,7 @@ class CallGenerator:
             sources = len(options["offsets"]) - 1
         if reduce == "sum" and name in FLOATS:
             options["scale"] = self.kind.choice([1, 1, -0.5])
-            options |= self.weights((count,), name)
+            options |= self.weights((count,), name, around(rows)[options["axis"] + 1 :])
         table, ids = (
             self.array(around(rows), name, writable=True),
             self.ids((count,), rows, options["invalid"]),
@@ -317,13 +317,14 @@ class CallGenerator:
         if reduce in ("max", "min"):
             options["return_indices"] = self.rarely(0.4)
         elif name in FLOATS:
-            options |= self.weights(links, name)
+            options |= self.weights(links, name, shape[options["axis"] + 1 :])
         options |= {"reduce": reduce, "skipna": self.rarely(), "fill": self.kind.choice([0, 1])}
         case = self.table_case(function, source, **{source: self.array(shape, name)}, **options)
         self.add_out(case)
         return case
 
-    def weights(self, shape, name):
+    def weights(self, shape, name, inner):
+        shape += inner[: self.kind.choice([0, 0, 1, 2])]
         return {"weights": self.array(shape, name, extremes=False)} if self.rarely(0.3) else {}
 
     def table_case(self, function, source, **arguments):

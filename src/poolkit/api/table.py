@@ -69,7 +69,7 @@ def scatter(
             last id wins.
         scale: A number that multiplies every row, such as minus a learning rate.
         offsets: Bags of ids, as for `gather_pool`. `rows[b]` then goes to every id of bag b.
-        weights: A further factor for each id.
+        weights: A further factor for each id, as for `gather_pool`.
 
     >>> pk.scatter(np.zeros(3), [2, 0, 2], [1.0, 2.0, 4.0]).tolist()
     [2.0, 0.0, 5.0]
@@ -101,7 +101,8 @@ def gather_pool(
             table's rows in order.
         offsets: One entry more than there are bags, from 0 to the number of ids and never falling.
         reduce: "sum", "mean", "max" or "min".
-        weights: A factor for each id, in a sum or a mean.
+        weights: A factor for each id, in a sum or a mean. Further axes cover those that follow `axis`:
+            (ids, heads) weighs a table of (rows, heads, width).
         divisor: What a mean with `weights` divides by: "weights" for their sum, or "count" for the
             number of ids. A bag whose divisor is 0 is empty.
         invalid: As for `gather`. Skipped ids do not count in a mean.

@@ -101,7 +101,7 @@ def describe_scatter(
             f"rows has shape {found.shape}; it must be {expected}, a row of the table for each "
             f"{'id' if offsets is None else 'bag'}."
         )
-    weights, weight_dtype = _weights(weights, shape, reduce)
+    weights, weight_dtype, index_map = _weights(weights, index_map, reduce)
     if weights is not None:
         operands["weights"] = "weights"
     problem = GatherScatter(
@@ -191,7 +191,7 @@ def _pooling(
         raise TypeError(f"return_indices must be True or False, not {return_indices!r}.")
     if return_indices and not selects:
         raise ValueError(f'reduce={reduce!r} has no winners for return_indices. Use "max" or "min".')
-    weights, weight_dtype = _weights(weights, index_map.shape, reduce)
+    weights, weight_dtype, index_map = _weights(weights, index_map, reduce)
     default = table.dtype
     if reduction.divides or (weight_dtype is not None and weight_dtype.is_float):
         default = mean_dtype(default)
@@ -298,16 +298,22 @@ def _flattened(bags: Any, weights: Any) -> tuple[Any, Any, Any]:
     return [each for bag in bags for each in bag], np.cumsum([0, *lengths]), weights
 
 
-def _weights(values: Any, shape: Shape, reduce: str) -> tuple[Any, DType | None]:
+def _weights(values: Any, index_map: IndexMap, reduce: str) -> tuple[Any, DType | None, IndexMap]:
+    """The index map comes back with the heads that the weights cover."""
     if values is None:
-        return None, None
+        return None, None, index_map
     if reduce in ("max", "min"):
         raise ValueError(f"weights do not go with reduce={reduce!r}. Leave them out, or use a sum.")
     weights = as_array(_unmasked(values, "weights"), "weights")
     found = spec_of(weights, "weights")
-    if found.shape != shape:
-        raise ValueError(f"weights has shape {found.shape}; it must be {shape}, one weight for each id.")
-    return weights, found.dtype
+    shape, inner = index_map.shape, index_map.inner
+    index_map = replace(index_map, head_axes=max(len(found.shape) - len(shape), 0))
+    if found.shape != shape + index_map.heads:
+        heads = f", and may go on with the leading axes of a row, {inner}" if inner else ""
+        raise ValueError(
+            f"weights has shape {found.shape}; it must be {shape}, one weight for each id{heads}."
+        )
+    return weights, found.dtype, index_map
 
 
 def _scale(scale: Any) -> float:

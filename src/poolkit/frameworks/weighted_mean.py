@@ -53,6 +53,7 @@ def _sums(problem: GatherScatter) -> tuple[GatherScatter, GatherScatter]:
     terms = GatherScatter(
         index_map, "sum", problem.source, problem.arithmetic, problem.weights, skipna=problem.skipna
     )
-    if not problem.skipna:  # every column has the same weights
-        index_map = replace(index_map, outer=(1,) * len(index_map.outer), inner=(1,) * len(index_map.inner))
+    if not problem.skipna:  # every column of a head has the same weights
+        inner = index_map.heads + (1,) * (len(index_map.inner) - index_map.head_axes)
+        index_map = replace(index_map, outer=(1,) * len(index_map.outer), inner=inner)
     return terms, GatherScatter(index_map, "sum", BOOL, problem.arithmetic, problem.weights)

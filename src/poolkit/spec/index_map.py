@@ -55,7 +55,8 @@ class IndexMap:
     """A list of links, numbered in row-major order, each from a source row to a target row.
 
     An array on either side is shaped (*batch, *outer, *row axes, *inner). The same links serve every
-    position in `outer` and `inner`; ids, offsets and weights have the `batch` axes too.
+    position in `outer` and `inner`; ids, offsets and weights have the `batch` axes too. The first
+    `head_axes` of `inner` are the *heads*: a link has a weight, and an inner product, for each.
 
         gather        Ids -> Identity           scatter       Identity or Bags -> Ids
         gather_pool   Ids or Identity -> Bags   segment_pool  Identity or Ids -> Ids
@@ -69,6 +70,7 @@ class IndexMap:
     outer: Shape = ()
     inner: Shape = ()
     batch: Shape = ()
+    head_axes: int = 0
 
     @property
     def count(self) -> int:
@@ -82,6 +84,10 @@ class IndexMap:
     @property
     def columns(self) -> int:
         return math.prod(self.outer) * math.prod(self.inner)
+
+    @property
+    def heads(self) -> Shape:
+        return self.inner[: self.head_axes]
 
     @property
     def is_open_ended(self) -> bool:
@@ -104,6 +110,9 @@ class IndexMap:
 
     def per_link(self, dtype: DType) -> ArraySpec:
         return ArraySpec((*self.batch, *self.shape), dtype)
+
+    def per_head(self, dtype: DType) -> ArraySpec:
+        return ArraySpec((*self.batch, *self.shape, *self.heads), dtype)
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:

@@ -139,7 +139,7 @@ class GatherScatter(TableProblem):
     factors: tuple[MaskOrDivisor, ...] = ()  # only with "sum", and only when it does not accumulate
     indices: bool = False  # also give the winner's source row, as int64
     winners: bool = False  # also give the winner's link number
-    counts: bool = False  # also give the number of terms: per element under `skipna`, else per row
+    counts: bool = False  # also give the number of terms; see `counts_per_row`
     into: bool = False  # `out` is the caller's, so a bad id must be found before anything is written
     divisor: Literal["count", "weights"] = "count"  # "weights" needs weights, and a scale of 1
     _spelled: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
@@ -206,6 +206,11 @@ class GatherScatter(TableProblem):
         return INT32 if self.index_map.count <= INT32.highest else INT64
 
     @property
+    def counts_per_row(self) -> bool:
+        """Whether all columns of a row have the same count. If not, each has its own."""
+        return not (self.skipna or (self.divisor == "weights" and self.index_map.head_axes))
+
+    @property
     def count_dtype(self) -> DType:
         return self.arithmetic if self.divisor == "weights" else self.number_dtype
 
@@ -218,7 +223,7 @@ class GatherScatter(TableProblem):
     def inputs(self) -> dict[str, ArraySpec]:
         inputs = {"x": self.index_map.array("source", self.source)}
         if self.weights is not None:
-            inputs["weights"] = self.index_map.per_link(self.weights)
+            inputs["weights"] = self.index_map.per_head(self.weights)
         return inputs | self._routing
 
     @property
@@ -229,7 +234,7 @@ class GatherScatter(TableProblem):
         if self.winners:
             outputs["winners"] = self.index_map.array("target", self.number_dtype)
         if self.counts:
-            outputs["counts"] = self.index_map.array("target", self.count_dtype, per_row=not self.skipna)
+            outputs["counts"] = self.index_map.array("target", self.count_dtype, per_row=self.counts_per_row)
         return outputs
 
     @property
@@ -266,7 +271,7 @@ class GatherScatter(TableProblem):
         if self.skipna:
             saved["x"] = MaskOrDivisor("not_nan", "source", self.source)
         if self.reduction.divides:
-            saved["counts"] = MaskOrDivisor("counts", "target", self.count_dtype, per_row=not self.skipna)
+            saved["counts"] = MaskOrDivisor("counts", "target", self.count_dtype, per_row=self.counts_per_row)
         if name == "weights" and self.divisor == "weights":  # a weight pulls the mean towards its row
             if not self.result.is_float:
                 raise TypeError(f"a mean in {self.result} has no gradient for its weights. Use a float out.")
@@ -322,7 +327,8 @@ class GatherScatter(TableProblem):
 class Dot(TableProblem):
     """out[i] is `scale` times the inner product of x's row and y's row at the two ends of link i.
 
-    This is the gradient of a gather-scatter's weights. A link that does not exist gives 0.
+    This is the gradient of a gather-scatter's weights. Each head has its own, and a link that does not exist
+    gives 0.
     """
 
     index_map: IndexMap = field()
@@ -351,7 +357,7 @@ class Dot(TableProblem):
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
-        return {"out": self.index_map.per_link(self.result)}
+        return {"out": self.index_map.per_head(self.result)}
 
     def result_order(self, order: Order) -> None:
         return None

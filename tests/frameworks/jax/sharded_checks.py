@@ -35,6 +35,11 @@ CASES = {
         AB,
         *((TABLE, B_LAST), (IDS, A), (WEIGHTS, A)),
     ),
+    "heads": (
+        lambda x, w: pk.segment_pool(x, IDS[:, 0], count=6, weights=w),
+        B_LAST,
+        *((ROWS, B_LAST), (WEIGHTS, WHOLE)),
+    ),
     "lp": (lambda x: pk.lp_pool(x, (2,), p=3), AB, (X, AB)),
     "segments": (lambda x: pk.segment_pool(x, IDS[:, 0], "mean", count=6), B_LAST, (ROWS, AB)),
     "scatter": (pk.scatter, AB, (TABLE, AB), (IDS, A), (ROWS, A)),

@@ -99,7 +99,14 @@ def _x(problem: GatherScatter | Dot, item: _Item) -> Array:
 
 
 def _weights(problem: GatherScatter, item: _Item) -> Array:
-    return _widened(item.arrays["weights"].reshape(-1)[item.numbers, None], problem)
+    """One column, or with heads a weight for every column."""
+    index_map, weights = problem.index_map, item.arrays["weights"]
+    if not index_map.head_axes:
+        return _widened(weights.reshape(-1)[item.numbers, None], problem)
+    within_head = (1,) * (len(index_map.inner) - index_map.head_axes)
+    weights = weights.reshape(index_map.count, *(1,) * len(index_map.outer), *index_map.heads, *within_head)
+    weights = np.broadcast_to(weights, (index_map.count, *index_map.outer, *index_map.inner))
+    return _widened(weights.reshape(index_map.count, index_map.columns)[item.numbers], problem)
 
 
 def _terms(problem: GatherScatter, item: _Item) -> Array:
@@ -169,6 +176,11 @@ def _select(problem: GatherScatter, item: _Item) -> None:
 
 def _dot(dot: Dot, item: _Item) -> None:
     terms, present = item.shared(_x(dot, item) * _widened(item.linked("y"), dot))
-    products = np.zeros(dot.index_map.count)
-    products[item.numbers] = dot.scale * np.where(present, terms, 0).sum(axis=1)
-    item.arrays["out"][...] = rounded(products, dot.result).reshape(dot.index_map.shape)
+    index_map = dot.index_map
+    outer, heads, width = map(
+        math.prod, (index_map.outer, index_map.heads, index_map.inner[index_map.head_axes :])
+    )
+    terms = np.where(present, terms, 0).reshape(len(terms), outer, heads, width)
+    products = np.zeros((index_map.count, heads))
+    products[item.numbers] = dot.scale * terms.sum(axis=(1, 3))
+    item.arrays["out"][...] = rounded(products, dot.result).reshape(index_map.shape + index_map.heads)

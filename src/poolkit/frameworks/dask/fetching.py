@@ -20,6 +20,7 @@ from poolkit.frameworks.dask.routing import (
     column_spans,
     distinct,
     local_index_map,
+    local_weights,
     local_winners,
 )
 from poolkit.spec.dtypes import INT64, dtype_of
@@ -59,6 +60,8 @@ def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any
             if isinstance(problem, GatherScatter):
                 block = (*index[:axis], *block, *index[axis:])
                 shape = (*map(len, columns[:axis]), *shape, *map(len, columns[axis:]))
+            else:
+                block, shape = block + (0,) * index_map.head_axes, shape + index_map.heads
             results[block] = graph.add(
                 _solve_links, problem, columns, shape, route, named(wanted), named(rows)
             )
@@ -69,6 +72,8 @@ def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any
     if isinstance(problem, GatherScatter):
         column_chunks = [tuple(map(len, each)) for each in per_axis]
         chunks = (*column_chunks[:axis], *chunks, *column_chunks[axis:])
+    else:
+        chunks += tuple((size,) for size in index_map.heads)
     return graph.arrays(results, [(chunks, problem.result.numpy)])[0]
 
 
@@ -108,7 +113,7 @@ def _solve_links(
     wanted: dict[str, Array],
     rows: dict[str, Array],
 ) -> list[Array]:
-    arrays = route | rows
+    arrays = local_weights(problem.index_map, columns, route) | rows
     ends: dict[str, End] = dict.fromkeys(SIDES, Identity())
     for side, own in wanted.items():
         ends[side] = Ids(side, INT64, len(own), "skip")

@@ -21,6 +21,7 @@ from poolkit.frameworks.dask.routing import (
     column_spans,
     distinct,
     local_index_map,
+    local_weights,
     local_winners,
 )
 from poolkit.spec.dtypes import INT64, DType, dtype_of
@@ -81,7 +82,7 @@ def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish
 
     row_chunks = tuple(map(len, targets))
     layouts = {name: (chunks_with(row_chunks), spec.dtype.numpy) for name, spec in problem.outputs.items()}
-    if problem.counts and not problem.skipna:
+    if problem.counts and problem.counts_per_row:
         layouts["counts"] = (chunks_with(row_chunks, [[range(1)]] * len(per_axis)), layouts["counts"][1])
     return graph.arrays(results, list(layouts.values()))
 
@@ -152,7 +153,9 @@ def _fold_shard(
         counts=not problem.selects and (problem.reduction.divides or problem.skipna),
         divisor=problem.divisor,
     )
-    arrays = route | rows | {"offsets": np.append(starts, last - first)}
+    arrays = (
+        local_weights(problem.index_map, columns, route) | rows | {"offsets": np.append(starts, last - first)}
+    )
     if "winners" in rows:
         arrays["winners"] = local_winners(rows["winners"], route["number"])
     if _keeps_negative_zero(problem):

@@ -51,7 +51,11 @@ class Router:
 
     def route(self, span: range) -> Node:
         region = [runs_of(each) for each in self.region(span)]
-        arrays = {name: self._graph.read(array, region) for name, array in self._per_link.items()}
+        heads = [runs_of(range(size)) for size in self._index_map.heads]
+        arrays = {
+            name: self._graph.read(array, region + heads if name == "weights" else region)
+            for name, array in self._per_link.items()
+        }
         return self._graph.add(_route, self._index_map, span, named(arrays | self._offsets))
 
     def shards(self, array: Any, side: Side, blocks: Sequence[range]) -> list[range]:
@@ -88,7 +92,22 @@ def local_index_map(
     index_map: IndexMap, columns: Sequence[range], count: int, source: End, target: End
 ) -> IndexMap:
     sizes = tuple(map(len, columns))
-    return IndexMap((count,), source, target, sizes[: index_map.axis], sizes[index_map.axis :])
+    return IndexMap(
+        (count,),
+        source,
+        target,
+        sizes[: index_map.axis],
+        sizes[index_map.axis :],
+        head_axes=index_map.head_axes,
+    )
+
+
+def local_weights(index_map: IndexMap, columns: Sequence[range], route: Route) -> Route:
+    """A route with the weights of just those heads that a block of columns has."""
+    if "weights" not in route:
+        return route
+    heads = (slice(span.start, span.stop) for span in columns[index_map.axis :][: index_map.head_axes])
+    return route | {"weights": route["weights"][:, *heads]}
 
 
 def distinct(rows: Array) -> Array:
@@ -126,4 +145,6 @@ def _route(index_map: IndexMap, span: range, arrays: dict[str, Array]) -> Route:
             route[side] = route["number"] // max(each, 1)
         else:
             route[side] = np.searchsorted(arrays["offsets"], route["number"], "right") - 1
-    return route | ({"weights": arrays["weights"].ravel()} if "weights" in arrays else {})
+    if "weights" in arrays:
+        route["weights"] = arrays["weights"].reshape(len(route["number"]), *index_map.heads)
+    return route

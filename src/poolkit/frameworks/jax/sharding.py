@@ -121,7 +121,11 @@ def _parallel_axes(problem: Problem) -> list[Parallel]:
                 ids = {name: len(index_map.batch) for name in ranks if name not in sides}
                 found.append(ids | dict.fromkeys(problem.outputs, index_map.axis))
             columns = [*range(len(index_map.batch), index_map.axis), *range(-len(index_map.inner), 0)]
-            return found + [dict.fromkeys(sides, n) for n in columns]
+            per_head = [name for name in ranks if name not in sides and name not in index_map.inputs]
+            for n in columns:
+                head = n + len(index_map.inner) - index_map.head_axes  # from the end, if it is one
+                found.append(dict.fromkeys(sides, n) | dict.fromkeys(per_head * (n < 0 and head < 0), head))
+            return found
     return []
 
 

@@ -45,7 +45,7 @@ def as_one_lookup(problem: Problem, count: int, operands: Sequence[Any]) -> Look
         offsets = [] if index_map.target.dtype is None else [_joined_offsets(others.pop(), index_map.count)]
         bags = Bags(count * index_map.target.rows, dtype_of(offsets[0].dtype) if offsets else None)
         joined = replace(index_map, shape=(count * index_map.shape[0], *index_map.shape[1:]), target=bags)
-        others = [each.reshape(joined.shape) for each in others] + offsets
+        others = [each.reshape(joined.shape[0], *each.shape[2:]) for each in others] + offsets
     shape = (*index_map.outer, count, *index_map.row_shape("target"), *index_map.inner)
     return Lookup(replace(problem, index_map=joined), [table[0], *others], shape, index_map.axis)
 

@@ -140,6 +140,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             outer=_Field("outer", []),
             inner=_Field("inner", []),
             batch=_Field("batch", []),
+            head_axes=_Field("head_axes", 0),
         ),
     ),
     "factor": (

@@ -41,7 +41,7 @@ class Frame(TaskLoop):
 
     def row(self, name: str, number: Value) -> Pointer:
         operand, address = self.operands[name], self._bases[name]
-        if operand.side is None and operand.spacing == "dense":
+        if not operand.has_columns and operand.spacing == "dense":
             return address + number * operand.dtype.size
         for axis, position in self._positions(number, operand.row_axes, f"{name}.size"):
             address += position * self.k.parameter(f"{name}.stride{axis}")
@@ -66,6 +66,8 @@ class Frame(TaskLoop):
         k, operand, lanes = self.k, self.operands[name], self.signature.lanes
         ty, address = storage(operand.dtype), self.row(name, row)
         if operand.spacing == "repeated":
+            if operand.side is None and (head_width := self.signature.head_width):
+                address += k.parameter(f"{name}.run") * (columns.first // head_width)
             return k.splat(k.load(address, ty), lanes)
         if operand.spacing == "dense":
             return k.load(address + k.index(columns.first) * ty.size, ty, lanes)
@@ -165,11 +167,13 @@ class Frame(TaskLoop):
 
         return read
 
-    def link_reader(self, link: Value, rows: Rows) -> Callable[[str], Value]:
-        """Reads what has one value for a whole link."""
+    def link_reader(self, link: Value, rows: Rows, columns: Columns | None = None) -> Callable[[str], Value]:
+        """Reads what has one value for a whole link; with `columns`, the weights of their heads."""
 
         def read(name: str) -> Value:
             side = self.operands[name].side
+            if side is None and columns is not None:
+                return self.load(name, link, columns)
             return self.scalar(name, link if side is None else rows[side])
 
         return read

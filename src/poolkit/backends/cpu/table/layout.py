@@ -13,7 +13,7 @@ from poolkit.spec.index_map import Bags, End, Ids, Side
 from poolkit.spec.nest import Spacing, StridedLoop, merged_loops
 from poolkit.spec.problem import ArraySpec, Strides
 from poolkit.spec.sizes import CACHE_LINE, power_of_two_at_most
-from poolkit.spec.table import TableProblem
+from poolkit.spec.table import Dot, TableProblem
 
 
 class Access(NamedTuple):
@@ -23,7 +23,8 @@ class Access(NamedTuple):
     dtype: DType
     side: Side | None  # None for ids, offsets and whatever has one value a link
     row_axes: int  # 1, unless links have several axes that no single stride walks
-    spacing: Spacing  # of its elements along the run; without a side, along the links
+    spacing: Spacing  # of its elements along the run; without columns, along the links
+    has_columns: bool  # as rows have, and weights for each head
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class LayoutSignature:
     width: int | None = 1  # of the run; None if it is taken a block at a time, and known only at run time
     lanes: int = 1
     is_bulky: bool = False  # the code for one row is long, so that repeating it would slow the compile
+    head_width: int = 0  # if the run goes through several heads: the columns of each, in whole vectors
+    head_axes: int = 0  # of inner products, whose planes and run then lie within one head
 
     @property
     def is_one_vector(self) -> bool:
@@ -56,6 +59,7 @@ class TableLayout:
     items: int  # of the batch
     planes: int = 1  # for each item: the blocks of the run, at each position of the other column axes
     widest_block: int = 1
+    heads: int = 1  # of inner products
 
     @classmethod
     def of_links(cls, problem: TableProblem, strides: Mapping[str, Strides]) -> TableLayout:
@@ -79,7 +83,7 @@ class TableLayout:
         """
         specs = {**problem.inputs, **problem.outputs}
         layout = cls._without_columns(problem, strides, specs)
-        planes = _column_axes(problem, strides, specs)
+        heads, planes = _column_axes(problem, strides, specs)
         run = min(planes, key=_distance, default=None)
         is_far = (
             run is not None
@@ -87,18 +91,23 @@ class TableLayout:
             and max(map(abs, run.strides.values())) > CACHE_LINE
         )
         if run is None or (is_far and not joins_far_columns):
-            run = StridedLoop(1, dict.fromkeys(problem.sides, 0))
+            run = StridedLoop(1, dict.fromkeys(_with_columns(problem), 0))
         else:
             planes.remove(run)
 
         spacings = {name: _spacing(stride, specs[name].dtype) for name, stride in run.strides.items()}
         if "strided" in spacings.values():
             lanes, most_vectors = min(lanes, schedule.STRIDED_LANES), 1
+        head_width = 0
+        if not is_far and (head := _next_head(run, planes)):
+            planes.remove(head)
+            head_width, lanes = run.size, math.gcd(lanes, run.size)
+            run = StridedLoop(head.size * run.size, {**run.strides, "weights": head.strides["weights"]})
         lanes = min(lanes, power_of_two_at_most(run.size))
         width: int | None = run.size
         if run.size > lanes * most_vectors and run.size >= 2 * lanes:
             width = None
-            if most_vectors > 1:
+            if most_vectors > 1 and head_width % (2 * lanes) == 0:
                 lanes *= 2  # halves the cost of the loop along the row
         block = min(run.size, lanes if is_far and width is None else schedule.BLOCK_COLUMNS)
         blocks, runs = run.size // max(block, 1), math.prod(axis.size for axis in planes)
@@ -110,11 +119,13 @@ class TableLayout:
         arguments = {
             **layout.arguments,
             **_axis_arguments("plane", planes),
+            **_axis_arguments("head", heads),
             **{f"{name}.run": stride for name, stride in run.strides.items()},
             "width": run.size,
             "block": block,
             "blocks": blocks,
             "runs": runs,
+            "heads": math.prod(axis.size for axis in heads),
         }
         return cls(
             replace(
@@ -124,11 +135,14 @@ class TableLayout:
                 width=width,
                 lanes=lanes,
                 is_bulky=is_bulky,
+                head_width=head_width,
+                head_axes=len(heads),
             ),
             arguments,
             layout.items,
             blocks * runs,
             run.size - (blocks - 1) * block,
+            arguments["heads"],
         )
 
     @classmethod
@@ -152,7 +166,8 @@ class TableLayout:
         operands = []
         for name, (shape, dtype) in specs.items():
             first = index_map.axis if name in sides else len(index_map.batch)
-            last = first + len(index_map.row_shape(sides[name])) if name in sides else len(shape)
+            rows = index_map.row_shape(sides[name]) if name in sides else index_map.shape
+            last = first + len(rows)  # offsets have one axis, as their links do
             axes = merged_loops(
                 StridedLoop(shape[axis], {name: strides[name][axis]}) for axis in range(first, last)
             )
@@ -160,9 +175,9 @@ class TableLayout:
             for number, axis in enumerate(axes):
                 arguments |= {f"{name}.size{number}": axis.size, f"{name}.stride{number}": axis.strides[name]}
             is_dense = len(axes) == 1 and (axes[0].strides[name] == dtype.size or axes[0].size < 2)
-            operands.append(
-                Access(name, dtype, sides.get(name), len(axes), "dense" if is_dense else "strided")
-            )
+            spacing: Spacing = "dense" if is_dense else "strided"
+            has_columns = name in _with_columns(problem)
+            operands.append(Access(name, dtype, sides.get(name), len(axes), spacing, has_columns))
         signature = LayoutSignature(
             _without_sizes(index_map.source), _without_sizes(index_map.target), tuple(operands), len(batch)
         )
@@ -175,9 +190,15 @@ def _without_sizes(end: End) -> End:
     return replace(end, rows=0) if isinstance(end, Bags) else end
 
 
+def _with_columns(problem: TableProblem) -> list[str]:
+    has_heads = problem.index_map.head_axes and not isinstance(problem, Dot)
+    return [*problem.sides, *["weights"] * bool(has_heads and "weights" in problem.inputs)]
+
+
 def _column_axes(
     problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
-) -> list[StridedLoop]:
+) -> tuple[list[StridedLoop], list[StridedLoop]]:
+    """The heads of inner products, and all the others."""
     index_map, sides = problem.index_map, problem.sides
     outer = enumerate(index_map.outer, len(index_map.batch))
     inner = enumerate(index_map.inner, -len(index_map.inner))
@@ -185,7 +206,26 @@ def _column_axes(
         StridedLoop(size, {name: strides[name][axis] * (specs[name].shape[axis] > 1) for name in sides})
         for axis, size in (*outer, *inner)
     ]
-    return merged_loops(sorted(axes, key=lambda axis: -_distance(axis)))
+    head_axes, heads = range(len(index_map.outer), len(index_map.outer) + index_map.head_axes), []
+    name = "out" if isinstance(problem, Dot) else "weights"
+    if head_axes and name in specs:
+        steps = dict(zip(head_axes, strides[name][-len(head_axes) :], strict=True))
+        axes = [StridedLoop(size, {**own, name: steps.get(n, 0)}) for n, (size, own) in enumerate(axes)]
+    if isinstance(problem, Dot):
+        heads = [axes.pop(head_axes.start) for _ in head_axes]
+        axes = [StridedLoop(size, {name: own[name] for name in sides}) for size, own in axes]
+    return merged_loops(heads), merged_loops(sorted(axes, key=lambda axis: -_distance(axis)))
+
+
+def _next_head(run: StridedLoop, planes: Sequence[StridedLoop]) -> StridedLoop | None:
+    """The axis that the run would go on along but for the weights, if a link can then take it in one pass."""
+    if run.strides.get("weights") != 0 or run.size % schedule.FEWEST_HEAD_LANES:
+        return None
+    for axis in planes:
+        follows = all(axis.strides[n] == run.size * step for n, step in run.strides.items() if n != "weights")
+        if follows and 0 < axis.size * run.size <= schedule.BLOCK_COLUMNS:
+            return axis
+    return None
 
 
 def _distance(axis: StridedLoop) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from poolkit.backends.cpu.table.frame import Frame, groups
+from poolkit.backends.cpu.table.frame import Frame, Rows, groups
 from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
 from poolkit.backends.cpu.table.prefetch import upcoming
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, STREAM_LINKS
@@ -100,27 +100,32 @@ def emit_fill(frame: Frame, formula: TableSignature) -> None:
 
 def emit_dot(frame: Frame, product: Product) -> None:
     """Give each link the inner product of the rows at its ends."""
-    k, lanes = frame.k, frame.signature.lanes
-    arguments = frame.arguments(product.argument_types)
+    k = frame.k
     with frame.tasks(planes=False) as unit:
         begin, end = frame.span(unit, frame.links)
         find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
-        with k.loop(begin, end) as link, frame.prefetching(*upcoming(frame, [link], "source", "target")):
+        with k.loop(begin, end) as link:
+            ahead = upcoming(frame, [link], "source", "target")
             (source, has_source), (target, has_target) = find_source(link), find_target(link)
-            rows: dict[Side, Value] = {"source": source, "target": target}
-            total = k.variable(k.constant(0, F64))
-            with k.when(both(has_source, has_target)):
-                with frame.each_plane():
-                    sums = k.variable(k.constant(0, product.type), lanes)
-                    for columns in frame.columns():
-                        is_new = k.vector(range(lanes), I32) >= k.index(columns.repeats).to(I32)
-                        term = product.term(k, frame.reader(rows, columns), link)
-                        sums.set(sums.get() + k.select(is_new, term, 0))
-                    total.set(total.get() + _sum_of_lanes(frame, sums.get()).to(F64))
-                factor = product.factor(k, arguments, frame.link_reader(link, rows))
-                if factor is not None:
-                    total.set(total.get() * factor.to(F64))
-            k.store(frame.row("out", link), narrow(k, total.get(), product.result))
+            with frame.each_head(), frame.prefetching(*ahead):
+                total = k.variable(k.constant(0, F64))
+                with k.when(both(has_source, has_target)):
+                    total.set(_inner_product(frame, product, link, {"source": source, "target": target}))
+                k.store(frame.row("out", link), narrow(k, total.get(), product.result))
+
+
+def _inner_product(frame: Frame, product: Product, link: Value, rows: Rows) -> Value:
+    k, lanes = frame.k, frame.signature.lanes
+    total = k.variable(k.constant(0, F64))
+    with frame.each_plane():
+        sums = k.variable(k.constant(0, product.type), lanes)
+        for columns in frame.columns():
+            is_new = k.vector(range(lanes), I32) >= k.index(columns.repeats).to(I32)
+            term = product.term(k, frame.reader(rows, columns), link)
+            sums.set(sums.get() + k.select(is_new, term, 0))
+        total.set(total.get() + _sum_of_lanes(frame, sums.get()).to(F64))
+    factor = product.factor(k, frame.arguments(product.argument_types), frame.link_reader(link, rows))
+    return total.get() if factor is None else total.get() * factor.to(F64)
 
 
 def _sum_of_lanes(frame: Frame, vector: Value) -> Value:

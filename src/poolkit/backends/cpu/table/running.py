@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
@@ -73,16 +73,19 @@ class RowState:
         """Fold in links, each a number and a source row, in one pass along the row."""
         k, frame, formula = self.k, self.frame, self.formula
         arguments = frame.arguments(formula.argument_types)
-        terms = []
-        for number, source in links:
-            rows: Rows = {"source": source, "target": target}
-            terms.append(
-                (Link(number, source, formula.factor(k, arguments, frame.link_reader(number, rows))), rows)
-            )
+
+        def weighed(columns: Columns | None) -> Iterator[tuple[Link, Rows]]:
+            for number, source in links:
+                rows: Rows = {"source": source, "target": target}
+                factor = formula.factor(k, arguments, frame.link_reader(number, rows, columns))
+                yield Link(number, source, factor), rows
+
+        has_heads = "weights" in frame.operands and frame.operands["weights"].has_columns
+        for_all_columns = [] if has_heads else list(weighed(None))
 
         def folded(columns: Columns) -> State:
             state = self.state(columns)
-            for link, rows in terms:
+            for link, rows in for_all_columns or weighed(columns):
                 state = formula.merge(k, state, formula.lift(k, link, frame.reader(rows, columns)))
             return state
 

@@ -14,6 +14,7 @@ from poolkit.spec.sizes import CACHE_LINE, ceil_div, floor_log2, power_of_two_at
 REGISTER_VECTORS = 16  # a row's running state stays in registers up to this size, and then moves to scratch
 BLOCK_COLUMNS = 1024  # of a wide row at a time: the state, at up to twice this, still fits the first cache
 STRIDED_LANES = 8  # columns that lie far apart each hold cache lines of their own, so take few at a time
+FEWEST_HEAD_LANES = 4  # a head that does not divide into such vectors is a plane of its own
 
 PREFETCH_LINES = 64  # asked for ahead: enough to keep memory busy, and few enough to stay in the first cache
 

@@ -92,7 +92,7 @@ class Stages:
 
         Its scratch holds so many `records`, or else bytes. A task of inner products takes every plane.
         """
-        planes = self.layout.planes
+        planes = self.layout.planes * self.layout.heads
         apart, together = (1, planes) if isinstance(self.problem, Dot) else (planes, 1)
         unit_size = unit_size or schedule.task_links(self.row_bytes * together, total)
         cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)

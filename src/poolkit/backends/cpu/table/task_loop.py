@@ -51,6 +51,19 @@ class TaskLoop:
             yield
         self._bases = bases
 
+    @contextlib.contextmanager
+    def each_head(self) -> Iterator[None]:
+        """Loop over the heads of inner products."""
+        if not self.signature.head_axes:
+            yield
+            return
+        bases = dict(self._bases)
+        names = ["out", *(name for name, operand in self.operands.items() if operand.side)]
+        with self.k.loop(0, self.k.parameter("heads")) as head:
+            self._move("head", self.signature.head_axes, head, names)
+            yield
+        self._bases = bases
+
     @property
     def _plane_digits(self) -> list[str]:
         return ["blocks"] * (self.signature.width is None) + ["runs"] * (self.signature.plane_axes > 0)
@@ -79,7 +92,7 @@ class TaskLoop:
 
     def _move_to_plane(self, at: Mapping[str, Value]) -> None:
         k = self.k
-        names = [name for name, operand in self.operands.items() if operand.side]
+        names = [name for name, operand in self.operands.items() if operand.has_columns]
         self.plane = at.get("runs", k.index(0))
         self._move("plane", self.signature.plane_axes, self.plane, names)
         if self.signature.width is None:

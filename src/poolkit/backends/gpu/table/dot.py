@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from poolkit.backends.gpu.codegen.blocks import merge_team
 from poolkit.backends.gpu.codegen.emitter import StateVariable
@@ -19,9 +20,26 @@ VECTORS_PER_THREAD = 4
 PIECE_VECTORS = 256  # the most that a thread adds one after another
 
 
+def _heads_as_batch(dot: Dot, setting: Setting) -> tuple[Dot, Setting]:
+    """The same products in the same memory, with each head as an item that shares the ids."""
+    index_map, count = dot.index_map, dot.index_map.head_axes
+    strides = {}
+    for name, (shape, _) in {**dot.inputs, **dot.outputs}.items():
+        steps = [step * (size > 1) for size, step in zip(shape, setting.strides[name], strict=True)]
+        first = len(steps) - (count if name == "out" else len(index_map.inner))
+        heads = [0 if name in index_map.inputs else steps.pop(first) for _ in range(count)]
+        strides[name] = (*heads, *steps)
+    items = replace(
+        index_map, batch=index_map.heads + index_map.batch, inner=index_map.inner[count:], head_axes=0
+    )
+    return replace(dot, index_map=items), replace(setting, strides=strides)
+
+
 def inner_products(program: GpuProgram, dot: Dot, setting: Setting) -> None:
     table = TableOperands(dot, setting, "x")
     program.check = link_check(table)
+    if dot.index_map.head_axes:
+        table = TableOperands(*_heads_as_batch(dot, setting), "x")
     if not table.total:
         return
     table.number_bags(program, "source")

@@ -67,6 +67,9 @@ class TableOperands:
         batch, steps = steps[: len(index_map.batch)], steps[len(index_map.batch) :]
         if name not in self.sides:
             columns, is_per_link = [0] * len(index_map.outer + index_map.inner), name != "offsets"
+            if heads := steps[len(index_map.shape) :]:
+                columns[len(index_map.outer) : len(index_map.outer) + len(heads)] = heads
+                steps = steps[: len(index_map.shape)]
         else:
             rows = slice(len(index_map.outer), len(steps) - len(index_map.inner))
             columns, steps = steps[: rows.start] + steps[rows.stop :], steps[rows]

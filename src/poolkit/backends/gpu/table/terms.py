@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -62,9 +63,11 @@ class RowAccumulator:
     def add_link(self, link: Loaded) -> None:
         k, formula = self.k, self.formula
         source = link.place.number if isinstance(self.problem.index_map.source, Identity) else link.source
-        factor = formula.factor(k, self._arguments, link.lanes[0].__getitem__)
+        weighed = link.lanes if self.problem.index_map.head_axes else link.lanes[:1]
+        factors = [formula.factor(k, self._arguments, lane.__getitem__) for lane in weighed]
         states = [
-            formula.lift(k, Link(link.place.number, source, factor), lane.__getitem__) for lane in link.lanes
+            formula.lift(k, Link(link.place.number, source, factor), lane.__getitem__)
+            for lane, factor in zip(link.lanes, itertools.cycle(factors))
         ]
         self.add(states, k.fixed(1), link.exists)
 
@@ -98,7 +101,7 @@ class RowAccumulator:
         results = [formula.finish(k, self._arguments, state, links.to(I64)) for state in states]
         for name in self.problem.outputs:
             values, pointer = [result[name] for result in results], site.pointer(name, place, row)
-            if name == "counts" and not self.problem.skipna:
+            if name == "counts" and self.problem.counts_per_row:
                 pointer.store(values[0], when=both(when, *(column.eq(0) for column in site.columns)))
             else:
                 is_changed = links > 0 if name == "out" and old is not None else True
