@@ -13,12 +13,13 @@ from poolkit.backends.cpu.target import current_target
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
-from poolkit.spec.window import WindowProblem
+from poolkit.spec.window import Pool, WindowProblem
 
 # A name, the problems that it is offered, and its `prepare(problem, strides, target)`, which may decline.
 FAMILIES: list[tuple[str, type, str]] = [
     ("large windows", WindowProblem, "window.separable.prepare"),
     ("direct", WindowProblem, "window.direct.prepare"),
+    ("large ranks", Pool, "window.rank.large.prepare"),
     ("unpool", Placement, "unpool.prepare"),
     ("row products", Dot, "table.prepare_dot"),
     ("copy rows", GatherScatter, "table.prepare_copy"),

@@ -12,11 +12,11 @@ import contextlib
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, TypeVar, cast
+from typing import Generic, Literal, TypeVar, cast
 
 from poolkit.backends.cpu.codegen.listing import Listing
 from poolkit.backends.cpu.target import Target
-from poolkit.formulas.emitter import F32, F64, I32, I64, TRUTH, U16, Emitter, Operand, ScalarType, Value
+from poolkit.formulas.emitter import F32, F64, I32, I64, TRUTH, U8, U16, Emitter, Operand, ScalarType, Value
 from poolkit.spec.sizes import power_of_two_at_least as _padded
 from poolkit.spec.sizes import power_of_two_at_most
 
@@ -188,6 +188,10 @@ class VectorEmitter(Emitter):
         """A number from the job's record, where any float is a float64."""
         return self._argument("%parameters", self._positions[name], ty)
 
+    def parameter_after(self, name: str, places: Value) -> Value:
+        """One of a run of integer parameters."""
+        return self.load(Pointer(self, _ADDRESS, "%parameters") + (places + self._positions[name]) * 8, I64)
+
     # Arithmetic
 
     def constant(self, number: float, ty: ScalarType) -> Value:
@@ -270,6 +274,14 @@ class VectorEmitter(Emitter):
         else:
             return a
         return self.intrinsic(f"{name}.{mangled(a.type, a.lanes)}", a.type, a.lanes, a, *rest)
+
+    def count_bits(self, which: Literal["set", "leading", "trailing"], value: Value) -> Value:
+        """The ones in an integer, or the zeros at one of its ends."""
+        name = {"set": "ctpop", "leading": "ctlz", "trailing": "cttz"}[which]
+        flags = [self.constant(False, TRUTH)] * (which != "set")
+        return self.intrinsic(
+            f"{name}.{mangled(value.type, value.lanes)}", value.type, value.lanes, value, *flags
+        )
 
     def _round_by_adding(self, name: str, x: Value) -> Value:
         # Plain SSE2 has no rounding instruction, and LLVM would call the C library.
@@ -356,11 +368,19 @@ class VectorEmitter(Emitter):
 
     def any(self, truth: Value) -> Value:
         """Whether any lane is true."""
-        if truth.lanes == 1:
-            return truth
-        return self.intrinsic(
-            f"vector.reduce.or.{mangled(TRUTH, truth.lanes)}", TRUTH, 1, self._filled(truth)
-        )
+        return self.or_lanes(truth)
+
+    def or_lanes(self, value: Value) -> Value:
+        if value.lanes == 1:
+            return value
+        name = f"vector.reduce.or.{mangled(value.type, value.lanes)}"
+        return self.intrinsic(name, value.type, 1, self._filled(value))
+
+    def count_lanes(self, truth: Value) -> Value:
+        """How many are true, of a power of two from 8 to 64."""
+        if self.target.is_x86:
+            return self.count_bits("set", self.bitcast(truth, ScalarType("u", truth.lanes)).to(I64))
+        return self.intrinsic(f"vector.reduce.add.{mangled(U8, truth.lanes)}", U8, 1, truth.to(U8)).to(I64)
 
     def either_is_nan(self, a: Value, b: Value) -> Value:
         return self.emit(TRUTH, a.lanes, f"fcmp uno {typed(a)}, {b.text}")

@@ -1,0 +1,95 @@
+"""Histograms of a sliding box, from one for each column of cells (Perreault and Hébert).
+
+They are cumulative, with a bin in each lane, so one comparison finds the bin that holds a rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
+from poolkit.backends.cpu.window.rank.large.tile import Array, Row, Tile
+from poolkit.formulas.emitter import I8, I16, I32, I64, ScalarType, Value
+
+
+def counter_type(taps: int) -> ScalarType:
+    return next(ty for ty in (I8, I16, I32) if taps < 1 << ty.bits)
+
+
+class Histograms:
+    """Lane b counts the cells in bins below b. Those of windows start from the lowest signed number."""
+
+    def __init__(self, k: VectorEmitter, counter: ScalarType, bins: int) -> None:
+        self.k, self.counter, self.bins = k, counter, bins
+        self.empty = k.splat(k.constant(-(1 << (counter.bits - 1)), counter), bins)
+        self._steps, self._columns = (Array.named(k, name, counter) for name in ("steps", "columns"))
+        self._spilled = Array(k, k.stack(bins * counter.size), counter)
+        with k.loop(0, bins, entered=True) as number:
+            self._steps[number * bins] = (k.vector(range(bins), counter) > number.to(counter)).to(counter)
+
+    @staticmethod
+    def buffers(counter: ScalarType, bins: int, columns: int) -> dict[str, int]:
+        return {"steps": bins * bins * counter.size, "columns": columns * bins * counter.size}
+
+    def of_one(self, number: Value) -> Value:
+        """The histogram of one cell in this bin."""
+        return self._steps.load(number.to(I64) * self.bins, self.bins)
+
+    def bin_of(self, window: Value, rank: Value) -> Value:
+        above = window > (rank.to(self.counter) ^ self.k.lane(self.empty, 0))
+        return self.bins - 1 - self.k.count_lanes(above)
+
+    def locate(self, window: Value, rank: Value) -> tuple[Value, Value]:
+        """The bin that holds a rank, and the rank within that bin."""
+        number = self.bin_of(window, rank)
+        self._spilled[0] = window
+        return number, rank.to(I64) - self._spilled[number].to(I64) - (1 << (self.counter.bits - 1))
+
+    @contextlib.contextmanager
+    def rows(
+        self, tile: Tile, clear: Callable[[], None], move: Callable[[Value, Value, int], Value]
+    ) -> Iterator[Row]:
+        """Loop over the rows of outputs, with the columns brought to each.
+
+        `move(cell, column, sign)` is told of each cell that enters or leaves, and returns its bin.
+        """
+        k, width = self.k, tile.inner.length
+        *planes, down = tile.outer
+        with k.loops([(0, axis.outputs) for axis in planes], entered=True) as places:
+            self._columns.fill(width * self.bins, k.constant(0, self.counter))
+            clear()
+            corner = tile.offset([place * axis.step for place, axis in zip(places, planes, strict=True)])
+            entered = k.variable(k.index(0))
+            with k.loop(0, down.outputs, entered=True) as output:
+                top = output * down.step
+                ranges: list[tuple[Index, Index]] = [(entered.get(), top + down.window)]
+                with k.loops(ranges + [(0, axis.window) for axis in planes], entered=True) as (row, *taps):
+                    entering = corner + tile.offset(taps) + row * width
+                    for is_full in k.branches(row >= down.window):
+                        with k.loop(0, width, entered=True) as column:
+                            counts = self._column(column) + self.of_one(move(entering + column, column, 1))
+                            if is_full:
+                                counts -= self.of_one(
+                                    move(entering - down.window * width + column, column, -1)
+                                )
+                            self._columns[column * self.bins] = counts
+                entered.set(top + down.window)
+                yield Row([*places, output], corner + top * width)
+
+    def _column(self, column: Value) -> Value:
+        return self._columns.load(column * self.bins, self.bins)
+
+    @contextlib.contextmanager
+    def windows(self, tile: Tile) -> Iterator[tuple[Value, Value]]:
+        """Loop over the outputs of a row, with the histogram of each."""
+        k, axis = self.k, tile.inner
+        window = k.variable(self.empty)
+        with k.loop(0, axis.window - axis.step) as column:
+            window.set(window.get() + self._column(column))
+        with k.loop(0, axis.outputs, entered=True) as output:
+            with k.loop(0, axis.step, entered=True) as column:
+                window.set(window.get() + self._column(axis.window - axis.step + output * axis.step + column))
+            yield output, window.get()
+            with k.loop(0, axis.step, entered=True) as column:
+                window.set(window.get() - self._column(output * axis.step + column))

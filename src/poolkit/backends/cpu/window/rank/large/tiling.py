@@ -1,0 +1,183 @@
+"""How a large rank window is cut into tiles: boxes of outputs, each with the elements under its windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from poolkit.backends.base import Declined
+from poolkit.backends.cpu.program import Varying, as_word
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.axis import Axis, Edge
+from poolkit.spec.dtypes import DType
+from poolkit.spec.footprint import chords
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
+
+CHORD_FIELD_BITS = 16  # a parameter holds a chord's plane, row, column and length
+_CHORD_CLASSES = (128, 1536)  # parameters kept for chords, so that footprints share kernels
+_OVERRUN = 4 * CACHE_LINE  # vector loops run past the end of a buffer
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A pooled axis in tiles. Those of a dilated axis interleave, so that taps are neighbours in a tile."""
+
+    dim: int  # its number in the nest
+    axis: Axis
+    outputs: int = 1  # of a tile
+
+    @property
+    def phases(self) -> int:
+        """From one of a tile's outputs to the next, in the result."""
+        return self.axis.dilation // math.gcd(self.axis.dilation, self.axis.stride)
+
+    @property
+    def step(self) -> int:
+        """From one of a tile's windows to the next, in its cells."""
+        return self.axis.stride // math.gcd(self.axis.dilation, self.axis.stride)
+
+    @property
+    def length(self) -> int:
+        return (self.outputs - 1) * self.step + self.axis.window
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.axis.outputs, self.outputs * self.phases) * self.phases
+
+    def within(self, length: float) -> Cut:
+        """Equal tiles, as few as are no longer than this, but of one window at least."""
+        most = max(int(length - self.axis.window) // self.step + 1, 1)
+        outputs = ceil_div(self.axis.outputs, self.phases)
+        return replace(self, outputs=ceil_div(outputs, ceil_div(outputs, most)))
+
+
+@dataclass(frozen=True)
+class TileSignature:
+    """What tiles fix in a kernel. Windows, sizes and strides are its arguments."""
+
+    pooling: WindowSignature
+    operands: tuple[tuple[str, DType], ...]
+    dims: int
+    cuts: tuple[tuple[int, Edge], ...]  # the last runs along a tile's rows
+    is_strided: bool  # along the rows
+    has_footprint: bool
+
+
+@dataclass(frozen=True)
+class Tiling:
+    nest: Nest
+    cuts: tuple[Cut, ...]  # one to three
+    chords: NDArray[np.int64] | None  # of a footprint: plane, row, column and length
+
+    @classmethod
+    def of(cls, nest: Nest) -> Tiling:
+        """With tiles of one output."""
+        pool, dims = nest.pool, nest.dims
+        in_tap_order = sorted(
+            (n for n, dim in enumerate(dims) if dim.rank is not None), key=lambda n: dims[n].rank or 0
+        )
+        # Equal elements rank in the order of a tile's cells.
+        order = in_tap_order if pool.argmax or pool.indices else sorted(in_tap_order)
+        cuts = tuple(Cut(number, dims[number].axis) for number in order)
+        if not 1 <= len(cuts) <= 3:
+            raise Declined(f"tiles have up to 3 axes, and the window has {len(cuts)}")
+        if any(cut.axis.adaptive or cut.step > cut.axis.window or not cut.axis.size for cut in cuts):
+            raise Declined("tiles are for equal windows with no gaps between them")
+        if not (footprint := pool.geometry.footprint):
+            return cls(nest, cuts, None)
+        shape = [dims[number].axis.window for number in in_tap_order]
+        if [n for n in shape if n > 1] != [n for n in footprint.shape if n > 1]:
+            raise Declined("the footprint covers several axes whole")
+        mask = footprint.mask.reshape(shape).transpose([in_tap_order.index(number) for number in order])
+        runs = chords(mask[(None,) * (3 - mask.ndim)])
+        if len(runs) > _CHORD_CLASSES[-1] or max(shape) >> CHORD_FIELD_BITS:
+            raise Declined(f"a footprint of {len(runs)} chords is too much for a kernel's parameters")
+        return cls(nest, cuts, runs)
+
+    @property
+    def taps(self) -> int:
+        if self.chords is None:
+            return math.prod(cut.axis.window for cut in self.cuts)
+        return int(self.chords[:, -1].sum())
+
+    @property
+    def chord_count(self) -> int:
+        return self.taps // self.cuts[-1].axis.window if self.chords is None else len(self.chords)
+
+    @property
+    def cells(self) -> int:
+        """Of a tile."""
+        return math.prod(cut.length for cut in self.cuts)
+
+    @property
+    def outputs(self) -> int:
+        """Of a tile."""
+        return math.prod(cut.outputs for cut in self.cuts)
+
+    @property
+    def _counts(self) -> list[int]:
+        """Of tiles, along each axis of the nest."""
+        tiles = {cut.dim: cut.tiles for cut in self.cuts}
+        return [tiles.get(number, dim.axis.size) for number, dim in enumerate(self.nest.dims)]
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self._counts)
+
+    def with_lengths(self, lengths: Sequence[float]) -> Tiling:
+        return replace(self, cuts=tuple(map(Cut.within, self.cuts, lengths)))
+
+    def within(self, cells: int) -> Tiling:
+        """Tiles shaped like the window, which overlap least, and longer where another axis is short."""
+        waiting = sorted(self.cuts, key=lambda cut: cut.within(cells).length / cut.axis.window)
+        done, room = {}, float(cells)
+        while waiting:
+            scale = (room / math.prod(cut.axis.window for cut in waiting)) ** (1 / len(waiting))
+            cut = waiting.pop(0)
+            done[cut.dim] = cut.within(cut.axis.window * scale + 1e-6)
+            room /= done[cut.dim].length
+        return replace(self, cuts=tuple(done[cut.dim] for cut in self.cuts))
+
+    @property
+    def signature(self) -> TileSignature:
+        return TileSignature(
+            WindowSignature.of(self.nest.pool),
+            tuple(self.nest.dtypes.items()),
+            len(self.nest.dims),
+            tuple((cut.dim, cut.axis.edge) for cut in self.cuts),
+            self.cuts[-1].step > 1,
+            self.chords is not None,
+        )
+
+    def parameters(self, buffers: Mapping[str, int]) -> tuple[dict[str, int], int]:
+        """All that `Tile` reads, and the scratch that it needs with these further buffers, given in bytes."""
+        nest, pool, row = self.nest, self.nest.pool, self.cuts[-1]
+        words = nest.parameters(WindowSignature.of(pool))
+        words |= {"tiles": nest.with_batch(self.tiles), "taps": self.taps, "chords": self.chord_count}
+        words |= {f"tiles{number}": count for number, count in enumerate(self._counts)}
+        for cut in self.cuts:
+            words |= {f"tile.{name}{cut.dim}": getattr(cut, name) for name in ("outputs", "phases", "step")}
+        if pool.geometry.has_constant_edge:
+            words["cval"] = Varying(as_word(pool.constants["cval"]), "cval")
+        if self.chords is not None:
+            packed = (self.chords << CHORD_FIELD_BITS * np.arange(4)).sum(1).tolist()
+            kept = next(count for count in _CHORD_CLASSES if len(packed) <= count)
+            words |= {f"chord{n}": word for n, word in enumerate(packed + [0] * (kept - len(packed)))}
+        own = {
+            "values": self.cells * pool.source.size,
+            "flags": self.cells,
+            "mask": row.length * nest.dtypes.get("where", pool.source).size,
+            "chords": 8 * self.chord_count,
+            **{f"sums{flag}": 4 * (self.cells + row.length) for flag in range(3)},
+            **dict.fromkeys(("counts0", "counts1", "counts2", "low", "high"), 4 * row.length),
+        }
+        size = 0
+        for name, count in {**own, **buffers}.items():
+            words[f"{name}.at"] = size
+            size += round_up(count, CACHE_LINE) + _OVERRUN + CACHE_LINE
+        return words, size
