@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import poolkit as pk
-from poolkit.dispatch import key
+from poolkit.dispatch import cache
 
 
 def outcome(call):
@@ -20,7 +20,7 @@ def outcome(call):
 
 def assert_same_afresh(call):
     found = outcome(call)
-    with mock.patch.object(key, "split", lambda *_: (None, ())):
+    with mock.patch.dict(cache.entries, clear=True):
         assert found == outcome(call)
     return isinstance(found, list)
 

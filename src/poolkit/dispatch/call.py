@@ -1,16 +1,27 @@
-"""The path of every call: key, cache, route; and on a miss: check, describe, plan, bind."""
+"""The path of every call.
+
+`dispatch(describe, args, kwargs)` runs the `Call` that `describe(*args, **kwargs)` gives. A hit is native
+code for these lines, and a miss is the function below:
+
+    key, values = split(describe, chosen_backend.get(), args, kwargs)
+    route = entries.get(key)
+    if type(route) is Pins:
+        route = entries.get((route, route.pick(values)))
+    return route(values) if route else _miss(describe, args, kwargs, key, values)
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from poolkit.backends.choice import chosen_backend
-from poolkit.dispatch import key as keys
+from poolkit.dispatch import native
 from poolkit.dispatch.cache import entries
 from poolkit.dispatch.frameworks import Bind, framework_of
+from poolkit.dispatch.key import READERS
 from poolkit.dispatch.route import Pins, file_route, make_route
 from poolkit.spec.problem import Order, Problem
 
@@ -34,19 +45,18 @@ class Call:
         return self.inputs if self.out is None else (*self.inputs, self.out)
 
 
-def dispatch(describe: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run the `Call` that `describe(*args, **kwargs)` gives. Anything else that it gives is the result.
+def _miss(
+    describe: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    key: Hashable,
+    values: Sequence[Any],
+) -> Any:
+    """Check, describe, plan and bind. Anything but a `Call` that `describe` gives is the result.
 
     It is asked once for each key, so it may depend on nothing but its arguments: on an array's length only
     through the problem's lengths, and on a float that becomes one of its constants only by its class.
     """
-    key, values = keys.split(describe, chosen_backend.get(), args, kwargs)
-    route = entries.get(key)
-    if type(route) is Pins:
-        route = entries.get((route, route.pick(values)))
-    if route:
-        return route(values)
-
     call = describe(*args, **kwargs)
     if type(call) is not Call:
         return call
@@ -58,3 +68,6 @@ def dispatch(describe: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     if found:
         file_route(key, values, *found)
     return call.present(binding.run(*call.problem.arguments.values(), *call.arrays))
+
+
+dispatch = native.lazy_builtin("dispatch", (READERS, chosen_backend.get, entries, Pins, _miss))

@@ -3,6 +3,8 @@
 It holds what picks the code: settings, types, strides, and of each array all sizes but the first. Lengths
 and floats are in it only by class (see `spec.classes`), and travel beside it with the arrays. Python's own
 equality would not do: 2 equals 2.0, which is no window, and 0.0 equals -0.0, which is another fill.
+
+Those *values* are, in order of appearance, each array followed by its length, each `Length` and each float.
 """
 
 from __future__ import annotations
@@ -10,22 +12,17 @@ from __future__ import annotations
 import ctypes
 import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from poolkit.arrays.device import Device
-from poolkit.dispatch import native
 from poolkit.dispatch.frameworks import framework_of_type
 from poolkit.dispatch.key_builder import Role
 from poolkit.spec.classes import typical
 from poolkit.spec.footprint import Footprint
 from poolkit.spec.post import PostOp
-
-# From any arguments to their key, or None, and their values. These are, in order of appearance, each array
-# followed by its length, each `Length` and each float.
-Split = Callable[..., tuple[Hashable, Any]]
 
 
 class Reader(NamedTuple):
@@ -81,19 +78,10 @@ def _dlpack_view(kind: type) -> int | None:
     return (words[5] or None) if words[0] % 2**32 == 1 else None
 
 
-_readers = _Readers(
+READERS = _Readers(
     {
         float: Reader(Role.CONSTANT, typical),
         Length: Reader(Role.LENGTH, operator.index),
         PostOp: Reader(Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
     }
 )
-
-
-def _load_and_split(*arguments: Any) -> tuple[Hashable, Any]:
-    global split
-    split = native.builtin("split", _readers)
-    return split(*arguments)  # type: ignore[no-any-return]
-
-
-split: Split = _load_and_split

@@ -41,7 +41,9 @@ _ONE = 0x3FF << 52  # the bits of 1.0
 _FAILED = 1  # the arguments have no key, or an exception is set
 
 
-def emit_split(p: ModuleBuilder, py: Python) -> None:
+def emit_split(p: ModuleBuilder, py: Python) -> Word:
+    """`split(readers, arguments, count)` gives the key, or None, and the values."""
+
     def check(failed: Word) -> None:
         p.return_if(failed, _FAILED)
 
@@ -243,3 +245,5 @@ def emit_split(p: ModuleBuilder, py: Python) -> None:
             p.call("Py_DecRef", values)
             p.leave()
         return p.call(as_tuple, pair)
+
+    return split

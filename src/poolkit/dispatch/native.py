@@ -1,4 +1,4 @@
-"""The three steps of a hit that are native code: building the key, following a route, and running a plan.
+"""The steps of a hit, as native code: looking up the key, following a route, and running a plan.
 
 Each is a builtin bound to a tuple of data. As Python frames they would outlast a small kernel.
 """
@@ -16,11 +16,22 @@ from poolkit.system.critical import critical_section
 if TYPE_CHECKING:
     from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
-_NAMES = ("split", "follow", "run")
+_NAMES = ("dispatch", "follow", "run")
 
 
 def builtin(name: str, data: Any) -> Callable[..., Any]:
     return _factories()[name](data)
+
+
+def lazy_builtin(name: str, data: Any) -> Callable[..., Any]:
+    """It is compiled at its first call, and from then on no Python frame stands before it."""
+
+    def load(*arguments: Any) -> Any:
+        function.__setstate__((builtin(name, data), (), None, None))  # type: ignore[attr-defined]
+        return function(*arguments)
+
+    function = functools.partial(load)
+    return function
 
 
 @functools.cache
@@ -37,7 +48,7 @@ def _emit(p: ModuleBuilder) -> None:
     from poolkit.backends.cpu.runtime.foreign import Python
 
     py = Python(p)
-    emit_split(p, py)
+    split = emit_split(p, py)
 
     def unpack(data: Word, count: int) -> list[Word]:
         return [py.items(data)[at] for at in range(count)]
@@ -55,6 +66,39 @@ def _emit(p: ModuleBuilder) -> None:
                 p.call("Py_DecRef", each)
             p.leave()
         return value
+
+    def call(function: Word, *arguments: Word) -> Word:
+        return p.call("PyObject_Vectorcall", function, words(*arguments), len(arguments), 0)
+
+    def words(*values: Word) -> Word:
+        row = p.local(len(values))
+        for at, value in enumerate(values):
+            row[at] = value
+        return row
+
+    @p.function
+    def dispatch(data: Word, given: Word, count: Word) -> Word:
+        """See `dispatch.call`."""
+        (readers, chosen, entries, pins, miss), (describe, args, kwargs) = (
+            unpack(data, 5),
+            (given[at] for at in range(3)),
+        )
+        backend = checked(p.call("PyObject_CallNoArgs", chosen))
+        pair = checked(
+            py.then_release(backend, p.call(split, readers, words(describe, backend, args, kwargs), 4))
+        )
+        key, values = unpack(pair, 2)
+        route = p.variable(p.call("PyDict_GetItemWithError", entries, key))
+        with p.when(route.get()), p.when(py.type_of(route.get()) == pins):
+            inner = checked(p.call("PyTuple_New", 2), pair)
+            py.items(inner)[0] = py.new_reference(route.get())
+            py.items(inner)[1] = checked(call(py.items(route.get())[0], values), inner, pair)
+            route.set(py.then_release(inner, p.call("PyDict_GetItemWithError", entries, inner)))
+        with p.when(route.get() == 0):
+            checked(p.call("PyErr_Occurred") == 0, pair)
+            p.leave(py.then_release(pair, call(miss, describe, args, kwargs, key, values)))
+        held = py.new_reference(route.get())  # the cache may be emptied while it runs
+        return py.then_release(pair, py.then_release(held, call(held, values)))
 
     @p.function
     def follow(route: Word, arguments: Word, count: Word) -> Word:

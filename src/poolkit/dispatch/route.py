@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from poolkit.dispatch import native
 from poolkit.dispatch.cache import cached, remember
@@ -15,18 +15,15 @@ from poolkit.spec.problem import Problem
 Route = Callable[[tuple[Any, ...]], Any]
 
 
-class Pins:
+class Pins(NamedTuple):
     """Stands in the cache for a key whose routes hold for certain values alone, which `pick` finds."""
 
-    __slots__ = ("pick",)
-
-    def __init__(self, positions: Sequence[int]) -> None:
-        self.pick = operator.itemgetter(*positions)
+    pick: Callable[[Sequence[Any]], Hashable]
 
 
 def file_route(key: Hashable, values: Sequence[Any], route: Route, pinned: Sequence[int]) -> None:
     if pinned:
-        pins = remember(key, cached((Pins, key, *pinned), lambda: Pins(pinned)))
+        pins = remember(key, cached((Pins, key, *pinned), lambda: Pins(operator.itemgetter(*pinned))))
         key = pins, pins.pick(values)
     remember(key, route)
 

@@ -79,8 +79,8 @@ class _TensorMemory(Memory):
         return _layout(array.dtype, array.stride())[1]
 
     def allocator(self, shape: Shape, strides: Strides, dtype: np.dtype[Any]) -> Allocator:
-        # Making a tensor of a leased block takes about as long as writing a quarter of this much.
-        if math.prod(shape) * dtype.itemsize >= 4 * recycling.RECYCLED_FROM:
+        # Making a tensor of a leased block takes about as long as writing a tenth of this much.
+        if math.prod(shape) * dtype.itemsize >= 16 * recycling.RECYCLED_FROM:
             return lambda *layout: tensor_of(recycling.empty(*layout)), (dtype, memory_order(shape, strides))
         return _empty_strided, (tuple(step // dtype.itemsize for step in strides), _torch_type(dtype))
 
