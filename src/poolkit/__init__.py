@@ -1,6 +1,6 @@
 """Fast, exact and repeatable pooling, gathers and scatters."""
 
-from poolkit import cache, post
+from poolkit import cache, optim, post
 from poolkit.api.explanation import explain
 from poolkit.api.gradients import vjp
 from poolkit.api.pool import (
@@ -38,6 +38,7 @@ __all__ = [
     "median_pool",
     "min_pool",
     "mode_pool",
+    "optim",
     "post",
     "quantile_pool",
     "release_memory",

@@ -58,8 +58,12 @@ class Plan:
             return self.binding
         first, can_write = len(problem.arguments), self.memory.can_write
         direct, careful = self.binding.run, bind_to(solve, problem, inputs, out, None).run
+        mutated = [(name, first + list(problem.inputs).index(name)) for name in problem.mutated]
 
         def run(*operands: Any) -> Sequence[Any]:
+            for name, at in mutated:
+                if not can_write(operands[at], operands[first:at] + operands[at + 1 :]):
+                    raise ValueError(f"{name} is read-only, or overlaps another argument. Pass a copy.")
             return (direct if can_write(operands[-1], operands[first:-1]) else careful)(*operands)
 
         return Binding(run, self.fixed)

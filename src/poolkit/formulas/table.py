@@ -16,6 +16,7 @@ from poolkit.spec.dtypes import INT32, INT64, DType
 from poolkit.spec.index_map import Ids
 from poolkit.spec.reduction import ReductionTraits, reduction_named
 from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor
+from poolkit.spec.update import Rule, Update
 
 Arguments = Mapping[str, Value]  # one for each entry of `argument_types`
 Reader = Callable[[str], Value]  # loads the named operand at the current link and columns, as it is stored
@@ -129,6 +130,7 @@ class TableSignature(Terms):
     winners: ScalarType | None
     indices: ScalarType | None
     counts: ScalarType | None
+    rule: Rule | None  # an optimiser's, which takes the place of `resume` and `finish`
 
     @classmethod
     def of(cls, problem: GatherScatter) -> TableSignature:
@@ -152,6 +154,7 @@ class TableSignature(Terms):
             ),
             *(problem.op, problem.compared, problem.accumulates, problem.skipna, counts_weights),
             is_long=is_long,
+            rule=problem.rule if isinstance(problem, Update) else None,
             number=number,
             winners=number if problem.winners else None,
             indices=(I32 if source_rows <= INT32.highest else I64) if problem.indices else None,
@@ -176,7 +179,9 @@ class TableSignature(Terms):
     @property
     def argument_types(self) -> dict[str, ScalarType]:
         fill = {} if self.accumulates else {"fill": F64 if self.result.is_float else storage(self.result)}
-        return super().argument_types | fill
+        return (
+            super().argument_types | fill | dict.fromkeys(self.rule.constants if self.rule else (), self.type)
+        )
 
     @property
     def _carries_count(self) -> bool:

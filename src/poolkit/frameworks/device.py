@@ -87,7 +87,11 @@ def _solve_on_host(
 ) -> Sequence[Any]:
     """`use_backend` has named another back end than the arrays' own."""
     host_out = None if out is None else device.download(out)
-    outputs = host.solve(problem, [*map(device.download, inputs)], host_out, order)
+    copies = [*map(device.download, inputs)]
+    outputs = host.solve(problem, copies, host_out, order)
+    for name, array, changed in zip(problem.inputs, inputs, copies, strict=True):
+        if name in problem.mutated:
+            _copy(device, device.upload(changed), array)
     result, *others = map(device.upload, outputs)
     return [result if out is None else _copy(device, result, out), *others]
 

@@ -59,6 +59,11 @@ class Problem(ABC):
         return False
 
     @property
+    def mutated(self) -> tuple[str, ...]:
+        """The inputs that are updated in place beside the first output, such as an optimiser's state."""
+        return ()
+
+    @property
     def lengths(self) -> dict[str, int]:
         """The counts and batch sizes, which say how much work there is but not what it is."""
         return {}

@@ -9,11 +9,12 @@ from typing import Any
 
 from poolkit.backends.base import first_willing
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.backends.gpu.table import dot, gather_scatter, unpool
+from poolkit.backends.gpu.table import dot, gather_scatter, unpool, update
 from poolkit.backends.gpu.window import pools
 from poolkit.spec.problem import Problem
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
+from poolkit.spec.update import Update
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent, WindowProblem
 
 Add = Callable[[GpuProgram, Any, Setting], None]  # adds a problem's launches, or raises Declined
@@ -26,6 +27,7 @@ FAMILIES: list[tuple[type, str, Add, str]] = [
     (PoolGradient, "separable gradient", pools.separable_gradient, "large windows overlap"),
     (PoolGradient, "gradient loops", pools.gradient_loops, "it takes any window"),
     (PoolTangent, "teams", pools.tangent_teams, "it takes any window"),
+    (Update, "sorted update", update.update, "sorting gives each row one writer, which applies the rule"),
     (GatherScatter, "gather", gather_scatter.gather, "each link has a row of the result to itself"),
     (GatherScatter, "bags", gather_scatter.bags, "each row of the result has consecutive links"),
     (

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from poolkit.backends.base import Kernel, Program
-from poolkit.backends.reference import table, unpool, window
+from poolkit.backends.reference import table, unpool, update, window
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Unpool, UnpoolGradient
+from poolkit.spec.update import Update
 from poolkit.spec.window import Pool, PoolGradient, PoolTangent
 
 # Each takes the problem and its arrays by name, and fills the outputs.
@@ -27,6 +28,7 @@ _SOLVERS: dict[type[Problem], Callable[..., None]] = {
     PoolTangent: window.tangent,
     GatherScatter: table.solve,
     Dot: table.solve,
+    Update: update.solve,
     Unpool: unpool.unpool,
     UnpoolGradient: unpool.gradient,
 }

@@ -116,6 +116,15 @@ def _terms(problem: GatherScatter, item: _Item) -> Array:
     return terms * (problem.scale if problem.arithmetic.is_float else int(problem.scale))
 
 
+def summed_terms(problem: GatherScatter, arrays: Mapping[str, Array]) -> tuple[Array, Array]:
+    """Without a batch: the target rows that have links, and a matrix of each one's sum."""
+    item = _Item(problem, arrays)
+    rows, places = np.unique(item.rows["target"], return_inverse=True)
+    totals = np.zeros((len(rows), problem.index_map.columns))
+    np.add.at(totals, places, _terms(problem, item))
+    return rows, totals
+
+
 def _add(problem: GatherScatter, item: _Item) -> None:
     terms, present = item.shared(_terms(problem, item))
     if problem.skipna:

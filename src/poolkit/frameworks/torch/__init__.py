@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from poolkit.dispatch.frameworks import Binding, bind_to
+from poolkit.dispatch.frameworks import Bind, Binding, bind_to
 from poolkit.frameworks.torch import autograd, direct, operators
 from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
 from poolkit.frameworks.torch.direct import current_mode, is_transformed, order_of
@@ -52,6 +52,14 @@ def bind(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None)
         if out is None and len(tensors) == len(inputs) and autograd.is_plain(problem):
             return autograd.bind(problem, order, tensors, operators.compute, direct.bind)
     return bind_to(_solve, problem, inputs, out, order)
+
+
+def bind_unseen(tensors: Sequence[Tensor]) -> Bind:
+    """For an optimiser's step, which autograd and modes have no part in."""
+    _refuse_the_unsupported(tensors)
+    if not all(map(direct.has_own_memory, tensors)):
+        raise TypeError("an optimiser's step cannot be traced or transformed. Call it on ordinary tensors.")
+    return direct.bind
 
 
 def _solve(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Sequence[Any]:

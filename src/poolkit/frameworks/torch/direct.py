@@ -58,18 +58,17 @@ def _only_sets_the_default_device() -> bool:
 
 def can_run(tensors: Sequence[Tensor]) -> bool:
     """Whether the tensors' values are what their memory holds, and no tracer expects to see the call."""
-    if _dispatch_modes() or _is_tracing():
-        return False
-    for tensor in tensors:
-        if (
-            type(tensor) not in _ORDINARY
-            or not (tensor.is_cpu or tensor.is_cuda)
-            or not _has_storage(tensor)  # sparse tensors, and those inside a transform
-            or tensor.is_neg()
-            or not (tensor.data_ptr() or 0 in tensor.shape)  # a lazy zero, or freed
-        ):
-            return False
-    return True
+    return not (_dispatch_modes() or _is_tracing()) and all(map(has_own_memory, tensors))
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    return bool(
+        type(tensor) in _ORDINARY
+        and (tensor.is_cpu or tensor.is_cuda)
+        and _has_storage(tensor)  # sparse tensors have none, nor those inside a transform
+        and not tensor.is_neg()
+        and (tensor.data_ptr() or 0 in tensor.shape)  # a lazy zero, or freed
+    )
 
 
 class _TensorMemory(Memory):

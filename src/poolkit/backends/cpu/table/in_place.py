@@ -19,6 +19,7 @@ from poolkit.formulas.emitter import TRUTH, U8, Value
 from poolkit.formulas.table import TableSignature
 from poolkit.spec.index_map import Ids
 from poolkit.spec.table import GatherScatter
+from poolkit.spec.update import Update
 
 _CLEARED_LANES = 16
 
@@ -30,7 +31,7 @@ def suits(problem: GatherScatter) -> bool:
         problem.accumulates
         and keeps_state
         and only_target_has_ids
-        and not (problem.winners or problem.index_map.batch)
+        and not (problem.winners or problem.index_map.batch or isinstance(problem, Update))
     )
 
 

@@ -14,6 +14,7 @@ from poolkit.spec.nest import Spacing, StridedLoop, merged_loops
 from poolkit.spec.problem import ArraySpec, Strides
 from poolkit.spec.sizes import CACHE_LINE, power_of_two_at_most
 from poolkit.spec.table import Dot, TableProblem
+from poolkit.spec.update import Update
 
 
 class Access(NamedTuple):
@@ -110,6 +111,8 @@ class TableLayout:
             if most_vectors > 1 and head_width % (2 * lanes) == 0:
                 lanes *= 2  # halves the cost of the loop along the row
         block = min(run.size, lanes if is_far and width is None else schedule.BLOCK_COLUMNS)
+        if isinstance(problem, Update) and problem.rule.traits.per_row:
+            block = run.size  # the rule needs the whole row's gradient
         blocks, runs = run.size // max(block, 1), math.prod(axis.size for axis in planes)
 
         is_bulky = width is not None and (most_vectors <= 2 or width > lanes * most_vectors // 2)

@@ -123,12 +123,12 @@ def _inner_product(frame: Frame, product: Product, link: Value, rows: Rows) -> V
             is_new = k.vector(range(lanes), I32) >= k.index(columns.repeats).to(I32)
             term = product.term(k, frame.reader(rows, columns), link)
             sums.set(sums.get() + k.select(is_new, term, 0))
-        total.set(total.get() + _sum_of_lanes(frame, sums.get()).to(F64))
+        total.set(total.get() + sum_of_lanes(frame, sums.get()).to(F64))
     factor = product.factor(k, frame.arguments(product.argument_types), frame.link_reader(link, rows))
     return total.get() if factor is None else total.get() * factor.to(F64)
 
 
-def _sum_of_lanes(frame: Frame, vector: Value) -> Value:
+def sum_of_lanes(frame: Frame, vector: Value) -> Value:
     while (half := vector.lanes // 2) > 0:
         vector = frame.k.shuffle(vector, range(half)) + frame.k.shuffle(vector, range(half, 2 * half))
     return vector

@@ -10,6 +10,7 @@ from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.table import schedule
 from poolkit.backends.cpu.table.frame import Columns, Frame, Rows
 from poolkit.backends.cpu.table.layout import TableLayout
+from poolkit.backends.cpu.table.update import update_row
 from poolkit.backends.cpu.target import TARGETS
 from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.reductions import State
@@ -63,7 +64,7 @@ class RowState:
 
     def begin(self, target: Value) -> None:
         """Start on a row of "out"."""
-        if not self.formula.accumulates:
+        if self.formula.rule or not self.formula.accumulates:
             self.clear()
             return
         frame = self.frame
@@ -116,6 +117,9 @@ class RowState:
     def finish(self, target: Value) -> None:
         """Store the outputs."""
         frame, formula = self.frame, self.formula
+        if formula.rule:
+            update_row(frame, formula, target, lambda columns: self.state(columns)[0])
+            return
         arguments, count = frame.arguments(formula.argument_types), self.count()
         for columns in frame.columns():
             for name, value in formula.finish(self.k, arguments, self.state(columns), count).items():

@@ -128,8 +128,9 @@ def kernel_for(
         ]
         if status := runner_for(device.handle).launch(device, *operands[:first], *copies):
             return status
-        for array, copy in zip(arrays[inputs:], copies[inputs:], strict=True):
-            array[...] = device.download(copy)
+        for name, array, copy in zip(specs, arrays, copies, strict=True):
+            if name in problem.outputs or name in problem.mutated:
+                array[...] = device.download(copy)
         return 0
 
     return Kernel(

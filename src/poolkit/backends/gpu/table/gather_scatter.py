@@ -20,24 +20,24 @@ VECTORS_PER_THREAD = 4  # each is a miss to memory, and they wait together
 def gather(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
     if not isinstance(problem.index_map.target, Identity):
         raise Declined("links may share a row of the result")
-    if table := _begin(program, problem, setting):
+    if table := begin_table(program, problem, setting):
         _add_gather(program, table, problem)
 
 
 def bags(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
     if not isinstance(problem.index_map.target, Bags):
         raise Declined("a row's links may lie anywhere")
-    if table := _begin(program, problem, setting):
+    if table := begin_table(program, problem, setting):
         RunReduction(program, table, problem, BagRuns(table) if table.total else NoRuns(table)).add()
 
 
 def scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
-    if table := _begin(program, problem, setting):
+    if table := begin_table(program, problem, setting):
         runs = SortedRuns(program, table) if table.total else NoRuns(table)
         RunReduction(program, table, problem, runs).add()
 
 
-def _begin(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:
+def begin_table(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:
     """Add the launches that come first in every family. None if there is nothing to write."""
     table = TableOperands(problem, setting, "out")
     program.check = program.check or link_check(table, holds_last=problem.checks_first)

@@ -112,7 +112,7 @@ class SortedRuns(Runs):
         self, program: GpuProgram, problem: GatherScatter, lanes: int
     ) -> tuple[Site, int, Value, Value, Value]:
         if problem.accumulates and len(problem.outputs) == 1 and self._rows > self._table.total:
-            return self._claim_by_link(lanes)
+            return self.claim_by_link(lanes)
         ty = self._sorted.type
         starts = program.temporary("starts", (self._rows + 1) * ty.size)
         k = self._table.kernel("find_runs").k
@@ -127,7 +127,7 @@ class SortedRuns(Runs):
         begin, end = site.k.buffer(starts).at(row, ty.size).load_run(ty, 2)
         return site, threads, row, site.k.as_index(begin), site.k.as_index(end)
 
-    def _claim_by_link(self, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def claim_by_link(self, lanes: int) -> tuple[Site, int, Value, Value, Value]:
         """The first link of each run takes its row, so that the time follows the ids and not the table."""
         site, threads, begin = _row_threads(self._table, "fold_runs", self._table.total, lanes)
         k, key = site.k, self._sorted.key
@@ -185,19 +185,28 @@ class _Level:
 
 
 class RunReduction:
-    def __init__(self, program: GpuProgram, table: TableOperands, problem: GatherScatter, runs: Runs) -> None:
+    def __init__(
+        self, program: GpuProgram, table: TableOperands, problem: GatherScatter, runs: Runs, lanes: int = 0
+    ) -> None:
         self._program, self._table, self._problem, self._runs = program, table, problem, runs
-        self._lanes = table.lanes(["x", "out"], MOST_LANES)
+        self._lanes = lanes or table.lanes(["x", "out"], MOST_LANES)
         self._width = math.prod(table.vectors(self._lanes))
         self._levels: list[_Level] = []
 
-    def add(self) -> None:
+    def _add_levels(self) -> None:
         runs, links = self._runs, 1
         while runs.longest // links > (runs.most_pieces if self._levels else 2 * runs.piece):
             members = PIECES_IN_A_PIECE if self._levels else runs.piece
             links *= members
             self._add_level(members, links)
-        site, threads, flat_row, begin, end = runs.claim(self._program, self._problem, self._lanes)
+        self._program.schedule = {
+            "lanes": self._lanes,
+            "links in pieces": [level.links for level in self._levels],
+        }
+
+    def add(self) -> None:
+        self._add_levels()
+        site, threads, flat_row, begin, end = self._runs.claim(self._program, self._problem, self._lanes)
         batch, row = site.unbatch(flat_row, site.rows("target"))
         accumulator, place = RowAccumulator(site, self._problem), site.in_batch(batch)
         old = accumulator.read_old(place, row, begin < end)
@@ -205,10 +214,6 @@ class RunReduction:
         self._fold_run(accumulator, row, 0, begin, end)
         accumulator.finish(place, row, old)
         self._program.launches.append(site.k.launch_items(threads))
-        self._program.schedule = {
-            "lanes": self._lanes,
-            "links in pieces": [level.links for level in self._levels],
-        }
 
     def _add_level(self, members: int, links: int) -> None:
         pieces, count_type = self._table.total // links, index_type(self._table.total)

@@ -14,6 +14,7 @@ from poolkit.formulas.reductions import State
 from poolkit.formulas.table import Link, TableSignature
 from poolkit.spec.index_map import Identity
 from poolkit.spec.table import GatherScatter
+from poolkit.spec.update import Update
 
 
 def state_types(problem: GatherScatter) -> list[ScalarType]:
@@ -36,8 +37,9 @@ class RowAccumulator:
         types = self.formula.argument_types
         if types.get("fill") == F64 and problem.result.size <= 4:
             types["fill"] = F32  # a device may have no float64
-        self._arguments = site.k.arguments(self.formula.arguments(problem), types)
-        self._operands = [name for name in problem.inputs if name not in problem.index_map.inputs]
+        self.arguments = site.k.arguments(self.formula.arguments(problem), types)
+        unlinked = {*problem.index_map.inputs, *(problem.rule_inputs if isinstance(problem, Update) else ())}
+        self._operands = [name for name in problem.inputs if name not in unlinked]
 
     def start(self) -> None:
         self.totals = [StateVariable(self.k, self.formula.start(self.k)) for _ in range(self.site.lanes)]
@@ -64,7 +66,7 @@ class RowAccumulator:
         k, formula = self.k, self.formula
         source = link.place.number if isinstance(self.problem.index_map.source, Identity) else link.source
         weighed = link.lanes if self.problem.index_map.head_axes else link.lanes[:1]
-        factors = [formula.factor(k, self._arguments, lane.__getitem__) for lane in weighed]
+        factors = [formula.factor(k, self.arguments, lane.__getitem__) for lane in weighed]
         states = [
             formula.lift(k, Link(link.place.number, source, factor), lane.__getitem__)
             for lane, factor in zip(link.lanes, itertools.cycle(factors))
@@ -98,7 +100,7 @@ class RowAccumulator:
                 formula.merge(k, formula.resume(k, before), state)
                 for before, state in zip(old, states, strict=True)
             ]
-        results = [formula.finish(k, self._arguments, state, links.to(I64)) for state in states]
+        results = [formula.finish(k, self.arguments, state, links.to(I64)) for state in states]
         for name in self.problem.outputs:
             values, pointer = [result[name] for result in results], site.pointer(name, place, row)
             if name == "counts" and self.problem.counts_per_row:
