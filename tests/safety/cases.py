@@ -1,6 +1,7 @@
 """A call of a public function, and the check that the CPU back end answers it as the reference does."""
 
 import ctypes
+import functools
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -52,6 +53,32 @@ class Tangent(Case):
         step = problem.tangent("x", dtype_of(x.dtype))
         operands = dict(zip(problem.outputs, host.solve(problem, [x]), strict=True), x=x, seed=x + 1)
         return host.solve(step.problem, [operands[name] for name in step.sources])
+
+
+OPTIMISERS = {
+    "sgd": pk.optim.SGD,
+    "adagrad": pk.optim.Adagrad,
+    "rowwise_adagrad": functools.partial(pk.optim.Adagrad, rowwise=True),
+    "adam": pk.optim.Adam,
+}
+
+
+@dataclass
+class OptimiserStep(Case):
+    """On the arguments of a scatter, and from a state that is not zero. Gives the table and that state."""
+
+    rule: str = "sgd"
+
+    def __str__(self):
+        return f"{self.rule} in place of {super().__str__()}"
+
+    def run(self):
+        options = dict(self.arguments)
+        optimiser = OPTIMISERS[self.rule](options.pop("table"), 0.5)
+        for array in optimiser.state.values():
+            array.flat = np.arange(array.size) % 5 + 1
+        optimiser.step(options.pop("ids"), options.pop("rows"), **options)
+        return [optimiser.table, *optimiser.state.values()]
 
 
 def check(case, guards, sides=("front", "back", None)):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from safety.cases import Case, Tangent
+from safety.cases import Case, OptimiserStep, Tangent
 
 import poolkit as pk
 from poolkit.spec.dtypes import DTYPES
@@ -44,6 +44,15 @@ def table(function, *wrt, **arguments):
 def attention(heads, width):
     edges = {"ids": ids(60, 9), "segments": ids(60, 7), "weights": data(60, heads)}
     return table("segment_pool", "x", "weights", x=data(9, heads, width), **edges)
+
+
+def optimiser_step(rule, rows, width, dtype="float32"):
+    arguments = {
+        "table": data(rows, width, dtype=dtype),
+        "ids": skewed_ids(5000, rows),
+        "rows": data(5000, width),
+    }
+    return OptimiserStep("scatter", arguments, rule=rule)
 
 
 STEM = {"window": (3, 3), "stride": 2, "padding": 1}
@@ -156,6 +165,10 @@ FAMILIES = {
     "skewed scatter": Family(
         ("grouped scatter",),
         lambda n: table("scatter", table=data(20_000, n), ids=skewed_ids(9000, 20_000), rows=data(9000, n)),
+    ),
+    "adam": Family(("grouped scatter",), lambda n: optimiser_step("adam", 9000, n)),
+    "row-wise adagrad": Family(
+        ("grouped scatter",), lambda n: optimiser_step("rowwise_adagrad", 9000, 3 * n, "bfloat16")
     ),
     "short scatter": Family(
         ("grouped scatter",),

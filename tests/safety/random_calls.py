@@ -9,7 +9,7 @@ import math
 import random
 
 import numpy as np
-from safety.cases import REFUSALS, Case
+from safety.cases import OPTIMISERS, REFUSALS, Case, OptimiserStep
 
 import poolkit as pk
 from poolkit.api.public import describe_call
@@ -42,6 +42,7 @@ class CallGenerator:
             + [self.wide, self.wide, self.whole, self.adaptive, self.unpool]
         )
         makers += [self.gather, self.scatter, self.scatter, self.bags, self.bags, self.segments]
+        makers += [self.optimiser_step] * 2
         case = self.kind.choice(makers)()
         case.seed_layout = self.layout()
         if self.each.random() < 0.1:
@@ -293,6 +294,20 @@ class CallGenerator:
         )
         source = self.array(around(sources), name)
         return self.table_case("scatter", "rows", table=table, ids=ids, rows=source, reduce=reduce, **options)
+
+    def optimiser_step(self):
+        options, rows, count, around = self.table()
+        name = self.kind.choice(["float32", "float32", "float64", "float16", "bfloat16"])
+        inner, sources = around(0)[options.pop("axis") + 1 :], count
+        if self.rarely(0.4):
+            options["offsets"] = self.offsets(count)
+            sources = len(options["offsets"]) - 1
+        if self.rarely(0.3):
+            options["weights"] = self.array((count,), name, extremes=False)
+        options["table"] = self.array((rows, *inner), name, writable=True)
+        options["ids"] = self.ids((count,), rows, options["invalid"])
+        options["rows"] = self.array((sources, *inner), name)
+        return OptimiserStep("scatter", options, may_be_refused=True, rule=self.kind.choice([*OPTIMISERS]))
 
     def bags(self):
         options, rows, count, around = self.table()

@@ -63,6 +63,8 @@ def describe_update(
         raise
     scatter = call.problem
     assert isinstance(scatter, GatherScatter)
+    if scatter.index_map.head_axes:
+        raise ValueError(f"weights must have the shape of ids, {scatter.index_map.shape}: one for each id.")
     rates = [] if isinstance(lr, float) else [lr]
     types = [spec_of(each[0], "state").dtype if each else None for each in (state, rates)]
     problem = Update(

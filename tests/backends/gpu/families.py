@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import ml_dtypes
 import numpy as np
-from safety.cases import Tangent
+from safety.cases import OptimiserStep, Tangent
 
 import poolkit as pk
 from poolkit.backends.choice import backend_named
@@ -44,6 +44,11 @@ def with_gradient(op, *args, wrt=None, **kwargs):
     results = result if isinstance(result, tuple) else (result,)
     gradients = backward(numbers(*results[0].shape, dtype=results[0].dtype))
     return (*results, *(gradients if isinstance(gradients, tuple) else (gradients,)))
+
+
+def optimiser_step(rule):
+    arguments = {"table": numbers(500, 8), "ids": skewed_ids(300, 500), "rows": numbers(300, 8)}
+    return tuple(OptimiserStep("scatter", arguments, rule=rule).run())
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,8 @@ FAMILIES = {
         "fold_bags fold_pieces",
         is_vectorised=True,
     ),
+    "adam": Family(lambda: optimiser_step("adam"), "fold_runs fold_pieces", is_vectorised=True),
+    "row-wise adagrad": Family(lambda: optimiser_step("rowwise_adagrad"), "fold_runs fold_pieces"),
     "scatter": Family(
         lambda: pk.scatter(numbers(500, 8), skewed_ids(300, 500), numbers(300, 8)),
         "fold_runs fold_pieces sort_count sort_place",
