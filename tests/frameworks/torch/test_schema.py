@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 import poolkit.torch  # noqa: E402
 from poolkit.frameworks.torch import schema  # noqa: E402
 from poolkit.spec.problem import Problem  # noqa: E402
-from poolkit.spec.update import Update
+from poolkit.spec.update import Update  # noqa: E402
 
 SAVED = {
     f"{path.stem}: {case['name']}": case
