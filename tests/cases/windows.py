@@ -13,6 +13,7 @@ EDGES = ["omit", "wrap", "reflect", "mirror", "nearest"]
 # Below, on and above the lanes of every vector width.
 LENGTHS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 70]
 FEATURES = ("types", "layouts", "geometry", "edges", "masks", "post", "adaptive", "whole", "large")
+SHAPED = ("footprints", "constants")  # further features, which are never chosen at random
 NONLINEAR = ("lp_pool", "var_pool", "std_pool")
 MOST_TAPS = 400_000  # in one call, which keeps the reference quick
 
@@ -129,7 +130,8 @@ class Case:
             elif self.selects:
                 np.testing.assert_array_equal(as_floats(found), as_floats(expected))
             else:
-                sizes = np.abs(as_floats(self.x)) ** (2 if self.op == "var_pool" else 1)
+                values = np.append(as_floats(self.x), self.options.get("cval", 0))
+                sizes = np.abs(values) ** (2 if self.op == "var_pool" else 1)
                 terms = (
                     1 if "avg" in self.op and isinstance(self.options.get("divisor", ""), str) else self.taps
                 )
@@ -156,7 +158,7 @@ def random_case(rng, features=None, *, differentiable=False):
         case = _geometry(rng, features)
         try:
             shape = on_reference(getattr(pk, case.op), case.x[:0], case.window, **case.options).shape
-        except ValueError:  # no window fits
+        except ValueError:  # no window fits, or its footprint is empty
             continue
         shape = (len(case.x), *shape[1:])
         if max(math.prod(shape) * case.taps, case.x.size) <= MOST_TAPS:
@@ -196,6 +198,13 @@ def _geometry(rng, features):
             options["axes"] = rng.permutation(range(1, len(shape)))[:rank].tolist()
     if "edges" in features:
         options["edge"] = pick(rng, [pick(rng, EDGES[1:]), [pick(rng, EDGES) for _ in space]])
+    if "constants" in features:
+        options["edge"] = pick(
+            rng, ["constant", [pick(rng, ["constant", "constant", *EDGES]) for _ in space]]
+        )
+        options["padding"] = options["padding"] or 1
+    if "footprints" in features:
+        options["footprint"], window = rng.random(window) < pick(rng, [0.3, 0.7, 0.95]), None
     return Case(op, x, window, options, taps)
 
 
@@ -225,6 +234,9 @@ def _filled_in(rng, case, result_shape, features, differentiable):
         options["p"] = pick(rng, [2, 2, 1, 3, 0.5, math.inf])
     if case.op in ("var_pool", "std_pool"):
         options["ddof"] = pick(rng, [0, 0, 1, 2])
+    if "constants" in features:  # which of two zeros wins is not promised here
+        floats = [0.25, -1.5] if plain or differentiable else [0.25, -1.5, math.nan]
+        options["cval"] = pick(rng, floats if dtype_of(source).is_float else [0, 1])
     if "masks" in features:
         if rng.random() < 0.6:
             options["where"] = broadcasting(case.x.shape, pick(rng, ["bool", "bool", "uint8", "int64"]))

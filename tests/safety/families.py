@@ -57,6 +57,7 @@ def optimiser_step(rule, rows, width, dtype="float32"):
 
 STEM = {"window": (3, 3), "stride": 2, "padding": 1}
 WIDE = {"window": (13, 13), "stride": 1, "padding": 6}
+DISK = {"footprint": np.hypot(*np.mgrid[-4:5, -4:5]) <= 4, "stride": 1, "padding": 4}
 FAMILIES = {
     "rows": Family(("unrolled", "phases"), lambda n: pool("max", data(2, 5, n), backward=True, **STEM)),
     "channels": Family(
@@ -118,6 +119,23 @@ FAMILIES = {
     ),
     "large and wrapped": Family(
         ("passes, then a fold",), lambda n: pool("sum", data(40, n + 60), edge="wrap", backward=True, **WIDE)
+    ),
+    "footprint": Family(("chords",), lambda n: pool("min", data(2, 12, n, dtype="uint8"), **DISK)),
+    "footprint over channels": Family(
+        ("chords",),
+        lambda n: pool("avg", data(9, n, 3), axes=(0, 1), where=data(n, 1) > 2, backward=True, **DISK),
+    ),
+    "strided footprint": Family(
+        ("chords", "direct gradient"),
+        lambda n: pool("std", data(9, n), edge="reflect", backward=True, **DISK | {"stride": 2}),
+    ),
+    "footprint's tangent": Family(("chords",), lambda n: Tangent("lp_pool", {"x": data(9, n), **DISK})),
+    "constant edge": Family(
+        ("unrolled",), lambda n: pool("avg", data(5, n), edge="constant", cval=2, **STEM)
+    ),
+    "winners beside a constant": Family(
+        ("chords", "scatter"),
+        lambda n: pool("max", data(40, n), edge="constant", cval=8, backward=True, **WIDE),
     ),
     "tangent": Family(("direct",), lambda n: Tangent("max_pool", {"x": data(2, 5, n), **STEM})),
     "unpool": Family(

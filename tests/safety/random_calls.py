@@ -151,6 +151,11 @@ class CallGenerator:
         }
         if self.rarely():
             options["edge"] = [kind.choice(["omit", "wrap", "reflect", "mirror", "nearest"]) for _ in window]
+        if self.rarely(0.1):
+            options["edge"], options["cval"] = [kind.choice(["constant", "omit"]) for _ in window], 1
+        if self.rarely():  # one kernel serves every footprint
+            options["footprint"] = self.values.random(options.pop("window")) < 0.7
+            options["footprint"].flat[self.each.randrange(math.prod(window))] = True
         shape, axes = self.space(self.lengths([1] * count if self.rarely(0.1) else extents))
         return self.pooling(kind.choice(WINDOW_FUNCTIONS), shape, axes=axes, **options)
 

@@ -99,7 +99,7 @@ def describe_pool(
         skipna=bool(skipna),
         min_count=integer(min_count, "min_count", 0),
         fill=None if fill is None else checked_fill(fill, result),
-        cval=checked_fill(cval, source, "cval") if geometry.has_constant_edge else 0,
+        cval=_checked_cval(cval, source) if geometry.has_constant_edge else 0,
         post=tuple(step.step for step in post),
         post_arrays=tuple(broadcasting(y, "a post-op's operand", geometry.result_shape) for y in post_arrays),
         indices=INT64 if return_indices and return_indices != "window" else None,
@@ -145,12 +145,14 @@ def _trimmed(pool: Pool) -> Pool:
     geometry = pool.geometry
     if any(map(is_symbolic, (*geometry.shape, geometry.taps))) or pool.argmax:  # tap numbers count padding
         return pool
+    overhangs = any(axis.stop(axis.outputs - 1) > axis.padded[1] for axis in geometry.windows)
     if geometry.footprint:
-        return pool
+        is_whole = pool.divisor == "window" or (pool.divisor == "padded" and not overhangs)
+        return replace(pool, divisor=float(geometry.footprint.count)) if is_whole else pool
     windows = tuple(axis.trimmed() for axis in geometry.windows)
     if windows == geometry.windows:
         return pool
-    if pool.divisor == "padded" and any(a.stop(a.outputs - 1) > a.padded[1] for a in geometry.windows):
+    if pool.divisor == "padded" and overhangs:
         return pool  # the overhang makes each divisor depend on the padding
     divisor = float(geometry.taps) if pool.divisor in ("padded", "window") else pool.divisor
     return replace(pool, geometry=replace(geometry, windows=windows), divisor=divisor)
@@ -184,6 +186,11 @@ def checked_fill(fill: Any, result: DType, argument: str = "fill") -> float:
     if not holds:
         raise ValueError(f"fill={fill!r} does not fit the result's type, {result}. Change fill or dtype.")
     return float(number) if result.is_float else int(number)
+
+
+def _checked_cval(cval: Any, source: DType) -> float:
+    number = checked_fill(cval, source, "cval")
+    return float(source.numpy.type(number)) if source.is_narrow_float else number  # rounded once, here
 
 
 def result_dtype(

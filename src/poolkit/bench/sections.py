@@ -190,6 +190,7 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
         Section("post", fused, ("poolkit",)),
         Section("window_size", tuple(_window_size_rows()), (*ours, "opencv", "scipy")),
         Section("rank", _listed_rows("rank", Filter), (*ours, *_FILTERS)),
+        Section("shapes", _listed_rows("shapes", Filter), (*ours, *_FILTERS[:-1])),
         Section("median_size", tuple(_median_size_rows()), ("poolkit", "opencv")),
         Section("torch", training + latency, ("poolkit-torch", "poolkit", "torch")),
         Section("jax", training, ("poolkit-jax", "poolkit", "jax")),

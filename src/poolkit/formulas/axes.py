@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poolkit.formulas.emitter import Emitter, ScalarType, Value
 from poolkit.formulas.windows import source_position
-from poolkit.spec.axis import Axis, Edge
+from poolkit.spec.axis import REPEATING, Axis, Edge
 
 AXIS_ARGUMENTS = ("size", "outputs", "window", "stride", "dilation", "before", "after")
 
@@ -45,6 +45,10 @@ class AxisSignature:
             axis.is_whole,
         )
 
+    @property
+    def repeats(self) -> bool:
+        return self.edge in REPEATING
+
 
 class AxisValues:
     """`number(name)` supplies each of AXIS_ARGUMENTS that the signature leaves open, in the signed `ty`."""
@@ -77,14 +81,16 @@ class AxisValues:
             return ((output + 1) * self.size - 1) // self.outputs + 1 - self.start(output)
         return self.window
 
-    def bounds(self, counted: str = "valid") -> tuple[Value, Value]:
-        """The positions [low, high) of taps that are "valid" (present) or "padded"."""
-        if counted == "valid" and self.signature.edge == "omit":
+    def bounds(self, counted: str = "read") -> tuple[Value, Value]:
+        """The positions [low, high) of taps that "read" an element, are "valid" (those and any on constant
+        padding), or are "padded"."""
+        edge = self.signature.edge
+        if (counted == "valid" and edge == "omit") or (counted == "read" and edge not in REPEATING):
             return self.zero, self.size
         return -self.before, self.size + self.after
 
-    def taps(self, output: Value, counted: str = "valid") -> tuple[Value, Value]:
-        """The range [first, last) of an output's taps that are "valid", "padded" or in the "window"."""
+    def taps(self, output: Value, counted: str = "read") -> tuple[Value, Value]:
+        """The range [first, last) of an output's taps within `bounds`, or in the "window"."""
         if counted == "window" or not self.signature.clipped:
             return self.zero, self.length(output)
         return taps_between(self.k, self.start(output), *self.bounds(counted), self.window, self.dilation)
@@ -98,7 +104,7 @@ class AxisValues:
 
     def source(self, position: Value) -> Value:
         """The element that a present tap at this position reads."""
-        if self.signature.edge == "omit":
+        if not self.signature.repeats:
             return position
         return source_position(self.k, self.signature.edge, position, self.size)
 
@@ -162,6 +168,16 @@ def taps_between(
     first = k.minimum(_divide(k.maximum(low - start + dilation - 1, 0), dilation), window)
     last = k.minimum(_divide(k.maximum(high - start + dilation - 1, 0), dilation), window)
     return first, k.maximum(last, first)
+
+
+def chord_overlap(k: Emitter, chord: Sequence[Value], ranges: Sequence[tuple[Value, Value]]) -> Value:
+    """The taps of a chord (see `spec.footprint.chords`) that lie in a range of taps along each axis."""
+    *line, start, length = chord
+    *outer, (first, last) = ranges
+    overlap = k.maximum(k.minimum(start + length, last) - k.maximum(start, first), 0)
+    for tap, (first, last) in zip(line, outer, strict=True):
+        overlap = k.select((tap >= first) & (tap < last), overlap, 0)
+    return overlap
 
 
 def _divide(a: Value, b: Value) -> Value:

@@ -43,6 +43,14 @@ class Reduction(ABC):
         """The state where `present` holds, and that of no elements elsewhere."""
         return select_state(k, present, state, self.start(k))
 
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        """The state of `count` equal elements, which is at least 1. By default it doubles and adds."""
+        total = self.start(k)
+        for bit in range(count.type.bits - 1):
+            total = self.merge(k, total, self.only(k, ((count >> bit) & 1).ne(0), element))
+            element = self.merge(k, element, element)
+        return total
+
 
 def select_state(k: Emitter, condition: Value, a: State, b: State) -> State:
     return tuple(k.choose(condition, x, y) for x, y in zip(a, b, strict=True))
@@ -110,6 +118,9 @@ class Extremum(Reduction):
         # Without gaps the start value displaces nothing, and can keep only a position that is too low.
         return masked if self.gaps or not self.position else (*masked[:-1], state[-1])
 
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return element
+
     def _beats(self, a: Value, b: Value) -> Value:
         return a > b if self.largest else a < b
 
@@ -157,6 +168,9 @@ class Total(Reduction):
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         return (earlier[0] + later[0],)
 
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return (element[0] * count.to(self.type),)
+
 
 @dataclass(frozen=True)
 class LongTotal(Reduction):
@@ -202,6 +216,9 @@ class Norm(Reduction):
         )
         return scale, total + rest * weight
 
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return element[0], element[1] * count.to(F64)
+
     def value(self, k: Emitter, state: State) -> Value:
         scale, total = state
         if not isinstance(self.exponent, Value):
@@ -237,6 +254,9 @@ class Counted(Reduction):
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         return (earlier[0] + later[0], *self.inner.merge(k, earlier[1:], later[1:]))
+
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return (element[0] * count.to(self.type), *self.inner.repeated(k, element[1:], count))
 
     def merge_any_order(self, k: Emitter, a: State, b: State) -> State:
         return (a[0] + b[0], *self.inner.merge_any_order(k, a[1:], b[1:]))

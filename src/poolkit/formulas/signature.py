@@ -40,6 +40,8 @@ class WindowSignature:
     argmax: DType | None
     counts: DType | None
     slopes: DType | None
+    has_cval: bool
+    has_footprint: bool
 
     @classmethod
     def of(cls, pool: Pool) -> WindowSignature:
@@ -61,6 +63,8 @@ class WindowSignature:
             argmax=pool.argmax,
             counts=pool.counts,
             slopes=pool.slopes,
+            has_cval=pool.geometry.has_constant_edge,
+            has_footprint=pool.geometry.footprint is not None,
         )
 
     def arguments(self, pool: Pool) -> dict[str, float]:
@@ -77,6 +81,8 @@ class WindowSignature:
             types["fewest"] = self.count_type  # the largest count that is too few
         if self.divisor in ("integer", "number"):
             types["divisor"] = I64 if self.divisor == "integer" else F64
+        if self.has_cval:
+            types["cval"] = F64 if self.source.is_float else storage(self.source)
         types |= self.formula.argument_types
         if self.no_winner:
             types["threshold"] = self.comparable_type
@@ -96,6 +102,10 @@ class WindowSignature:
     @property
     def reports_winner(self) -> bool:
         return self.indices is not None or self.argmax is not None
+
+    @property
+    def reads_out(self) -> bool:
+        return "accumulate" in self.post
 
     @property
     def needs_count(self) -> bool:

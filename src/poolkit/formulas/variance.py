@@ -81,6 +81,9 @@ class ShiftedSums(Reduction):
         later = self._about(k, later, pivot)
         return earlier[0] + later[0], pivot, earlier[2] + later[2], earlier[3] + later[3]
 
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return (element[0] * count.to(F64), *element[1:])
+
     def spread(self, k: Emitter, state: State, count: Value) -> Spread:
         _, pivot, total, squares = state
         offset = total * (1 / count)
@@ -109,6 +112,9 @@ class IntegerSums(Reduction):
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         return earlier[0] + later[0], earlier[1] + later[1]
+
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return tuple(part * count.to(self.type) for part in element)
 
     def spread(self, k: Emitter, state: State, count: Value) -> Spread:
         total, squares = (part.to(self.wide) for part in state)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from poolkit.formulas.catalog import Folded
 from poolkit.formulas.convert import narrow, widen
-from poolkit.formulas.emitter import F32, F64, Emitter, ScalarType, Value, storage
+from poolkit.formulas.emitter import F32, F64, U8, Emitter, ScalarType, Value, storage
 from poolkit.formulas.post import apply_post
 from poolkit.formulas.reductions import Counted, Reduction, State, is_nan
 from poolkit.formulas.signature import Arguments, WindowSignature
@@ -24,7 +24,7 @@ def both(a: Value | None, b: Value | None) -> Value | None:
 
 def source_position(k: Emitter, edge: Edge, position: Value, size: Value) -> Value:
     """The element that a signed position, on the data or any distance off it, stands for under `edge`."""
-    if edge in ("omit", "nearest"):
+    if edge in ("omit", "constant", "nearest"):
         return k.minimum(k.maximum(position, 0), size - 1)
     period = size if edge == "wrap" else size * 2 if edge == "reflect" else k.maximum(size * 2 - 2, 1)
     phase = position % period
@@ -62,6 +62,40 @@ def lift_tap(
     return state if present is None else reduction.only(k, present, state)
 
 
+def padding_element(k: Emitter, signature: WindowSignature, arguments: Arguments) -> Value:
+    """What constant padding holds, as an element is stored."""
+    cval = arguments["cval"]
+    return narrow(k, cval, signature.source) if signature.source.is_float else cval
+
+
+def lift_padding(
+    k: Emitter, signature: WindowSignature, arguments: Arguments, reduction: Reduction, position: Value | None
+) -> State:
+    """The state of one tap on constant padding, which no mask hides."""
+    operands = {"x": padding_element(k, signature, arguments), "where": k.constant(1, U8)}
+    return lift_tap(k, signature, arguments, reduction, operands.__getitem__, position)
+
+
+def with_padding(
+    k: Emitter,
+    signature: WindowSignature,
+    arguments: Arguments,
+    reduction: Reduction,
+    state: State,
+    taps: Callable[[str], Value],
+) -> State:
+    """The state of a window whose loops stepped over constant padding, with that padding merged in last.
+
+    So it loses every tie, and this cannot serve where a winner is reported.
+    """
+    if not signature.has_cval:
+        return state
+    copies = taps("valid") - taps("read")
+    one = lift_padding(k, signature, arguments, reduction, k.constant(0, state[-1].type))
+    padding = reduction.only(k, copies > 0, reduction.repeated(k, one, copies))
+    return reduction.merge(k, state, tuple(new.to(old.type) for new, old in zip(padding, state, strict=True)))
+
+
 def finish_window(
     k: Emitter,
     signature: WindowSignature,
@@ -72,12 +106,14 @@ def finish_window(
     read: Reader,
     taps: Callable[[str], Value],
     locate: Callable[[Value], Value],
+    on_padding: Callable[[Value], Value] | None = None,
 ) -> dict[str, Value]:
     """The values to store, by output name.
 
     `read` gives post0, post1, ... and the old "out". `taps` counts, in `signature.count_type`, the taps that
     geometry calls "valid", "padded" or "window". `locate` turns a tap number into a flat position of any
-    integer type; see `tap_numbers`. Each is called only if it is needed.
+    integer type; see `tap_numbers`. `on_padding` tells whether a tap number lies on constant padding. Each is
+    called only if it is needed.
     """
     count = None
     if isinstance(reduction, Counted):
@@ -114,6 +150,8 @@ def finish_window(
         if dtype:
             winner = (locate(k.maximum(state[-1], 0)) if name == "indices" else state[-1]).to(storage(dtype))
             none = 0 if signature.no_winner in ("zero", "first") else -1
+            if signature.has_cval and on_padding:
+                winner = k.select(on_padding(k.maximum(state[-1], 0)), none, winner)
             outputs[name] = winner if is_short is None else k.select(is_short, none, winner)
     return outputs
 
@@ -169,11 +207,8 @@ def apply_divisor(
         return term, None
 
     def count() -> Value:
-        return (
-            read("counts").to(signature.count_type)
-            if signature.counts and signature.is_masked
-            else taps("valid")
-        )
+        is_saved = signature.counts and (signature.is_masked or signature.has_footprint)
+        return read("counts").to(signature.count_type) if is_saved else taps("valid")
 
     is_tied = count() > arguments["fewest"] if signature.has_short_windows else None
     if signature.divisor in ("integer", "number"):

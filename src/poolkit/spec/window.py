@@ -207,12 +207,13 @@ class Pool(WindowProblem):
         if self.selects or self.reduction.interpolates:
             return ("argmax", *self.records)
         counts_matter = self.min_count > 1 or (self.reduction.divides and self.divisor == "valid")
+        is_irregular = self.is_masked or self.geometry.footprint is not None
         needed = {
             "x": self.skipna or self.reduction.shares_vary,
             "where": self.where is not None,
             "out": self.reduction.shares_vary and self.slopes is None,
             **dict.fromkeys(self.records, True),
-            "counts": self.is_masked and (counts_matter or self.counts is not None),
+            "counts": is_irregular and (counts_matter or self.counts is not None),
         }
         return tuple(name for name in needed if needed[name])
 

@@ -61,6 +61,7 @@ class Family:
 
 STEM = {"window": (3, 3), "stride": 2, "padding": 1}
 BRANCH = {"window": (3, 3), "stride": 1, "padding": 1}
+RING = abs(np.hypot(*np.mgrid[-4:5, -4:5]) - 3.5) < 1
 
 FAMILIES = {
     "channels first": Family(
@@ -115,6 +116,16 @@ FAMILIES = {
     "edges": Family(
         lambda: with_gradient(pk.sum_pool, numbers(2, 9), 3, stride=2, padding=4, axes=1, edge="reflect"),
         "pool_direct gradient_loops",
+    ),
+    "small footprint": Family(
+        lambda: with_gradient(pk.avg_pool, numbers(2, 5, 8), footprint=RING[2:5, :3], stride=1, padding=1),
+        "pool_direct gradient_direct",
+    ),
+    "footprint and constant": Family(
+        lambda: with_gradient(
+            pk.max_pool, numbers(9, 11), footprint=RING, stride=1, padding=4, edge="constant", cval=6
+        ),
+        "pool_teams",
     ),
     "tangent": Family(
         lambda: tuple(Tangent("max_pool", {"x": numbers(2, 6), "window": (2,)}).run()), "pool_teams"

@@ -17,6 +17,7 @@ from poolkit.spec.window import Pool, WindowProblem
 
 # A name, the problems that it is offered, and its `prepare(problem, strides, target)`, which may decline.
 FAMILIES: list[tuple[str, type, str]] = [
+    ("chords", WindowProblem, "window.chords.prepare"),
     ("large windows", WindowProblem, "window.separable.prepare"),
     ("direct", WindowProblem, "window.direct.prepare"),
     ("large ranks", Pool, "window.rank.large.prepare"),

@@ -54,11 +54,21 @@ class Temporary:
 
 
 @dataclass(frozen=True)
+class Constant:
+    """Data that a plan has worked out for its kernel to read. It is aligned to 8 bytes."""
+
+    data: bytes
+
+
+Operand = int | Temporary | Constant | None
+
+
+@dataclass(frozen=True)
 class JobStep:
     """An integer operand is a position among the problem's inputs and outputs; None is a null pointer."""
 
     job: Job
-    operands: Sequence[int | Temporary | None]
+    operands: Sequence[Operand]
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ class KernelLaunch:
     tasks: int
     cost: float  # in bytes moved, or their equivalent in time
     scratch_bytes: int = 0
-    operands: Sequence[int | Temporary | None] | None = None  # by default, the problem's own
+    operands: Sequence[Operand] | None = None  # by default, the problem's own
     title: str = ""
 
     @property
@@ -125,6 +135,7 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
     starts: dict[Temporary, int] = {}
     size = 0
     body: list[int] = []
+    kept: list[object] = [step.job.compiled for step in steps]
     for step in steps:
         frame, moves = step.job.record(), []
         for at, word in enumerate(frame):
@@ -138,6 +149,9 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
                 if starts.setdefault(operand, size) == size:
                     size += round_up(max(operand.bytes, 1), CACHE_LINE)
                 moves.append((at, block, 1, starts[operand]))
+            elif isinstance(operand, Constant):
+                kept.append(data := np.frombuffer(operand.data, _BYTE).copy())
+                moves.append((at, 0, 0, data.ctypes.data))
             else:
                 moves.append((at, 0, 0, 0) if operand is None else (at, len(names) + operand, 1, 0))
         if len(frame) + len(step.operands) > MAX_FRAME_WORDS:
@@ -147,7 +161,7 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
     releases_gil = sum(step.job.cost for step in steps) >= GIL_RELEASE_COST
     record = array("q", [block + bool(size), releases_gil, len(steps), *body])
     address = record.buffer_info()[0]
-    launch: Callable[..., int] = native().bind((address, record, [step.job.compiled for step in steps]))
+    launch: Callable[..., int] = native().bind((address, record, kept))
 
     empty, _ = HOST.allocator((size,), (1,), _BYTE)
 

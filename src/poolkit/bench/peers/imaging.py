@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.bench.peers import Options, rank
+from poolkit.bench.peers import Options, rank, shapes
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.filters import Filter
@@ -53,7 +53,7 @@ def opencv(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[
     import cv2
 
     if isinstance(work, Filter):
-        yield from rank.opencv(work, arrays, options)
+        yield from (rank if work.is_ranked else shapes).opencv(work, arrays, options)
         return
     require(work, *FILTER_TYPES)
     if work.rank > 2 or (work.layout == "last" and work.shape[1] > _OPENCV_CHANNELS):
@@ -89,7 +89,7 @@ def scipy(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[T
     from scipy import ndimage
 
     if isinstance(work, Filter):
-        yield from rank.scipy(work, arrays, options)
+        yield from (rank if work.is_ranked else shapes).scipy(work, arrays, options)
         return
     yield filter_trial(ndimage, work, arrays["x"])
 
@@ -110,7 +110,7 @@ def bottleneck(work: Window | Missing | Filter, arrays: Arrays, options: Options
     import bottleneck
 
     if isinstance(work, Filter):
-        yield from rank.bottleneck(work, arrays, options)
+        yield from (rank if work.is_ranked else shapes).bottleneck(work, arrays, options)
         return
     x = arrays["x"]
     if isinstance(work, Missing):

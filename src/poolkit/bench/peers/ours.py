@@ -75,7 +75,8 @@ def _filter_call(work: Filter, x: Any) -> Call:
         keywords["skipna"] = True
     if work.op == "median" and x.dtype.kind != "f":
         keywords["dtype"] = x.dtype
-    return partial(getattr(pk, f"{work.op}_pool"), x, work.window, **keywords)
+    keywords |= {"footprint": work.footprint} if work.disk else {"window": work.window}
+    return partial(getattr(pk, f"{work.op}_pool"), x, **keywords)
 
 
 def on_numpy(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from poolkit.bench.peers import Options
+from poolkit.bench.peers import Options, shapes
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.filters import Filter
@@ -36,12 +36,6 @@ def _windows(work: Filter, x: Array) -> Array:
     return sliding_window_view(np.pad(x, widths, constant_values=np.nan), work.window)
 
 
-def _delayed(work: Filter, centred: Any) -> Array:
-    """The result of a filter whose windows are centred, lined up with the row's own."""
-    shifts = [before - k // 2 for before, k in zip(work.before, work.window, strict=True)]
-    return np.roll(np.asarray(centred), shifts, range(len(shifts)))
-
-
 def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import cv2
 
@@ -56,6 +50,9 @@ def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 
 
 def diplib(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+    if not work.is_ranked:
+        yield from shapes.diplib(work, arrays, options)
+        return
     import diplib
 
     _require_complete(work)
@@ -64,7 +61,7 @@ def diplib(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     diplib.SetNumberOfThreads(options.threads)
     kernel = diplib.Kernel(list(work.window[::-1]), "rectangular")
     call = partial(diplib.PercentileFilter, diplib.Image(arrays["x"], None), 100 * work.q, kernel)
-    yield Trial("PercentileFilter", call, partial(_delayed, work), interior_only=True)
+    yield Trial("PercentileFilter", call, work.delayed, interior_only=True)
 
 
 def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
@@ -86,7 +83,7 @@ def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     def call() -> Any:
         return ranked(rank) * (1 - fraction) + ranked(rank + 1) * fraction if fraction else ranked(rank)
 
-    yield Trial("rank_filter", call, partial(_delayed, work), interior_only=True)
+    yield Trial("rank_filter", call, work.delayed, interior_only=True)
 
 
 def bottleneck(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
@@ -107,6 +104,9 @@ def bottleneck(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial
 
 
 def numbagg(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+    if not work.is_ranked:
+        yield from shapes.numbagg(work, arrays, options)
+        return
     if work.op == "mode" or not work.nan:
         raise Skipped("has no moving median")
     _require_patience(work, options)
@@ -121,6 +121,9 @@ def numbagg(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 
 
 def polars(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+    if not work.is_ranked:
+        yield from shapes.polars(work, arrays, options)
+        return
     import polars
 
     _require_complete(work)

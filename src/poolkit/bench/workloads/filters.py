@@ -50,16 +50,32 @@ def _mode(cells: Array) -> Any:
 
 @dataclass(frozen=True)
 class Filter:
-    """`padding` is "same", "causal" or 0. `nan` is the share of elements that are missing, and left out."""
+    """`padding` is "same", "causal" or 0. `nan` is the share of elements that are missing, and left out.
+
+    `disk` is the radius of a footprint, which takes the place of `window`.
+    """
 
     op: str
     shape: tuple[int, ...]
-    window: tuple[int, ...]
+    window: tuple[int, ...] = ()
     dtype: str = "float32"
     padding: str | int = "same"
     stride: int = 1
     q: float = 0.5
     nan: float = 0.0
+    disk: int = 0
+
+    def __post_init__(self) -> None:
+        if self.disk:
+            object.__setattr__(self, "window", (2 * self.disk + 1,) * len(self.shape))
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.op in ("median", "quantile", "mode")
+
+    @property
+    def footprint(self) -> Array:
+        return np.asarray(((np.indices(self.window) - self.disk) ** 2).sum(0) <= self.disk**2)
 
     @property
     def before(self) -> tuple[int, ...]:
@@ -82,6 +98,11 @@ class Filter:
     def is_series(self) -> bool:
         """Whether the window lies along the last axis alone."""
         return math.prod(self.window[:-1]) == 1
+
+    def delayed(self, centred: Any) -> Array:
+        """The result of a filter whose windows are centred, lined up with this one's."""
+        shifts = [before - k // 2 for before, k in zip(self.before, self.window, strict=True)]
+        return np.roll(np.asarray(centred), shifts, range(len(shifts)))
 
     def scaled(self, factor: float) -> Self:
         each = factor ** (1 / len(self.shape))
@@ -108,8 +129,13 @@ class Filter:
         return [Expected(self.result_shape, values, 1e-6 * (arrays["x"].dtype.kind == "f"), self.before)]
 
     def _result_at(self, x: Array, output: Position) -> Any:
-        starts = (at * self.stride - before for at, before in zip(output, self.before, strict=True))
+        starts = [at * self.stride - before for at, before in zip(output, self.before, strict=True)]
         cells = x[tuple(slice(max(at, 0), at + k) for at, k in zip(starts, self.window, strict=True))]
+        if self.disk:
+            kept = (slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(starts, cells.shape, strict=True))
+            cells = cells[self.footprint[tuple(kept)]]
+        if not self.is_ranked:
+            return getattr(cells.astype(np.float64), self.op)()
         if self.op == "mode":
             return _mode(cells)
         value = np.nanquantile(cells.astype(np.float64), self.q)

@@ -69,7 +69,7 @@ class Row:
         axis = nest.axes[dim]
         pooled = WindowProblem.is_pooled(name)
         self._length = axis.outputs if pooled else axis.size
-        self._edge = "omit" if pooled else axis.signature.edge
+        self._edge = axis.signature.edge if axis.signature.repeats and not pooled else "omit"
 
     def span(self, base: Pointer, first: Value, cells: int, *, inside: bool = True) -> Span:
         """Cells [first, first + cells) of the row at `base`.

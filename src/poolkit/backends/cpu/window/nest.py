@@ -54,15 +54,13 @@ class Nest:
             problem,
             pool,
             dtypes,
-            merged_dims(dims, keeps_tap_order=pool.selects or bool(pool.argmax)),
+            merged_dims(dims, keeps_tap_order=pool.selects or bool(pool.argmax or geometry.footprint)),
             batch * varies,
         )
 
     def check_monoid(self) -> None:
         if not self.pool.reduction.is_monoid:
             raise Declined("these kernels merge partial results, and this reduction has none")
-        if self.pool.geometry.footprint or self.pool.geometry.has_constant_edge:
-            raise Declined("these kernels take boxes of elements")
 
     def with_batch(self, number: int, per_item: int | None = None) -> int:
         """A number that is proportional to the batch, or grows by `per_item` with it."""

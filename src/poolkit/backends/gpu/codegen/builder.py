@@ -47,6 +47,7 @@ class Builder(CEmitter):
         self._buffers: dict[str, bool] = {}
         self._arguments: list[Argument] = []
         self._shared: list[str] = []
+        self._tables: dict[tuple[int, ...], str] = {}
         self._sizes: dict[str, int] = {}  # by the text of each value that is a size
         self._magic: dict[str, list[str]] = {}
         self.thread = Index(self, I32, self.name("const i32", "THREAD"))
@@ -108,6 +109,15 @@ class Builder(CEmitter):
         name = self.fresh_name("shared")
         self._shared.append(f"    SHARED_ARRAY u32x4 {name}[{ceil_div(size, VECTOR_BYTES)}];")
         return DevicePointer(self, f"(SHARED char*){name}", VECTOR_BYTES, "SHARED", writable=True)
+
+    def table(self, numbers: Sequence[int]) -> Callable[[Value], Value]:
+        """What reads these 32-bit numbers, which are part of the text, by their place."""
+        key = tuple(numbers)
+        if key not in self._tables:
+            self._tables[key] = self.fresh_name("table")
+            words = ", ".join(self.constant(number, U32).text for number in key)
+            self._shared.append(f"    TABLE u32 {self._tables[key]}[] = {{{words}}};")
+        return lambda place: self.define(U32, f"{self._tables[key]}[{place.text}]")
 
     def radix(self, sizes: Sequence[int]) -> Callable[[Value], list[Value]]:
         """What turns a row-major number into coordinates. The outermost that can vary is left unbounded."""

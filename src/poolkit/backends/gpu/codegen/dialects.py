@@ -36,6 +36,7 @@ _MACROS = {
     "GLOBAL":             ("",                              "__global"),
     "SHARED":             ("",                              "__local"),
     "SHARED_ARRAY":       ("__shared__",                    "__local"),
+    "TABLE":              ("static const",                  "__constant"),
     "THREAD":             ("threadIdx.x",                   "get_local_id(0)"),
     "BLOCK":              ("blockIdx.x",                    "get_group_id(0)"),
     "BARRIER()":          ("__syncthreads()",               "barrier(CLK_LOCAL_MEM_FENCE)"),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.emitter import Condition, both
-from poolkit.backends.gpu.window.space import Windows
+from poolkit.backends.gpu.window.space import Windows, in_footprint
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, runtime_arguments
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
@@ -76,7 +76,8 @@ class TangentTerms(Source):
         (term,) = a.reduction.lift(a.k, read("dx"))
         assert isinstance(tap, Value)
         term, is_tied = tangent_term(a.k, a.signature, a.arguments, term, read, tap)
-        return a.only(both(present, _known(is_tied)), (term,))
+        is_kept = a.signature.selects or in_footprint(a.k, self._problem.geometry.footprint, tap)
+        return a.only(both(present, _known(is_tied), is_kept), (term,))
 
 
 class TangentResults(Sink):
@@ -163,6 +164,7 @@ class Flow:
         if self._shares_factor(a):
             return (value * self._share(a, windows, output),)
         value, is_tied = _divided(a, value, read, windows, output)
+        is_tied = both(is_tied, in_footprint(k, self.problem.geometry.footprint, tap))
         value = apply_share(k, a.signature, a.arguments, value, read)
         stays_zero = a.signature.formula.is_linear and not a.signature.divisor and is_tied is True
         return (value if stays_zero else k.where(both(present, is_tied), value, 0),)
@@ -171,7 +173,7 @@ class Flow:
         """Whether an average's share is a product over the axes, and is needed too often to divide for it."""
         is_geometric = a.signature.divisor in ("valid", "padded", "window") and not a.signature.is_masked
         overlaps = any(axis.overlaps for axis in self.problem.geometry.windows)
-        return is_geometric and overlaps and not a.signature.has_short_windows
+        return is_geometric and overlaps and not (a.signature.has_short_windows or a.signature.has_footprint)
 
     def _share(self, a: Arithmetic, windows: Windows, output: Sequence[Value]) -> Value:
         counts = (axis.count(output[d], str(a.signature.divisor)) for d, axis in windows.axes.items())

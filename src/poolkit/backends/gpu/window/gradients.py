@@ -41,7 +41,7 @@ def _readers_on(axis: Axis, element: int) -> list[tuple[int, int]]:
 def add_gradient_tiles(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
     """A tile spans whole strides, so which tap of which window covers each element is known in advance."""
     axes = space.axes
-    if any(axis.adaptive or axis.edge != "omit" for axis in axes):
+    if any(axis.adaptive or axis.repeats for axis in axes):
         raise Declined("the windows over an element follow no fixed pattern")
     if any(axis.window > MOST_REGISTERS for axis in axes):
         raise Declined("too many windows cover an element")
@@ -159,7 +159,7 @@ def _for_each_reader(
     k: Builder, axis: AxisValues, element: Value, visit: Callable[[Value, Value], None]
 ) -> None:
     """Emit `visit(output, tap)` for every tap that reads an element, itself or through the padding."""
-    if axis.signature.edge == "omit":
+    if not axis.signature.repeats:
         _for_each_window_over(k, axis, element, visit)
         return
     runs, run = axis.copies(element, element + 1)

@@ -13,7 +13,7 @@ from poolkit.backends.gpu.codegen.symbolic import Symbolic
 from poolkit.backends.gpu.codegen.views import View
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.windows import source_position
-from poolkit.spec.axis import Edge
+from poolkit.spec.axis import REPEATING, Edge
 from poolkit.spec.sizes import ceil_div
 
 Offsets = tuple[int, ...]  # one for each dimension
@@ -29,7 +29,11 @@ class Footprint:
     offsets: tuple[int, ...]  # ascending
     size: int
     edge: Edge = "omit"
-    end: int = 0  # under another edge than "omit": where the padding ends
+    end: int = 0  # if it `repeats`: where the padding ends
+
+    @property
+    def repeats(self) -> bool:
+        return self.edge in REPEATING
 
     @classmethod
     def own(cls, size: int, tile: int) -> Footprint:
@@ -39,7 +43,7 @@ class Footprint:
     def may_be_short(self, offset: int) -> bool:
         if isinstance(self.size, Symbolic):  # an idle dimension, which may end anywhere in its last tile
             return offset > 0
-        return (self.tiles - 1) * self.step + offset >= (self.size if self.edge == "omit" else self.end)
+        return (self.tiles - 1) * self.step + offset >= (self.end if self.repeats else self.size)
 
 
 class Patch:
@@ -62,7 +66,7 @@ class Patch:
 
     def _is_on(self, dimension: int, offset: int) -> Condition:
         footprint = self.footprints[dimension]
-        is_plain = footprint.edge == "omit"
+        is_plain = not footprint.repeats
         conditions = []
         if offset < 0 and is_plain:
             conditions.append(self._tile[dimension] >= -(offset // footprint.step))
@@ -78,14 +82,14 @@ class Patch:
     def _pointer(self, view: View, offsets: Offsets) -> DevicePointer:
         coordinates, scales = list(self._tile), [footprint.step for footprint in self.footprints]
         for d, footprint in enumerate(self.footprints):
-            if footprint.edge != "omit":
+            if footprint.repeats:
                 coordinates[d] = source_position(
                     self.k, footprint.edge, self.position(d, offsets[d]), self._size(d, "size")
                 )
                 scales[d] = 1
         pointer = view.at(coordinates, scales)
         for d, footprint in enumerate(self.footprints):
-            if footprint.edge == "omit" and offsets[d]:
+            if not footprint.repeats and offsets[d]:
                 pointer = pointer.at(offsets[d], view.stride(d))
         return pointer
 
@@ -93,7 +97,7 @@ class Patch:
         """Each row, with each aligned run along the last dimension that holds something needed."""
         *outer, last = self.footprints
         width = 1
-        if last.edge == "omit":
+        if not last.repeats:
             width = min(
                 view.layout.vector, max(alignment_of(last.step * view.type.size) // view.type.size, 1)
             )

@@ -43,6 +43,8 @@ def tiles(program: GpuProgram, pool: Pool, setting: Setting) -> None:
 
 def separable(program: GpuProgram, pool: Pool, setting: Setting) -> None:
     space, method = _merging_space(pool, setting), Method(pool)
+    if space.footprint:
+        raise Declined("a footprint does not factor into axes")
     check_overlap(space)
     trimmed = space.with_axes([axis.trimmed() for axis in space.axes])
     results = PoolResults(method, pool.geometry.first_busy_tap)

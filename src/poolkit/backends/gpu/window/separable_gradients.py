@@ -17,10 +17,12 @@ from poolkit.spec.window import Pool
 
 
 def _is_sliding_sum(space: Space, pool: Pool) -> bool:
-    return pool.reduction.is_linear and all(axis.stride == 1 and axis.edge == "omit" for axis in space.axes)
+    return pool.reduction.is_linear and all(axis.stride == 1 and not axis.repeats for axis in space.axes)
 
 
 def is_separable(space: Space, pool: Pool) -> bool:
+    if space.footprint:  # windows that chose one row may then have chosen different places in it
+        return False
     return _is_sliding_sum(space, pool) or (
         len(space.active) > 1 and not pool.reduction.shares_vary and pool.no_winner == "none"
     )

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from poolkit.arrays.layout import memory_order
 from poolkit.backends.gpu.codegen.builder import Builder, index_type, split
+from poolkit.backends.gpu.codegen.emitter import Condition
 from poolkit.backends.gpu.codegen.views import ViewLayout, layout_of
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.formulas.axes import AxisSignature, AxisValues
-from poolkit.formulas.emitter import I64, ScalarType, Value, storage
+from poolkit.formulas.axes import AxisSignature, AxisValues, chord_overlap
+from poolkit.formulas.emitter import I64, TRUTH, U32, ScalarType, Value, storage
 from poolkit.spec.axis import Axis
+from poolkit.spec.footprint import Footprint, chords
 from poolkit.spec.nest import Dim, merged_dims, unpooled
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.window import WindowProblem
@@ -37,6 +43,7 @@ class Dimension:
 class Space:
     dimensions: tuple[Dimension, ...]  # outermost first
     layouts: Mapping[str, ViewLayout]
+    footprint: Footprint | None = None
 
     @classmethod
     def of(cls, problem: WindowProblem, setting: Setting, leader: str) -> Space:
@@ -52,7 +59,7 @@ class Space:
             name: layout_of(name, storage(spec.dtype), [dim.strides[name] for dim in nest], setting)
             for name, spec in {**problem.inputs, **problem.outputs}.items()
         }
-        return cls(tuple(_dimension(dim, nest) for dim in nest), layouts)
+        return cls(tuple(_dimension(dim, nest) for dim in nest), layouts, geometry.footprint)
 
     @property
     def axes(self) -> list[Axis]:
@@ -109,7 +116,7 @@ class Space:
             else a.size + abs(a.before) + abs(a.after) + a.extent + a.dilation + a.outputs * a.stride
             for a in axes
         ]
-        periods = [2 * axis.size for axis in axes if axis.edge != "omit"]
+        periods = [2 * axis.size for axis in axes if axis.repeats]
         taps = math.prod(d.pooled.window for d in self.dimensions if d.pooled)
         return index_type(*counts, *reaches, *periods, taps)
 
@@ -128,6 +135,16 @@ def axis_values(k: Builder, axis: Axis, *, unrolled: bool = False) -> AxisValues
     return AxisValues(k, signature, k.index, lambda name: k.size(getattr(axis, name)))
 
 
+def in_footprint(k: Builder, footprint: Footprint | None, tap: Value | int) -> Condition:
+    """Any number is safe to ask about."""
+    if footprint is None or isinstance(tap, int):
+        return footprint is None or bool(footprint.mask.flat[tap])
+    bits = np.packbits(footprint.mask, bitorder="little").tobytes()
+    table = k.table(np.frombuffer(bits + bytes(-len(bits) % 4), "<u4").tolist())
+    number = k.minimum(tap.to(U32), footprint.mask.size - 1)
+    return ((table(number >> 5) >> (number & 31)) & 1).ne(0)
+
+
 class Windows:
     """The whole problem's windows, each known by its output's coordinates in a space."""
 
@@ -136,15 +153,31 @@ class Windows:
         pooled = sorted((dim.number, d) for d, dim in enumerate(space.dimensions) if dim.pooled)
         axes = {d: axis for _, d in pooled if (axis := space.dimensions[d].pooled)}
         self.axes = {d: axis_values(k, axis, unrolled=unrolled) for d, axis in axes.items()}
+        shape = [axis.window for axis in axes.values()]
+        self._chords = chords(space.footprint.mask.reshape(shape)) if space.footprint else None
         self._flat_type = (
             I64 if k.index == I64 else index_type(math.prod(axis.size for axis in axes.values()))
         )
 
     def count(self, outputs: Sequence[Value], which: str) -> Value:
+        if self._chords is not None:
+            return self._count_by_chords([axis.taps(outputs[d], which) for d, axis in self.axes.items()])
         count = self.k.fixed(1)
         for d, axis in self.axes.items():
             count = axis.count(outputs[d], which) * count
         return count
+
+    def _count_by_chords(self, ranges: Sequence[tuple[Value, Value]]) -> Value:
+        assert self._chords is not None
+        k, (length, width), table = self.k, self._chords.shape, self.k.table(self._chords.ravel().tolist())
+        sides = zip(ranges, self.axes.values(), strict=True)
+        total = k.variable(k.fixed(int(self._chords[:, -1].sum())))
+        with k.when(functools.reduce(operator.or_, (last - first < a.window for (first, last), a in sides))):
+            total.set(0)
+            with k.loop(0, k.fixed(length)) as number:
+                chord = [k.as_index(table(number * width + column)) for column in range(width)]
+                total.set(total.get() + chord_overlap(k, chord, ranges))
+        return total.get()
 
     def first_tap(self, outputs: Sequence[Value]) -> Value:
         """The number of the first tap that holds an element."""
@@ -153,14 +186,23 @@ class Windows:
             number = number * axis.window + axis.taps(outputs[d])[0]
         return number
 
-    def locate(self, outputs: Sequence[Value], tap_number: Value) -> Value:
-        """The flat index of the element that a tap reads."""
+    def _positions(self, outputs: Sequence[Value], tap_number: Value) -> list[tuple[AxisValues, Value]]:
         rest = tap_number.to(self.k.index)
-        positions: list[Value] = []
+        positions: list[tuple[AxisValues, Value]] = []
         for d, axis in reversed(self.axes.items()):
             rest, tap = split(rest, axis.window) if len(positions) < len(self.axes) - 1 else (rest, rest)
-            positions.append(axis.source(axis.start(outputs[d]) + tap * axis.dilation))
+            positions.insert(0, (axis, axis.start(outputs[d]) + tap * axis.dilation))
+        return positions
+
+    def is_within(self, outputs: Sequence[Value], tap_number: Value, which: str) -> Value:
+        """Whether a tap lies within `AxisValues.bounds` along every axis."""
+        sides = ((position, *axis.bounds(which)) for axis, position in self._positions(outputs, tap_number))
+        truths = ((position >= low) & (position < high) for position, low, high in sides)
+        return functools.reduce(operator.and_, truths, self.k.constant(True, TRUTH))
+
+    def locate(self, outputs: Sequence[Value], tap_number: Value) -> Value:
+        """The flat index of the element that a tap reads."""
         flat = self.k.constant(0, self._flat_type)
-        for axis in self.axes.values():
-            flat = flat * axis.size.to(flat.type) + positions.pop().to(flat.type)
+        for axis, position in self._positions(outputs, tap_number):
+            flat = flat * axis.size.to(flat.type) + axis.source(position).to(flat.type)
         return flat

@@ -10,13 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from poolkit.backends.gpu.codegen.builder import Builder
-from poolkit.backends.gpu.codegen.emitter import Condition
-from poolkit.backends.gpu.window.space import Windows
+from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
+from poolkit.backends.gpu.window.space import Windows, in_footprint
 from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value
-from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, stored_extreme
+from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, is_nan, stored_extreme
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.widened import WidenedExtremum
-from poolkit.formulas.windows import Reader, finish_window, lift_tap
+from poolkit.formulas.windows import (
+    Reader,
+    finish_window,
+    lift_padding,
+    lift_tap,
+    padding_element,
+    with_padding,
+)
 from poolkit.spec.window import Pool
 
 
@@ -26,7 +33,7 @@ def runtime_arguments(
     """The signature's runtime arguments, in float32 if `narrow`: a device may have no float64."""
     types = signature.argument_types
     if narrow:
-        types |= {name: F32 for name in ("fill", "divisor") if types.get(name) == F64}
+        types |= {name: F32 for name in ("fill", "divisor", "cval") if types.get(name) == F64}
     return k.arguments(signature.arguments(pool), types)
 
 
@@ -101,6 +108,9 @@ class Method:
 
 
 def pads_neutrally(pool: Pool) -> bool:
+    geometry = pool.geometry
+    if (geometry.footprint or geometry.has_constant_edge) and (pool.indices or pool.argmax):
+        return False  # the first tap on the data need not be the winner of a window of neutral elements
     return (pool.selects or pool.reduction.zero_is_neutral) and not pool.is_masked and pool.threshold is None
 
 
@@ -148,7 +158,8 @@ class Elements(Source):
         if a.position:
             position = tap.to(a.position) if isinstance(tap, Value) else a.k.constant(tap, a.position)
         state = lift_tap(a.k, a.signature, a.arguments, a.reduction, read, position)
-        return state if self._method.neutral_padding else a.only(present, state)
+        is_kept = in_footprint(a.k, self._method.pool.geometry.footprint, tap)
+        return a.only(both(self._method.neutral_padding or present, is_kept), state)
 
 
 class PoolResults(Sink):
@@ -167,6 +178,14 @@ class PoolResults(Sink):
             # Padding can have come first only in a window that holds nothing but the neutral element.
             is_neutral = state[0].eq(stored_extreme(k, pool.source, high=not pool.reduction.largest))
             state = (*state[:-1], k.select(is_neutral, windows.first_tap(output).to(a.position), state[-1]))
+
+        def taps(which: str) -> Value:
+            return windows.count(output, which).to(a.signature.count_type)
+
+        if a.signature.has_cval and a.signature.reports_winner:
+            state = self._with_padding_in_order(a, state, windows, output, taps("valid") - taps("read"))
+        else:
+            state = with_padding(k, a.signature, a.arguments, a.reduction, state, taps)
         return finish_window(
             k,
             a.signature,
@@ -174,9 +193,31 @@ class PoolResults(Sink):
             a.reduction,
             state,
             read=read,
-            taps=lambda which: windows.count(output, which).to(a.signature.count_type),
+            taps=taps,
             locate=lambda tap: windows.locate(output, tap),
+            on_padding=lambda tap: ~windows.is_within(output, tap, "read"),
         )
+
+    def _with_padding_in_order(
+        self, a: Arithmetic, state: State, windows: Windows, output: Sequence[Value], copies: Value
+    ) -> State:
+        """Of the taps on constant padding only the first can win, or the last if it is NaN."""
+        assert a.position
+        k, geometry, total = a.k, self._method.pool.geometry, StateVariable(a.k, state)
+        is_reversed = is_nan(padding_element(k, a.signature, a.arguments), a.signature.source)
+        with k.when(copies > 0):
+            step = k.select(is_reversed, k.fixed(-1), 1)
+            tap = k.variable(k.select(is_reversed, k.size(geometry.taps - 1), 0))
+            with k.forever():
+                at = tap.get()
+                is_padding = windows.is_within(output, at, "valid") & ~windows.is_within(output, at, "read")
+                is_found = both(is_padding, in_footprint(k, geometry.footprint, at))
+                assert isinstance(is_found, Value)
+                k.leave_unless(~is_found)
+                tap.set(at + step)
+            one = lift_padding(k, a.signature, a.arguments, a.reduction, tap.get().to(a.position))
+            total.set(a.merge_any_order(state, a.reduction.repeated(k, one, copies)))
+        return total.get()
 
 
 class SavedStates(Source):

@@ -85,7 +85,7 @@ def add_teams(
         return
     # Each part is a further outermost dimension of the first pass's outputs, which a second pass pools away.
     layouts = {name: replace(layout, strides=(0, *layout.strides)) for name, layout in space.layouts.items()}
-    space = Space((Dimension(unpooled(schedule.parts)), *space.dimensions), layouts)
+    space = Space((Dimension(unpooled(schedule.parts)), *space.dimensions), layouts, space.footprint)
     space, names = space.with_temporaries(program, method.state_types, [axis.outputs for axis in space.axes])
     _add_pass(program, setting, space, method, source, SaveStates(names), schedule)
     axes = [Axis.whole(schedule.parts), *(unpooled(axis.outputs) for axis in space.axes[1:])]

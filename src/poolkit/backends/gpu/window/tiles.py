@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.views import View
@@ -116,6 +118,9 @@ class _Reducer:
         self._reduce = functools.cache(self._reduce_afresh)
 
     def window(self, output: Offsets) -> State:
+        if footprint := self._pass.space.footprint:
+            numbers = np.flatnonzero(footprint.mask).tolist()
+            return functools.reduce(self._a.merge, (self._tap(output, number) for number in numbers))
         state = self._reduce(tuple(self._pass.space.active), output, 0)
         corner = sum(
             place * dimension.axis.stride * dimension.tap_step
@@ -125,6 +130,14 @@ class _Reducer:
         if self._a.position and self._pass.method.neutral_padding:
             return (*state[:-1], state[-1] - corner)
         return self._a.moved(state, -corner)
+
+    def _tap(self, output: Offsets, number: int) -> State:
+        """One tap of one window, by its number there."""
+        place = list(output)
+        for d in self._pass.space.active:
+            axis, tap_step = self._dimensions[d].axis, self._dimensions[d].tap_step
+            place[d] = self._pass.spots(d, output[d])[number // tap_step % axis.window] - axis.before
+        return self._reduce((), tuple(place), number)
 
     def _reduce_afresh(self, remaining: tuple[int, ...], place: Offsets, number: int) -> State:
         """`place` holds an output along the `remaining` dimensions, and an offset along the others."""

@@ -120,9 +120,7 @@ class Staging:
             span *= footprint.size
         # No band may lie wholly off the data, or the stretches' length could not be bounded as it is.
         on_data = rows.offsets[-1] >= -1 and (rows.tiles - 1) * rows.step + rows.offsets[0] <= rows.size
-        return (
-            layout.alignment == VECTOR_BYTES and 0 < span < 2**31 - 2**20 and rows.edge == "omit" and on_data
-        )
+        return layout.alignment == VECTOR_BYTES and 0 < span < 2**31 - 2**20 and not rows.repeats and on_data
 
     def _row_bytes(self, name: str) -> int:
         inner = self._rows[name][self._dimension + 1 :]

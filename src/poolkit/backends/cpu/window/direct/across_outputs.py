@@ -26,7 +26,7 @@ class AcrossOutputs(RowTaps):
         reads_on = plan.method == "looped" or _extent(plan) < signature.stride
         if not signature.clipped and (signature.stride == 1 or not reads_on) and plan.lanes.fit != "short":
             yield True
-        elif careful or plan.lanes.is_one_step or (plan.lanes.keeps_masks and signature.edge == "omit"):
+        elif careful or plan.lanes.is_one_step or (plan.lanes.keeps_masks and not signature.repeats):
             yield False
         else:
             origin = axis.start(first)
@@ -65,7 +65,7 @@ class AcrossOutputs(RowTaps):
 
     def _present(self, offset: Value | int, order: Sequence[int], ty: ScalarType) -> Value:
         """Whether each output has an element at this distance from its start."""
-        low, high = self._bounds("valid")
+        low, high = self._bounds("read")
         starts = self.lanes.spread(self.k, [cell * self._stride for cell in order], ty)
         # Shifted by half the range, a signed comparison tests both bounds at once.
         half = 1 << (ty.bits - 1)
@@ -184,7 +184,7 @@ class AcrossOutputs(RowTaps):
         position = state[-1]
         first = fold.first_tap.to(position.type)
         if not self.inside and self.axis.signature.clipped:
-            first += self._tap_range("valid", order)[0].to(first.type) * self.tap_weight.to(first.type)
+            first += self._tap_range("read", order)[0].to(first.type) * self.tap_weight.to(first.type)
         return (*state[:-1], self.k.maximum(position, first))
 
 

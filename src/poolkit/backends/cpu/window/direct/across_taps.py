@@ -45,7 +45,7 @@ class AcrossTaps(RowTaps):
             def at(tap: Value, state: State) -> State:
                 for start in starts:
                     self._prefetch(row, start + tap, taps)
-                return fold.merge(state, self._vectors(fold, row, starts, tap, signature.edge == "omit"))
+                return fold.merge(state, self._vectors(fold, row, starts, tap, not signature.repeats))
 
             held = k.variable(fold.loop((first, whole_end), taps, lanes.count * taps, state, at))
             with k.when(whole_end < last):
@@ -120,7 +120,7 @@ class AcrossUnevenTaps(AcrossTaps):
     def _row_fold(self, fold: TapFold) -> RowFold:
         k, lanes, taps = self.k, self.lanes, self.plan.tap_cells
         ty = fold.reduction.start(k)[-1].type.signed
-        first, last = (self._repeated(end.to(ty), taps) for end in self._tap_range("valid"))
+        first, last = (self._repeated(end.to(ty), taps) for end in self._tap_range("read"))
         starts = [self.origin + k.index(k.lane(self._extents[0], cell)) for cell in range(lanes.cells)]
 
         def fold_row(row: TapRow, state: State | None) -> State:

@@ -17,6 +17,7 @@ from poolkit.formulas.windows import (
     finish_window,
     lift_tap,
     tangent_term,
+    with_padding,
 )
 from poolkit.spec.dtypes import FLOAT32, FLOAT64
 
@@ -64,6 +65,7 @@ class Pooling:
         self, state: State, read: Reader, taps: Counter, locate: Callable[[Value], Value]
     ) -> dict[str, Value]:
         signature, arguments = self.signature, self.nest.arguments
+        state = with_padding(self.k, signature, arguments, self.reduction, state, taps)
         return finish_window(
             self.k, signature, arguments, self.reduction, state, read=read, taps=taps, locate=locate
         )

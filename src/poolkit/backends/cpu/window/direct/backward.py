@@ -136,7 +136,7 @@ class BackwardKernel(DirectKernel):
         axis = nest.axes[number]
         with contextlib.ExitStack() as nested:
             position, covering = place.positions[number], place.covering[number]
-            if axis.signature.edge != "omit":
+            if axis.signature.repeats:
                 position, _ = nested.enter_context(images(k, axis, position, 1))
                 covering = axis.covering(position, position)
             output = covering[0]

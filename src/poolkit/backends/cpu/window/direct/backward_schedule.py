@@ -19,6 +19,7 @@ from poolkit.backends.cpu.window.direct.layout import (
     step_cells,
 )
 from poolkit.backends.cpu.window.direct.plans import Backward
+from poolkit.backends.cpu.window.footprint import footprint_operands
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.formulas.emitter import F64, I32, I64
 from poolkit.formulas.signature import WindowSignature
@@ -35,9 +36,11 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     dim, channels = lane_axis(nest, "dx")
     axes = [each.axis for each in nest.dims[: dim + 1]]
     axis = axes[dim]
-    in_phases = is_small(axis) and axis.edge == "omit"
+    in_phases = is_small(axis) and not axis.repeats
     in_phases &= axis.is_identity or (axis.outputs > 1 and axis.size > axis.stride)
     in_phases &= axis.window <= 2 or not signature.formula.has_costly_taps
+    is_shaped = signature.has_footprint and not signature.selects
+    in_phases &= not (is_shaped and signature.divisor in ("padded", "window"))  # counted output by output
     band_axis = None if signature.formula.shares_vary else _band_axis(nest, dim)
 
     # A cell of the band's axis, or of the lanes' when it goes in phases, is one stride of elements.
@@ -58,7 +61,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     if not (in_phases or axis.is_whole) and axis.extent < 2 * per_register:
         registers = 1
     reads_by_element = any(not nest.problem.is_pooled(name) for name in nest.problem.inputs)
-    may_overhang = not reads_by_element and axis.edge == "omit"
+    may_overhang = not reads_by_element and not axis.repeats
     cells = step_cells(length, per_register, registers, channels, may_overhang=may_overhang)
     if axis.size % phases:
         cells = max(cells, 2)  # a ragged row's last step must keep at least half of its elements
@@ -69,7 +72,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     overrun = _overrun(nest, axes, spans, cells) if in_phases and not always_inside else None
     lanes, arguments = layout.finish(overrun)
     is_plain_average = signature.formula.divides and not signature.is_masked and nest.pool.min_count <= 1
-    is_regular = not any(each.adaptive for each in geometry.windows)
+    is_regular = not (is_shaped or any(each.adaptive for each in geometry.windows))
     plan = Backward(
         nest.signature(LARGEST_KNOWN),
         signature,
@@ -94,7 +97,9 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
         parameters |= {f"interior{number}": interior.start, f"interiors{number}": len(interior)}
     parameters["interiors0"] = nest.with_batch(parameters["interiors0"])
     work = math.prod(geometry.pooled_shape) * geometry.taps * nest.dtypes["dx"].size
-    return KernelLaunch(emit_backward, plan, parameters, target, layout.tasks, nest.bytes_moved + work // 4)
+    operands = [*range(len(nest.dtypes)), *footprint_operands(nest)] if is_shaped else None
+    cost = nest.bytes_moved + work // 4
+    return KernelLaunch(emit_backward, plan, parameters, target, layout.tasks, cost, operands=operands)
 
 
 def _band_axis(nest: Nest, dim: int) -> int | None:
@@ -110,7 +115,7 @@ def _band_axis(nest: Nest, dim: int) -> int | None:
 def _overrun(nest: Nest, axes: list[Axis], spans: list[int], cells: int) -> Overrun:
     def reads(number: int, first: int, last: int) -> tuple[int, int]:
         axis, span = axes[number], spans[number]
-        if axis.adaptive or axis.edge != "omit":
+        if axis.adaptive or axis.repeats:
             return 0, axis.outputs
         low, high = first * span + axis.before - axis.extent + 1, last * span + axis.before
         return low // axis.stride, high // axis.stride + 1

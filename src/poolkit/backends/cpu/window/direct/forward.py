@@ -145,7 +145,7 @@ class ForwardKernel(DirectKernel):
             axis, along_lanes = nest.axes[number], number == self.lanes.dim
             start = taps.starts(ty) if along_lanes else axis.start(taps.place.outputs[number]).to(ty)
             position = start + tap * axis.dilation.to(ty)
-            if axis.signature.edge != "omit":
+            if axis.signature.repeats:
                 position = source_position(k, axis.signature.edge, position, axis.size.to(ty))
             flat = flat * axis.size.to(ty) + position
         return flat

@@ -151,7 +151,7 @@ class _Schedule:
             nest.problem.is_pooled(name) and spacing(nest, name, self.dim) != "repeated"
             for name in nest.problem.inputs
         )
-        overhangs = self.method == "unrolled" and axis.edge == "omit" and not reads_by_output
+        overhangs = self.method == "unrolled" and not axis.repeats and not reads_by_output
         cells = step_cells(axis.outputs, self.per_register, registers, self.channels, may_overhang=overhangs)
         return cells, 1
 
@@ -239,7 +239,7 @@ class _Schedule:
         for number in reversed(self.pooled):
             axis = self.axes[number]
             loads *= axis.window
-            if loads > UNROLLED_LOADS or axis.window > LARGEST_KNOWN or axis.adaptive or axis.edge != "omit":
+            if loads > UNROLLED_LOADS or axis.window > LARGEST_KNOWN or axis.adaptive or axis.repeats:
                 break
             unrolled.append(number)
         return tuple(unrolled)
@@ -257,7 +257,7 @@ class _Schedule:
 
         def reads(number: int, first: int, last: int) -> tuple[int, int]:
             axis = self.axes[number]
-            return (axis.start(first), axis.stop(last - 1)) if axis.edge == "omit" else (0, axis.size)
+            return (axis.start(first), axis.stop(last - 1)) if not axis.repeats else (0, axis.size)
 
         off_the_data = max(axis.before, axis.stop(axis.outputs - 1) - axis.size, 0)
         operands = [name for name in self.nest.problem.inputs if not self.nest.problem.is_pooled(name)]

@@ -65,7 +65,7 @@ def is_small(axis: Axis) -> bool:
 
 def can_roll(axis: Axis) -> bool:
     """Whether the rows under a window can wait in registers for the next."""
-    is_regular = not axis.adaptive and axis.dilation == 1 and axis.edge == "omit"
+    is_regular = not axis.adaptive and axis.dilation == 1 and not axis.repeats
     return is_regular and max(axis.window, axis.stride) <= LARGEST_KNOWN and axis.before >= 0
 
 

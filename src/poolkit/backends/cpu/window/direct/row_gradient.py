@@ -12,6 +12,7 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.window.direct.plans import Backward
 from poolkit.backends.cpu.window.direct.walk import StepCode
+from poolkit.backends.cpu.window.footprint import FootprintValues
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
@@ -67,6 +68,8 @@ class RowGradient(StepCode[Backward]):
         self.signature, self.type = self.plan.signature, self.plan.sum_type
         self.phases = (self.axis.signature.stride or 1) if self.plan.method == "phases" else 1
         self.zeros = (self.k.constant(0, self.type),) * self.phases
+        is_shaped = self.signature.has_footprint and not self.signature.selects
+        self.footprint = FootprintValues(self.nest) if is_shaped else None
 
     @abstractmethod
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None: ...
@@ -109,7 +112,9 @@ class RowGradient(StepCode[Backward]):
     def _float(self, name: str, stored: Value) -> Value:
         return widen(self.k, stored, self.nest.dtypes[name], self.type)
 
-    def _seed(self, windows: WindowRow, read: Reader, count: Counter) -> tuple[Value, Value | None]:
+    def _seed(
+        self, windows: WindowRow, read: Reader, count: Counter, output: Value
+    ) -> tuple[Value, Value | None]:
         """What outputs pass to each of their taps, and whether they do (None for true)."""
         signature = self.signature
         dy = self._float("dy", read("dy"))
@@ -119,6 +124,10 @@ class RowGradient(StepCode[Backward]):
             return dy if windows.weight is None else dy * windows.weight, None
 
         def taps(counted: str) -> Value:
+            if self.footprint and counted != "valid":  # which was saved, if it matters
+                outputs = {**windows.outputs, self.lanes.dim: output}
+                ranges = {n: self.nest.axes[n].taps(at, counted) for n, at in outputs.items()}
+                return self.footprint.count(ranges, output).to(signature.count_type)
             total = self.nest.count(windows.outputs, counted)
             return count(counted).to(signature.count_type) * total.to(signature.count_type)
 
@@ -128,6 +137,16 @@ class RowGradient(StepCode[Backward]):
         """The winners' tap numbers less the walked axes' share, in lanes as wide as the totals."""
         ty = ScalarType("i", max(self.type.bits, self.signature.position_type.bits))
         return read("argmax").to(ty) - windows.tap_number.to(ty)
+
+    def _in_footprint(
+        self, windows: WindowRow, target: TargetRow, tap: Value, tied: Value | None
+    ) -> Value | None:
+        """`tied`, less the taps along the lanes that a footprint leaves out."""
+        if self.footprint is None:
+            return tied
+        k, first = self.k, windows.tap_number + target.tap_number
+        tap = k.minimum(tap.to(tap.type.unsigned), (self.axis.window - 1).to(tap.type.unsigned))
+        return both(tied, self.footprint.has(first + tap.to(first.type) * self.tap_weight))
 
     def _share(self, target: TargetRow, phase: int, term: Value, tied: Value | None, read: Reader) -> Value:
         k = self.k
@@ -202,7 +221,7 @@ class Phases(RowGradient):
             def count(counted: str, offset: int = offset) -> Value:
                 return self._count(lowest + offset, counted)
 
-            term, tied = self._seed(windows, read, count)
+            term, tied = self._seed(windows, read, count, lowest + offset)
             if not self.inside:
                 tied = both(tied, self._exist(lowest + offset))
             argmax = self._argmax(windows, read) if self.signature.selects else None
@@ -211,7 +230,8 @@ class Phases(RowGradient):
             for (target, found), (phase, tap) in itertools.product(zip(targets, shares, strict=True), taps):
                 if argmax is not None:
                     tied = self._is_argmax(argmax, self.tap_weight * tap + target.tap_number)
-                found.append((phase, self._share(target, phase, term, tied, read)))
+                is_tied = self._in_footprint(windows, target, k.index(tap), tied)
+                found.append((phase, self._share(target, phase, term, is_tied, read)))
         for target, found in zip(targets, shares, strict=True):
             self._accumulate(target, found)
 
@@ -245,7 +265,7 @@ class Spread(RowGradient):
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None:
         k, cells, ty = self.k, self.lanes.cells, self.plan.offset_type
         distances = self.lanes.spread(k, range(cells), ty)
-        if self.axis.signature.edge == "omit":
+        if not self.axis.signature.repeats:
             self._add_outputs(windows, targets, self.first, self.first + (cells - 1), distances, None)
             return
         with images(k, self.axis, self.first, cells) as (position, element):
@@ -275,7 +295,7 @@ class Spread(RowGradient):
                     k, self.rows[name].load(windows.pointers[name], output, 1), [0] * lanes.cells
                 )
 
-            term, tied = self._seed(windows, read, lambda counted: axis.count(output, counted))
+            term, tied = self._seed(windows, read, lambda counted: axis.count(output, counted), output)
             ty = distances.type.unsigned
             tap = distances.to(ty) + (first - axis.start(output)).to(ty)
             if not axis.signature.whole:
@@ -290,4 +310,5 @@ class Spread(RowGradient):
                 if argmax is not None:
                     own = k.index(target.tap_number).to(argmax.type)
                     wins = argmax.eq(tap.to(argmax.type) * self.tap_weight.to(argmax.type) + own)
-                self._accumulate(target, [(0, self._share(target, 0, term, both(tied, wins), read))])
+                is_tied = self._in_footprint(windows, target, tap, both(tied, wins))
+                self._accumulate(target, [(0, self._share(target, 0, term, is_tied, read))])

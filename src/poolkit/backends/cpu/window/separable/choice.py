@@ -32,7 +32,7 @@ def kernel_for(nest: Nest, target: Target) -> Kernel:
     is_gradient = isinstance(nest.problem, PoolGradient)
     if is_gradient and nest.pool.selects:
         return _kernel(nest, "scatter", scatter_launch(with_channels(nest), target))
-    if is_gradient and any(dim.axis.edge != "omit" for dim in nest.dims):
+    if is_gradient and any(dim.axis.repeats for dim in nest.dims):
         return _kernel(
             replace(nest, batch=0), "passes, then a fold", *padding_gradient_launches(nest, target)
         )
@@ -70,3 +70,5 @@ def _check_covered(nest: Nest) -> None:
         raise Declined("there is nothing to slide over")
     if isinstance(nest.problem, PoolGradient) and nest.pool.reduction.shares_vary:
         raise Declined("an element's share differs from window to window")
+    if nest.pool.geometry.footprint and not nest.pool.selects:
+        raise Declined("a footprint does not factor into axes")

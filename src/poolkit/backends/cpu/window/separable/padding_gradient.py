@@ -40,7 +40,7 @@ def padding_gradient_launches(nest: Nest, target: Target) -> list[KernelLaunch]:
     copies = {
         number: replace(dim.axis, window=1, stride=1, dilation=1, outputs=axes[number].size)
         for number, dim in enumerate(nest.dims)
-        if dim.axis.edge != "omit"
+        if dim.axis.repeats
     }
     geometry = Geometry(shape, tuple(copies), tuple(copies.values()))
     where = pool.where and ArraySpec(shape, pool.where.dtype)
@@ -60,6 +60,6 @@ def padding_gradient_launches(nest: Nest, target: Target) -> list[KernelLaunch]:
 
 
 def _unfolded(axis: Axis) -> Axis:
-    if axis.edge == "omit":
+    if not axis.repeats:
         return axis
     return replace(axis, size=axis.size + axis.before + axis.after, before=0, after=0, edge="omit")

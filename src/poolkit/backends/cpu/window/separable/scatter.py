@@ -177,7 +177,7 @@ class Scatter:
         first = self.tile.first[number]
         last = first + self.tile.count[number] - 1
         low, high = axis.covering(k.maximum(first, -axis.before), k.maximum(last, -axis.before))
-        if axis.signature.edge == "omit":
+        if not axis.signature.repeats:
             return low, high
         margin = k.maximum(axis.before, axis.after)
         near_start, near_end = first <= margin, last + margin >= axis.size - 1

@@ -29,7 +29,14 @@ from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I16, I32, I64, ScalarType, Value
 from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
 from poolkit.formulas.signature import Arguments, WindowSignature
-from poolkit.formulas.windows import apply_divisor, finish_window, is_unmasked, lift_tap, tap_numbers
+from poolkit.formulas.windows import (
+    apply_divisor,
+    finish_window,
+    is_unmasked,
+    lift_tap,
+    tap_numbers,
+    with_padding,
+)
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
@@ -62,9 +69,10 @@ def sliding_reduction(
 
 
 def tap_counts_needed(signature: WindowSignature) -> list[str]:
-    """The ways of counting taps, of "valid" and "padded", that vary along a clipped axis."""
+    """The ways of counting taps, of "read", "valid" and "padded", that vary along a clipped axis."""
     needed = {
-        "valid": signature.needs_count and not signature.is_masked,
+        "read": signature.has_cval,
+        "valid": signature.has_cval or (signature.needs_count and not signature.is_masked),
         "padded": signature.divisor == "padded",
     }
     return [name for name in needed if needed[name]]
@@ -123,7 +131,7 @@ class SourceSink(ABC):
         """Counts the taps of the outputs at an element of the row's tables."""
         ty, row = self.signature.count_type, self.tile.row
         outer = {number: place[number] for number in self.nest.pooled if number != row}
-        counts = {name: self.nest.count(outer, name).to(ty) for name in ("valid", "padded", "window")}
+        counts = {name: self.nest.count(outer, name).to(ty) for name in ("read", "valid", "padded", "window")}
 
         def taps(element: Value, name: str) -> Value:
             if name in self._row_counts:
@@ -199,7 +207,8 @@ class PoolSourceSink(SourceSink):
             outer -= k.parameter("first tap").to(outer.type)
         with tile.spots(runs.cells) as spot:
             self.tick()
-            state = fetch(spot)
+            count = functools.partial(taps, spot.element)
+            state = with_padding(k, signature, self.nest.arguments, self.reduction, fetch(spot), count)
             if isinstance(self.reduction, Counted):
                 state = (state[0].to(signature.count_type), *state[1:])
             if outer is not None:
@@ -212,7 +221,7 @@ class PoolSourceSink(SourceSink):
                 self.reduction,
                 state,
                 read=functools.partial(runs.read, spot=spot),
-                taps=functools.partial(taps, spot.element),
+                taps=count,
                 locate=functools.partial(self._locate, place, spot),
             )
             for name, value in outputs.items():
@@ -250,7 +259,7 @@ def tap_positions(
     positions = {}
     for (number, axis), tap in zip(axes.items(), taps, strict=True):
         zero = corner[number] if corner else axis.zero
-        if axis.signature.edge == "omit":
+        if not axis.signature.repeats:
             positions[number] = starts[number] - zero + tap * axis.dilation
             continue
         position = starts[number] + tap * axis.dilation

@@ -71,7 +71,7 @@ class TileSignature:
     def reads_edge(self, name: str) -> bool:
         """Whether an operand's runs reach into padding that holds data."""
         is_pooling = "dx" not in dict(self.nest.operands)
-        return is_pooling and self.nest.axes[-2].edge != "omit" and not WindowProblem.is_pooled(name)
+        return is_pooling and self.nest.axes[-2].repeats and not WindowProblem.is_pooled(name)
 
     def is_staged(self, name: str) -> bool:
         """Whether an operand's runs pass through a dense copy in scratch."""
