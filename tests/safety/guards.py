@@ -107,6 +107,8 @@ class Guards:
             return program.as_word(word + word.slope * change)
 
         def operand(each):
+            if isinstance(each, program.Constant):
+                return np.frombuffer(each.data, np.uint8)
             if isinstance(each, program.Temporary) and each not in temporaries:
                 temporaries[each] = recycling.empty((each.bytes,), np.uint8)
             return arrays[each] if isinstance(each, int) else temporaries.get(each)
