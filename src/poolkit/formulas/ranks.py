@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from poolkit.formulas.catalog import Folded, Folding, Selection, WindowReduction
 from poolkit.formulas.convert import convert, exact_type, narrow, widen
 from poolkit.formulas.emitter import F32, F64, U64, Emitter, ScalarType, Value, storage
-from poolkit.formulas.reductions import Reduction
-from poolkit.formulas.windows import Reader, finish_window
+from poolkit.formulas.reductions import Reduction, is_nan
+from poolkit.formulas.windows import Reader, both, finish_window
 from poolkit.spec.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 if TYPE_CHECKING:
@@ -96,6 +96,80 @@ class Picked(NamedTuple):
     taps: tuple[Value, Value] | None = None
 
 
+@dataclass(frozen=True)
+class Keys:
+    """Signed keys that say all that a network needs: an absent tap sorts last, but for a NaN that propagates."""
+
+    signature: WindowSignature
+
+    @property
+    def type(self) -> ScalarType:
+        return key_type(self.signature.source).signed
+
+    @property
+    def keeps_nan(self) -> bool:
+        return self.signature.source.is_float and not self.signature.skipna
+
+    @property
+    def absent(self) -> int:
+        return highest_key(self.type) - self.keeps_nan
+
+    def _flipped(self, key: Value) -> Value:
+        return key if key_type(self.signature.source).is_signed else key ^ (1 << (key.type.bits - 1))
+
+    def unmasked(self, k: Emitter, stored: Value) -> tuple[Value, Value | None]:
+        """An element's key, and whether it is present (None for true)."""
+        source = self.signature.source
+        key = self._flipped(to_key(k, stored, source)).view(self.type)
+        if not source.is_float:
+            return key, None
+        nan = is_nan(stored, source)
+        return k.select(nan, highest_key(self.type), key), None if self.keeps_nan else ~nan
+
+    def element(self, k: Emitter, read: Reader) -> tuple[Value, Value | None]:
+        key, present = self.unmasked(k, read("x"))
+        if not self.signature.where:
+            return key, present
+        is_shown = read("where").ne(0)
+        return k.select(is_shown, key, self.absent), both(present, is_shown)
+
+    def has_nan(self, largest: Value | None) -> Value | None:
+        return None if largest is None else largest.eq(highest_key(self.type))
+
+    def decoded(self, picked: Picked) -> Picked:
+        def stored(key: Value) -> Value:
+            return from_key(self._flipped(key).view(key_type(self.signature.source)), self.signature.source)
+
+        return picked._replace(low=stored(picked.low), high=None if picked.high is None else stored(picked.high))
+
+
+class Winner(NamedTuple):
+    """Finds the tap that holds a picked key, in two passes: `skip` from `rank`, and `visit` in window order."""
+
+    source: DType
+    key: Value
+    rank: Value
+
+    @classmethod
+    def of(cls, k: Emitter, keys: Keys, key: Value, rank: Value, largest: Value | None) -> Winner:
+        if largest is not None and (has_nan := keys.has_nan(largest)) is not None:  # the last one wins
+            key, rank = k.select(has_nan, largest, key), k.select(has_nan, highest_key(rank.type), rank)
+        return cls(keys.signature.source, tie_key(k, key, keys.signature.source), rank)
+
+    def skip(self, rank: Value, key: Value) -> Value:
+        """Leaves the rank among equal keys."""
+        return rank - (tie_key(key.k, key, self.source) < self.key).to(rank.type)
+
+    def visit(
+        self, state: tuple[Value, Value], key: Value, present: Value | None, tap_number: Value
+    ) -> tuple[Value, Value]:
+        """The state is the equal keys still to pass, and the winner so far."""
+        k, (left, winner) = key.k, state
+        is_equal = tie_key(k, key, self.source).eq(self.key)
+        is_equal = is_equal if present is None else is_equal & present
+        return left - is_equal.to(left.type), k.select(is_equal & (left >= 0), tap_number.to(winner.type), winner)
+
+
 def finish_ranked(
     k: Emitter,
     signature: WindowSignature,
@@ -106,6 +180,7 @@ def finish_ranked(
     has_nan: Value | None,
     read: Reader,
     locate: Callable[[Value], Value],
+    is_padding: Callable[[Value], Value] | None = None,
 ) -> dict[str, Value]:
     """`finish_window`, given how many elements are present and whether a NaN that propagates is one."""
     low, high, fraction, taps = picked
@@ -130,6 +205,9 @@ def finish_ranked(
         is_whole = taps[0].eq(taps[1]) | outputs["argmax"].eq(-1)
         outputs["upper"] = k.select(is_whole, -1, taps[1].to(storage(signature.argmax)))
         outputs["fractions"] = k.select(is_whole, 0, share.to(storage(signature.slopes)))
+    for name in ("indices", "argmax", "upper") if taps and is_padding else ():
+        if name in outputs:
+            outputs[name] = k.select(is_padding(taps[name == "upper"]), -1, outputs[name])
     return outputs
 
 

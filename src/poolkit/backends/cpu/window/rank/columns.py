@@ -1,0 +1,233 @@
+"""Small overlapping windows: a selection network for the window and rank, with an output in each lane.
+
+Each column of a window is sorted once, for all the windows that hold it. Where it pays, doubling passes then
+merge the columns at every position in twos and fours. Each output merges the few lists that make up its own
+window, in a network that is pruned to its rank. Where taps are absent a longer one serves, with every rank.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.target import Target
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.rank.elements import SourceRow
+from poolkit.backends.cpu.window.rank.lanes import LaneKernel, LaneLayout, LaneSignature, OutputRow, Task
+from poolkit.formulas.emitter import Value
+from poolkit.formulas.networks import Network, Wires, emit_sort, value_at
+from poolkit.formulas.ranks import Picked, known_ranks
+from poolkit.spec.problem import Strides
+from poolkit.spec.window import Pool
+
+# Larger networks take too long to compile, and a sweep over windows would need too many of them.
+MOST_TAPS, MOST_FOOTPRINT_TAPS = 121, 81
+WIDEST, TALLEST = 11, 25
+LONE_ROWS = (3, 5, 7)
+LONGEST_HALO = 4096  # bytes
+STORE_GATES = 2.5  # a list's element is stored and loaded in the time of this many gates
+
+Column = tuple[int, ...]  # the staged rows that a footprint has at one tap along the lanes
+
+
+class SortedList(NamedTuple):
+    """At every position: the keys of a column and of the `span` - 1 after it, in order."""
+
+    column: Column
+    span: int
+
+    @property
+    def length(self) -> int:
+        return len(self.column) * self.span
+
+
+@dataclass(frozen=True)
+class Method:
+    across: tuple[int, ...]  # the window along the other pooled axes; staged rows are its taps, row-major
+    parts: tuple[tuple[SortedList, int], ...]  # of a window, each with its first tap along the lanes
+    ranks: tuple[int, int]  # of a whole window
+    fraction: float
+    rolls: bool  # a step down the band replaces only the oldest rows, since sorting ignores their order
+
+    @functools.cached_property
+    def lists(self) -> list[SortedList]:
+        """All that must be made, each after its halves."""
+        spans = ((part.column, 1 << level) for part, _ in self.parts for level in range(part.span.bit_length()))
+        return sorted({SortedList(*each) for each in spans})
+
+    def inputs(self, network: Network) -> list[Wires]:
+        return [network.inputs((part, n, tap) for n in range(part.length)) for part, tap in self.parts]
+
+    @functools.cached_property
+    def gates(self) -> float:
+        network = Network()
+        outputs = network.select(self.inputs(network), sorted(set(self.ranks)))
+        for each in self.lists:
+            wires, half = network.inputs(range(each.length)), each.length // 2
+            outputs += network.sort(wires) if each.span == 1 else network.merge(wires[:half], wires[half:])
+        return network.cost(outputs) + STORE_GATES * sum(each.length for each in self.lists)
+
+
+def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    if "q" not in pool.reduction.parameters:
+        raise Declined("these kernels find quantiles")
+    if pool.indices or pool.argmax:
+        raise Declined("sorted columns forget where their elements came from")
+    nest, footprint = Nest.of(pool, strides), pool.geometry.footprint
+    layout = LaneLayout.folded(nest, target) or LaneLayout.of(nest, target)
+    nest, axis = layout.nest, layout.along.axis
+    if axis.stride != 1 or axis.window == 1 or layout.halo * pool.source.size > LONGEST_HALO:
+        raise Declined("neighbours in a vector share no columns")
+    pooled = sorted((n for n, dim in enumerate(nest.dims) if dim.rank is not None), key=lambda n: nest.dims[n].rank or 0)
+    outer = [number for number in pooled if number != layout.dim]
+    across = tuple(nest.dims[number].axis.window for number in outer)
+    height = math.prod(across)
+    if layout.taps > (MOST_FOOTPRINT_TAPS if footprint else MOST_TAPS) or axis.window > WIDEST or height > TALLEST:
+        raise Declined(f"a network for {height} by {axis.window} taps would be too large")
+    if height == 1 and not footprint and axis.window not in LONE_ROWS:
+        raise Declined("sorted runs serve many lengths with one kernel")
+
+    low, high, fraction = known_ranks(layout.taps, pool.q, pool.method)
+    band_axis = max(outer, default=None)
+    band = None if band_axis is None else nest.dims[band_axis].axis
+    rolls = not footprint and band is not None and band.stride == band.dilation == 1
+    if footprint:
+        mask = footprint.mask.reshape([nest.dims[number].axis.window for number in pooled])
+        mask = np.moveaxis(mask, pooled.index(layout.dim), 0).reshape(axis.window, height)
+        columns = (tuple(map(int, np.flatnonzero(column))) for column in mask)
+        choices = [tuple((SortedList(column, 1), tap) for tap, column in enumerate(columns) if column)]
+    else:
+        spans = (span for span in (1, 2, 4) if span < axis.window)
+        choices = [_cover(tuple(range(height)), axis.window, span) for span in spans]
+    method = min((Method(across, parts, (low, high), fraction, rolls) for parts in choices), key=lambda m: m.gates)
+    extra = layout.stages_presence
+    return layout.kernel(
+        "selection network",
+        "small windows overlap, so each column is sorted once",
+        emit_columns,
+        method,
+        rows=height * (1 + extra) + sum(each.length + extra for each in method.lists),
+        gates=method.gates,
+        halo=layout.halo,
+        band_axis=band_axis,
+        fits_short_rows=True,
+    )
+
+
+def _cover(column: Column, width: int, span: int) -> tuple[tuple[SortedList, int], ...]:
+    parts, tap = [], 0
+    while tap < width:
+        while tap + span > width:
+            span //= 2
+        parts.append((SortedList(column, span), tap))
+        tap += span
+    return tuple(parts)
+
+
+def emit_columns(k: VectorEmitter, signature: tuple[LaneSignature, Method]) -> None:
+    ColumnKernel(k, *signature).emit()
+
+
+class ColumnKernel(LaneKernel):
+    def __init__(self, k: VectorEmitter, signature: LaneSignature, method: Method) -> None:
+        super().__init__(k, signature)
+        self.method = method
+        # After the staged rows comes each list: a row for each rank, and one for its count if presence is staged.
+        self.starts, start = {}, math.prod(method.across) * self.slot_bytes
+        for each in method.lists:
+            self.starts[each] = start
+            start += (each.length + signature.stages_presence) * self.pitch
+
+    def emit(self) -> None:
+        with self.tasks() as task, self.rows(task) as row:
+            width = row.length + (self.axis.window - 1) * self.tap_step
+            self._stage(task, row, width)
+            for each in self.method.lists:
+                self._sort(each, width - self.tap_step * (each.span - 1))
+            newest = self._newest_rows(row)
+            with self.steps(row) as at:
+                self.prefetch_next_row(row, at, newest)
+                self._select(row, at)
+
+    def _stage(self, task: Task, row: OutputRow, width: Value) -> None:
+        k, source, slot = self.k, self.origin(row.coordinates), self.k.index(0)
+        rolled = self.signature.band_axis if self.method.rolls else None
+        ranges = [
+            (k.select(row.coordinates[n].eq(task.band[0]), 0, k.index(window - 1)) if n == rolled else 0, window)
+            for n, window in zip(self.outer, self.method.across, strict=True)
+        ]
+        with k.loops(ranges, entered=True) as taps:
+            for number, tap, window in zip(self.outer, taps, self.method.across, strict=True):
+                source = self.moved(source, number, row.coordinates[number], tap)
+                slot = slot * window + ((row.coordinates[number] + tap) % window if number == rolled else tap)
+            self.stage(k.scratch + slot * self.slot_bytes, source, self.first_position(row), width)
+
+    def _newest_rows(self, row: OutputRow) -> list[SourceRow]:
+        """The one that no earlier task has brought into the cache."""
+        source = self.origin(row.coordinates)
+        for number, window in zip(self.outer, self.method.across, strict=True):
+            source = self.moved(source, number, row.coordinates[number], window - 1)
+        return [source]
+
+    def _row(self, of: SortedList, rank: int, tap: int, at: Value) -> Pointer:
+        place = self.k.scratch + at * self.key_type.size + self.tap_step * (tap * self.key_type.size)
+        return place + (self.starts[of] + rank * self.pitch)
+
+    def _sort(self, made: SortedList, width: Value) -> None:
+        k = self.k
+        with k.loop(0, width, self.lanes, entered=True) as at:
+            if made.span == 1:
+                slots = [k.scratch + at * self.key_type.size + n * self.slot_bytes for n in made.column]
+                ranked = emit_sort(k, made.length, lambda n: self.keys(slots[n]))
+                counts = [slot + self.pitch for slot in slots]
+            else:
+                network, half = Network(), SortedList(made.column, made.span // 2)
+                a, b = (network.inputs((n, tap) for n in range(half.length)) for tap in (0, half.span))
+                ranked = network.emit(k, network.merge(a, b), lambda n: self.keys(self._row(half, *n, at)))
+                counts = [self._row(half, half.length, tap, at) for tap in (0, half.span)]
+            for rank, keys in enumerate([*ranked, *self._total(counts)]):
+                k.store(self._row(made, rank, 0, at), keys)
+
+    def _total(self, rows: Sequence[Pointer]) -> list[Value]:
+        return [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
+
+    def _select(self, row: OutputRow, at: Value) -> None:
+        k, method, ty = self.k, self.method, self.signature.count_type
+        taps, network = sum(part.length for part, _ in method.parts), Network()
+        lists = method.inputs(network)
+
+        def found(wires: Wires) -> list[Value]:
+            return network.emit(k, wires, lambda label: self.keys(self._row(*label, at)))
+
+        def largest() -> Value | None:
+            return found([network.max(*(each[-1] for each in lists))])[0] if self.coding.keeps_nan else None
+
+        def whole() -> None:
+            low, *high = found(network.select(lists, sorted(set(method.ranks))))
+            fraction = self.ranks(k.constant(taps, ty)).fraction if method.fraction not in (0, 0.5) else None
+            self.finish(row, at, Picked(low, *high or [None], fraction), k.constant(taps, ty), largest())
+
+        def counted(count: Value) -> None:
+            ranks = self.ranks(count)
+            ascending = found(network.merge_all(lists)[: method.ranks[1] + 1])  # fewer taps rank no higher
+            low = value_at(k, ascending, ranks.low)
+            high = None if self.pooling.selects else value_at(k, ascending, ranks.high)
+            self.finish(row, at, Picked(low, high, ranks.fraction), count, largest())
+
+        if not self.signature.has_absent_taps:
+            whole()
+            return
+        staged = self._total([self._row(part, part.length, tap, at) for part, tap in method.parts])
+        lacks_taps = k.any(staged[0].ne(taps)) if staged else ~self.is_whole(row, at)
+        for is_counted in k.branches(lacks_taps, rarely=not self.pooling.is_masked):
+            if is_counted:
+                counted(staged[0] if staged else self.count(row, at))
+            else:
+                whole()

@@ -1,0 +1,462 @@
+"""What the kernels with an output in each lane share: their tasks, their rows of keys, and their last step.
+
+A task is a band of rows by a segment along them. Rows of the source are first staged in scratch as signed
+keys, with padding, masks and strides resolved, so that selection itself is plain vector loads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from poolkit.backends.base import Kernel
+from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch, kernel_of
+from poolkit.backends.cpu.target import Target
+from poolkit.backends.cpu.window.direct.walk import walk
+from poolkit.backends.cpu.window.nest import Nest, NestSignature
+from poolkit.backends.cpu.window.rank.elements import Elements, SourceRow, loose_signature, with_footprint
+from poolkit.formulas.axes import taps_between
+from poolkit.formulas.emitter import I64, ScalarType, Value, storage
+from poolkit.formulas.ranks import Picked, quantile_ranks
+from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.dtypes import DType
+from poolkit.spec.nest import Dim, Spacing
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_most, round_up
+
+ROWS_BYTES = 24 << 10  # all of a task's rows, which should stay in the first-level cache
+LONGEST_PITCH = 4 << 10
+LONGEST_BAND = 32
+LEAST_TASKS = 16
+LARGEST_SHUFFLED_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class LaneSignature:
+    nest: NestSignature
+    pooling: WindowSignature
+    dim: int  # along which vectors lie
+    has_channels: bool  # an unpooled axis inside it is folded in, so positions count elements and not cells
+    band_axis: int | None
+    lanes: int
+    pitch: int  # of rows in scratch, in bytes
+    spacings: tuple[tuple[str, Spacing], ...]
+    has_footprint: bool
+    has_absent_taps: bool
+    stages_presence: bool  # each row of keys is followed by one of 0 and 1, where geometry cannot count
+    count_type: ScalarType
+
+
+@dataclass(frozen=True)
+class LaneLayout:
+    """A nest with the axis that vectors lie along."""
+
+    nest: Nest
+    target: Target
+    dim: int
+    channels: int = 1
+
+    @classmethod
+    def of(cls, nest: Nest, target: Target) -> LaneLayout:
+        """The innermost axis that fills a vector, with short channels folded in if they can be."""
+        nest = nest if nest.dims else nest.with_unit_dim()
+        full = target.vector_bytes // nest.pool.source.size
+        if nest.dims[-1].axis.outputs < 4 * full and (folded := cls.folded(nest, target)):
+            return folded
+        numbers = reversed(range(len(nest.dims)))
+        return cls(nest, target, max(numbers, key=lambda n: min(nest.dims[n].axis.outputs, full)))
+
+    @classmethod
+    def folded(cls, nest: Nest, target: Target) -> LaneLayout | None:
+        if len(nest.dims) < 2 or nest.pool.indices or nest.pool.argmax:
+            return None
+        *outer, cells, channels = nest.dims
+        count = channels.axis.size
+        if channels.rank is not None or cells.rank is None or cells.axis.stride != 1:
+            return None
+        if any(cells.strides[name] != count * step for name, step in channels.strides.items()):
+            return None
+        dims = (*outer, Dim(cells.axis, cells.rank, channels.strides))
+        return cls(replace(nest, dims=dims), target, len(outer), count)
+
+    @property
+    def along(self) -> Dim:
+        return self.nest.dims[self.dim]
+
+    @property
+    def length(self) -> int:
+        return self.along.axis.outputs * self.channels
+
+    @property
+    def halo(self) -> int:
+        """The keys that a row of outputs at stride 1 reads beyond its own length."""
+        return (self.along.axis.extent - 1) * self.channels
+
+    @property
+    def taps(self) -> int:
+        geometry = self.nest.pool.geometry
+        return geometry.footprint.count if geometry.footprint else geometry.taps
+
+    @property
+    def has_absent_taps(self) -> bool:
+        pool = self.nest.pool
+        return (
+            pool.where is not None
+            or (pool.skipna and pool.source.is_float)
+            or any(
+                axis.is_clipped if axis.edge == "omit" else axis.stop(axis.outputs - 1) > axis.padded[1]
+                for axis in pool.geometry.windows
+            )
+        )
+
+    @property
+    def stages_presence(self) -> bool:
+        pool = self.nest.pool
+        is_irregular = pool.is_masked or pool.geometry.footprint or pool.indices or pool.argmax
+        return self.has_absent_taps and bool(is_irregular)
+
+    def kernel(
+        self,
+        name: str,
+        reason: str,
+        emit: Callable[[VectorEmitter, Any], None],
+        method: object,
+        *,
+        rows: int,
+        gates: float,
+        most_rows: int = 0,
+        halo: int = 0,
+        band_axis: int | None = None,
+        parameters: Mapping[str, int] | None = None,
+        spare_bytes: int = 0,
+        fits_short_rows: bool = False,
+    ) -> Kernel:
+        """`emit` gets a LaneSignature and the `method`. It needs `rows` in scratch, of a segment and its
+        `halo`, and takes about `gates` vector operations a step."""
+        nest, size = self.nest, self.nest.pool.source.size
+        lanes = self.target.vector_bytes // size
+        lanes = min(lanes, max(power_of_two_at_most(self.length), 8)) if fits_short_rows else lanes
+        slack = 2 * lanes  # loops over a row may overrun it by a vector
+        pitch = min(power_of_two_at_most(3 * ROWS_BYTES // 2 // (most_rows or rows)), LONGEST_PITCH)
+        while pitch < max(4 * halo, 2 * slack) * size:
+            pitch *= 2
+        pitch += slack * size + CACHE_LINE * (1 - slack * size // CACHE_LINE % 2)  # spread over cache sets
+        room = (pitch // size - slack - halo) // lanes * lanes
+        segment = round_up(ceil_div(self.length, ceil_div(self.length, room)), lanes)
+        segments = ceil_div(self.length, segment)
+
+        others = [n for n in range(len(nest.dims)) if n != self.dim]
+        band_axis = others[-1] if band_axis is None and others else band_axis
+        planes = math.prod(nest.dims[n].axis.outputs for n in others if n != band_axis)
+        height = 1 if band_axis is None else nest.dims[band_axis].axis.outputs
+        bands = min(max(ceil_div(height, LONGEST_BAND), ceil_div(LEAST_TASKS, planes * segments)), ceil_div(height, 4))
+        band = ceil_div(height, bands)
+        bands = ceil_div(height, band)
+        varies = bool(nest.batch) and 0 not in (self.dim, band_axis)
+        nest = nest if varies else replace(nest, batch=0)
+
+        pooling = WindowSignature.of(nest.pool)
+        pooling = replace(pooling, most_taps=max(pooling.most_taps, 127))  # one class fewer to compile
+        axis = self.along.axis
+        signature = LaneSignature(
+            loose_signature(nest, {self.dim: axis.stride} if axis.stride <= LARGEST_SHUFFLED_STRIDE else {}),
+            pooling,
+            self.dim,
+            self.channels > 1,
+            band_axis,
+            lanes,
+            pitch,
+            tuple((name, _spacing(self.along.strides[name], dtype)) for name, dtype in nest.dtypes.items()),
+            nest.pool.geometry.footprint is not None,
+            self.has_absent_taps,
+            self.stages_presence,
+            ScalarType("i", max(8 * size, 8 if self.taps < 127 else 16)),
+        )
+        arguments = nest.parameters(pooling) | dict(parameters or {})
+        arguments |= {"channels": self.channels, "taps": self.taps}
+        arguments |= {"segment": segment, "segments": segments, "band": band, "bands": bands}
+        interior = axis.interior if axis.edge == "omit" else range(_whole_windows(self.along))
+        arguments |= {"whole.first": interior.start * self.channels, "whole.end": interior.stop * self.channels}
+        tasks = nest.with_batch(planes * bands * segments)
+        work = planes * height * ceil_div(self.length, lanes) * gates
+        launch = KernelLaunch(
+            emit,
+            (signature, method),
+            arguments,
+            self.target,
+            tasks,
+            nest.bytes_moved + 2 * work,
+            rows * pitch + spare_bytes,
+            with_footprint(nest),
+            title=name,
+        )
+        schedule = {"target": self.target.name, "lanes": lanes, "segment": segment, "tasks": tasks}
+        return kernel_of(nest.problem, name, reason, [launch], schedule, varies=varies)
+
+
+def _spacing(stride: int, dtype: DType) -> Spacing:
+    return "dense" if stride == dtype.size else "strided" if stride else "repeated"
+
+
+def _whole_windows(dim: Dim) -> int:
+    """Those that do not hang over the end of the padding."""
+    axis = dim.axis
+    return axis.outputs - (axis.stop(axis.outputs - 1) > axis.padded[1])
+
+
+class Task(NamedTuple):
+    coordinates: dict[int, Value]  # along every axis but the band's and the lanes'
+    first: Value  # the segment's first output
+    length: Value
+    band: tuple[Value, Value]
+
+
+class OutputRow(NamedTuple):
+    coordinates: Mapping[int, Value]  # along every axis but the lanes'
+    first: Value
+    length: Value
+
+
+class Ranks(NamedTuple):
+    """Of a step's windows, in the signature's count type. One lane stands for all."""
+
+    count: Value
+    low: Value
+    high: Value
+    fraction: Value | None
+
+
+class LaneKernel(Elements):
+    def __init__(self, k: VectorEmitter, signature: LaneSignature) -> None:
+        super().__init__(k, signature.nest, signature.pooling)
+        self.signature, self.lanes, self.pitch = signature, signature.lanes, signature.pitch
+        self.dim, self.axis = signature.dim, self.nest.axes[signature.dim]
+        self.spacings = dict(signature.spacings)
+        self.channels = k.parameter("channels") if signature.has_channels else k.index(1)
+        self.tap_step = self.axis.dilation * self.channels
+        self.outer = [number for number in self.nest.pooled if number != self.dim]
+        self.slot_bytes = self.pitch * (1 + signature.stages_presence)
+
+    # Tasks
+
+    @contextlib.contextmanager
+    def tasks(self) -> Iterator[Task]:
+        k, band_axis = self.k, self.signature.band_axis
+        walked = [n for n in range(len(self.nest.axes)) if n not in (self.dim, band_axis)]
+        lengths = [*(self.nest.axes[n].outputs for n in walked), k.parameter("bands"), k.parameter("segments")]
+        root: tuple[Value, ...] = ()
+        with walk(k.begin, k.end, lengths, root, lambda place, _, at: (*place, at)) as (place, _):
+            *coordinates, band, segment = place
+            first, top = segment * k.parameter("segment"), band * k.parameter("band")
+            length = k.minimum(self.axis.outputs * self.channels - first, k.parameter("segment"))
+            height = k.index(1) if band_axis is None else self.nest.axes[band_axis].outputs
+            rows = top, k.minimum(top + k.parameter("band"), height)
+            yield Task(dict(zip(walked, coordinates, strict=True)), first, length, rows)
+
+    @contextlib.contextmanager
+    def rows(self, task: Task) -> Iterator[OutputRow]:
+        band_axis = self.signature.band_axis
+        if band_axis is None:
+            yield OutputRow(task.coordinates, task.first, task.length)
+            return
+        with self.k.loop(*task.band, entered=True) as row:
+            yield OutputRow({**task.coordinates, band_axis: row}, task.first, task.length)
+
+    @contextlib.contextmanager
+    def steps(self, row: OutputRow) -> Iterator[Value]:
+        """Cover a row in vectors. The last moves back to end with it, unless that would accumulate twice."""
+        k = self.k
+        with k.loop(0, row.length, self.lanes, entered=True) as at:
+            accumulates = "accumulate" in self.pooling.post
+            yield at if accumulates else k.minimum(at, k.maximum(row.length - self.lanes, 0))
+
+    def first_position(self, row: OutputRow) -> Value:
+        return row.first * self.axis.stride - self.axis.before * self.channels
+
+    # Rows in scratch
+
+    def keys(self, row: Pointer, at: Index = 0) -> Value:
+        return self.k.load(row + at * self.key_type.size, self.key_type, self.lanes)
+
+    def put(self, row: Pointer, at: Index, keys: Value) -> None:
+        self.k.store(row + at * self.key_type.size, keys)
+
+    def fill(self, row: Pointer, key: int) -> None:
+        k = self.k
+        with k.loop(0, self.pitch // self.key_type.size - self.lanes + 1, self.lanes, entered=True) as at:
+            self.put(row, at, k.splat(k.constant(key, self.key_type), self.lanes))
+
+    def stage(self, slot: Pointer, source: SourceRow, first: Value, count: Value) -> None:
+        """The keys at `count` positions from `first`, a stride apart. It may write a vector beyond them."""
+        k, axis, lanes = self.k, self.axis, self.lanes
+        size, edge = axis.size * self.channels, axis.signature.edge
+        limit = size if edge == "omit" else (axis.size + axis.after) * self.channels
+
+        def reaching(position: Value) -> Value:
+            """How many of the positions lie below this one."""
+            return k.minimum(axis.strides_in(k.maximum(position - first + axis.stride - 1, 0)), count)
+
+        def write(at: Value, element: tuple[Value, Value | None], width: int) -> None:
+            key, present = element
+            self.put(slot, at, k.splat(key, width))
+            if self.signature.stages_presence:
+                flag = k.constant(1, self.key_type) if present is None else present.to(self.key_type)
+                self.put(slot + self.pitch, at, k.splat(flag, width))
+
+        def repeat(begin: Index, end: Value, element: tuple[Value, Value | None]) -> None:
+            with k.loop(begin, end, lanes) as at:
+                write(at, element, lanes)
+
+        # In order: absent or padding, data, padding, absent. A row off the data has none of them, or no data.
+        end = k.select(source.is_absent, 0, reaching(limit))
+        low = k.minimum(reaching(k.index(0)), end)
+        high = k.maximum(k.minimum(reaching(size), end), low)
+        if edge == "omit":
+            repeat(0, low, self.absent)
+        if self.has_constant_edge:
+            repeat(low if edge == "omit" else 0, k.select(source.is_padding, end, low), self.padding())
+        with k.when(~source.is_padding if self.has_constant_edge else None):
+            self._stage_data(source, first, low, high, write)
+            if edge == "constant":
+                repeat(high, end, self.padding())
+            elif edge != "omit":
+                with k.loop(0, low + end - high) as number:
+                    at = k.select(number < low, number, number - low + high)
+                    position = self._repeated(first + at * axis.stride)
+                    write(at, self.element(self.reader(source, self.dim, position)), 1)
+        if self.signature.has_absent_taps:
+            repeat(end, count, self.absent)
+
+    def _repeated(self, position: Value) -> Value:
+        if not self.signature.has_channels:
+            return self.axis.source(position)
+        before = self.axis.before
+        cell = self.axis.quotient(position + before * self.channels, self.channels) - before
+        return position + (self.axis.source(cell) - cell) * self.channels
+
+    def _stage_data(
+        self,
+        source: SourceRow,
+        first: Value,
+        low: Value,
+        high: Value,
+        write: Callable[[Value, tuple[Value, Value | None], int], None],
+    ) -> None:
+        k, lanes, stride = self.k, self.lanes, self.axis.signature.stride
+
+        def one_by_one() -> None:
+            with k.loop(low, high) as at:
+                write(at, self.element(self.reader(source, self.dim, first + at * self.axis.stride)), 1)
+
+        if stride is None or any(self.spacings[name] == "strided" for name in source.pointers):
+            one_by_one()
+            return
+
+        def read(name: str, at: Value) -> Value:
+            ty = storage(self.nest.dtypes[name])
+            if self.spacings[name] == "repeated":
+                return k.load(source.pointers[name], ty)
+            # The last vector ends with the last element wanted, which may be the last in memory.
+            address, back = source.pointers[name] + (first + at * stride) * ty.size, stride - 1
+            starts = [*range(0, back * lanes, lanes), back * lanes - back]
+            picks = [cell + back * (cell >= back * lanes) for cell in range(0, stride * lanes, stride)]
+            return k.shuffle([k.load(address + start * ty.size, ty, lanes) for start in starts], picks)
+
+        for is_long in k.branches(high - low >= lanes):
+            if is_long:
+                with k.loop(low, high, lanes, entered=True) as step:
+                    at = k.minimum(step, high - lanes)
+                    write(at, self.element(lambda name: read(name, at)), lanes)  # noqa: B023
+            else:
+                one_by_one()
+
+    # Counts and ranks
+
+    def is_whole(self, row: OutputRow, at: Value) -> Value:
+        """Whether geometry gives all of a step's windows all their taps."""
+        k = self.k
+        first = row.first + at
+        across = self._count_across(row) * self.axis.window
+        end = k.select(across.eq(k.parameter("taps")), k.parameter("whole.end"), 0)
+        return (first >= k.parameter("whole.first")) & (first + self.lanes <= end)
+
+    def _count_across(self, row: OutputRow) -> Value:
+        return math.prod((self.count_along(n, row.coordinates[n]) for n in self.outer), start=self.k.index(1))
+
+    def count(self, row: OutputRow, at: Value) -> Value:
+        """What geometry says."""
+        k, axis, ty = self.k, self.axis, self.signature.count_type
+        low, high = (bound * self.channels for bound in self.bounds(self.dim))
+        iota, total = k.vector(range(self.lanes), ty), k.variable(k.constant(0, ty), self.lanes)
+        across = self._count_across(row).to(ty)
+        with k.loop(0, axis.window, entered=True) as tap:
+            start = self.first_position(row) + at * axis.stride + tap * self.tap_step
+            first, last = taps_between(k, start, low, high, k.index(self.lanes), axis.stride)
+            total.set(total.get() + k.select((iota >= first.to(ty)) & (iota < last.to(ty)), across, 0))
+        return total.get()
+
+    def ranks(self, count: Value) -> Ranks:
+        return Ranks(count, *quantile_ranks(self.k, self.pooling, self.nest.arguments, count))
+
+    # Results
+
+    def finish(self, row: OutputRow, at: Value, picked: Picked, count: Value, largest: Value | None) -> None:
+        """Store a step's results, from keys. `largest` is each window's, where NaN propagates."""
+        k, lanes, first = self.k, self.lanes, row.first + at
+        kept = k.minimum(row.length - at, lanes)
+
+        def address(name: str) -> Pointer:
+            stride = self.nest.dtypes[name].size if self.spacings[name] == "dense" else None
+            along = first * (stride or self.nest.stride(name, self.dim))
+            return self.address(name, row.coordinates) + along
+
+        def move(name: str, buffer: Pointer, *, outwards: bool) -> None:
+            ty = storage(self.nest.dtypes[name])
+            with k.loop(0, kept, entered=True) as lane:
+                ends = [address(name) + lane * self.nest.stride(name, self.dim), buffer + lane * ty.size]
+                k.store(ends[not outwards], k.load(ends[outwards], ty))
+
+        def read(name: str) -> Value:
+            ty = storage(self.nest.dtypes[name])
+            if self.spacings[name] == "repeated":
+                return k.load(address(name), ty)
+            buffer = k.stack(lanes * ty.size)
+            chosen = k.variable(address(name))
+            with k.when(kept < lanes if self.spacings[name] == "dense" else None, rarely=True):
+                move(name, buffer, outwards=False)
+                chosen.set(buffer)
+            return k.load(chosen.get(), ty, lanes)
+
+        outputs = {**row.coordinates, self.dim: k.vector(range(lanes), I64) + first}
+        results = self.results(picked, count, largest, outputs, read)
+
+        def store(names: Sequence[str], *, is_whole: bool) -> None:
+            for name in names:
+                value = k.splat(results[name], lanes)
+                if is_whole:
+                    k.store_in_order(address(name), value)
+                else:
+                    k.store(buffer := k.stack(lanes * value.type.size), value)
+                    move(name, buffer, outwards=True)
+
+        dense = [name for name in results if self.spacings[name] == "dense"]
+        store([name for name in results if name not in dense], is_whole=False)
+        for is_short in k.branches(kept < lanes, rarely=True) if dense else ():
+            store(dense, is_whole=not is_short)
+
+    def prefetch_next_row(self, row: OutputRow, at: Value, sources: Sequence[SourceRow]) -> None:
+        """While this row is selected from, the loads for the next one can be under way."""
+        band_axis, stride = self.signature.band_axis, self.axis.signature.stride
+        if self.spacings["x"] != "dense" or stride is None:
+            return
+        size = self.key_type.size
+        ahead = row.length * stride * size
+        if band_axis is not None:
+            ahead = self.nest.stride("x", band_axis) * self.nest.axes[band_axis].stride
+        for source in sources:
+            address = source.pointers["x"] + (self.first_position(row) * size + ahead) + at * (stride * size)
+            for offset in range(0, self.lanes * stride * size, CACHE_LINE):
+                self.k.prefetch(address + offset)
