@@ -111,6 +111,10 @@ class Keys:
         return self.signature.source.is_float and not self.signature.skipna
 
     @property
+    def lowest(self) -> int:
+        return ~highest_key(self.type)
+
+    @property
     def absent(self) -> int:
         return highest_key(self.type) - self.keeps_nan
 
@@ -180,7 +184,7 @@ def finish_ranked(
     has_nan: Value | None,
     read: Reader,
     locate: Callable[[Value], Value],
-    is_padding: Callable[[Value], Value] | None = None,
+    on_padding: Callable[[Value], Value] | None = None,
 ) -> dict[str, Value]:
     """`finish_window`, given how many elements are present and whether a NaN that propagates is one."""
     low, high, fraction, taps = picked
@@ -205,9 +209,9 @@ def finish_ranked(
         is_whole = taps[0].eq(taps[1]) | outputs["argmax"].eq(-1)
         outputs["upper"] = k.select(is_whole, -1, taps[1].to(storage(signature.argmax)))
         outputs["fractions"] = k.select(is_whole, 0, share.to(storage(signature.slopes)))
-    for name in ("indices", "argmax", "upper") if taps and is_padding else ():
+    for name in ("indices", "argmax", "upper") if taps and on_padding else ():
         if name in outputs:
-            outputs[name] = k.select(is_padding(taps[name == "upper"]), -1, outputs[name])
+            outputs[name] = k.select(on_padding(taps[name == "upper"]), -1, outputs[name])
     return outputs
 
 

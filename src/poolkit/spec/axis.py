@@ -127,6 +127,11 @@ class Axis:
         return len(self.interior) < self.outputs
 
     @property
+    def lacks_taps(self) -> bool:
+        """Whether some window has a tap that holds nothing."""
+        return self.is_clipped if self.edge == "omit" else self.stop(self.outputs - 1) > self.padded[1]
+
+    @property
     def is_whole(self) -> bool:
         """Whether there is one window, and it is exactly the data."""
         return self.outputs == 1 and self.window == self.size and not self.is_clipped

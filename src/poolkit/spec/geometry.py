@@ -41,6 +41,10 @@ class Geometry:
         return math.prod(axis.window for axis in self.windows)
 
     @property
+    def counted_taps(self) -> int:
+        return self.footprint.count if self.footprint else self.taps
+
+    @property
     def fewest_taps(self) -> int:
         """A lower bound on the elements in any window."""
         if not self.footprint:

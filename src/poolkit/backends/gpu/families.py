@@ -10,7 +10,7 @@ from typing import Any
 from poolkit.backends.base import first_willing
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table import dot, gather_scatter, unpool, update
-from poolkit.backends.gpu.window import pools
+from poolkit.backends.gpu.window import pools, ranks
 from poolkit.spec.problem import Problem
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
@@ -23,6 +23,8 @@ FAMILIES: list[tuple[type, str, Add, str]] = [
     (Pool, "tiles", pools.tiles, "a thread can hold its windows in registers"),
     (Pool, "separable", pools.separable, "large windows overlap"),
     (Pool, "teams", pools.teams, "it takes any window, and shares a large one among threads"),
+    (Pool, "selection network", ranks.network, "a thread can sort its window in registers"),
+    (Pool, "counting", ranks.counting, "it ranks any window, by passes that count its taps"),
     (PoolGradient, "gradient tiles", pools.gradient_tiles, "few windows cover each element"),
     (PoolGradient, "separable gradient", pools.separable_gradient, "large windows overlap"),
     (PoolGradient, "gradient loops", pools.gradient_loops, "it takes any window"),

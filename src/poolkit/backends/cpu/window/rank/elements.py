@@ -151,7 +151,7 @@ class Elements:
                 flat = flat * axes[number].size + axes[number].source(position)
             return flat
 
-        def is_padding(tap_number: Value) -> Value:
+        def on_padding(tap_number: Value) -> Value:
             found = k.constant(False, TRUTH)
             for number, position in positions(tap_number).items():
                 if axes[number].signature.edge == "constant":
@@ -167,5 +167,5 @@ class Elements:
             has_nan=self.coding.has_nan(largest),
             read=read,
             locate=locate,
-            is_padding=is_padding if self.has_constant_edge else None,
+            on_padding=on_padding if self.has_constant_edge else None,
         )

@@ -97,8 +97,7 @@ class LaneLayout:
 
     @property
     def taps(self) -> int:
-        geometry = self.nest.pool.geometry
-        return geometry.footprint.count if geometry.footprint else geometry.taps
+        return self.nest.pool.geometry.counted_taps
 
     @property
     def has_absent_taps(self) -> bool:
@@ -106,10 +105,7 @@ class LaneLayout:
         return (
             pool.where is not None
             or (pool.skipna and pool.source.is_float)
-            or any(
-                axis.is_clipped if axis.edge == "omit" else axis.stop(axis.outputs - 1) > axis.padded[1]
-                for axis in pool.geometry.windows
-            )
+            or any(axis.lacks_taps for axis in pool.geometry.windows)
         )
 
     @property
@@ -178,7 +174,7 @@ class LaneLayout:
         arguments = nest.parameters(pooling) | dict(parameters or {})
         arguments |= {"channels": self.channels, "taps": self.taps}
         arguments |= {"segment": segment, "segments": segments, "band": band, "bands": bands}
-        interior = axis.interior if axis.edge == "omit" else range(_whole_windows(self.along))
+        interior = axis.interior if axis.edge == "omit" else range(axis.outputs - axis.lacks_taps)
         arguments |= {"whole.first": interior.start * self.channels, "whole.end": interior.stop * self.channels}
         tasks = nest.with_batch(planes * bands * segments)
         work = planes * height * ceil_div(self.length, lanes) * gates
@@ -199,12 +195,6 @@ class LaneLayout:
 
 def _spacing(stride: int, dtype: DType) -> Spacing:
     return "dense" if stride == dtype.size else "strided" if stride else "repeated"
-
-
-def _whole_windows(dim: Dim) -> int:
-    """Those that do not hang over the end of the padding."""
-    axis = dim.axis
-    return axis.outputs - (axis.stop(axis.outputs - 1) > axis.padded[1])
 
 
 class Task(NamedTuple):

@@ -133,7 +133,7 @@ class TapKernel(LaneKernel):
                 (self._mode if method.is_mode else self._quantile)(row, at)
 
     def _sentinel(self, rank: int) -> int:
-        return self.coding.absent if rank >= 0 else -(1 << (self.key_type.bits - 1))
+        return self.coding.absent if rank >= 0 else self.coding.lowest
 
     def _stage_run(self, row: OutputRow) -> list[SourceRow]:
         k, source = self.k, self.origin(row.coordinates)

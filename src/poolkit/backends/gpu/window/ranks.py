@@ -1,0 +1,299 @@
+"""Quantiles and modes: a selection network in each thread's registers, or else passes that count taps.
+
+Counting bisects the range of the keys, two bits a pass, and so holds nothing but a few counters whatever the
+window. A thread has a window to itself, or a block shares a long one if there are few.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from poolkit.backends.base import Declined
+from poolkit.backends.gpu.codegen.blocks import merge_team
+from poolkit.backends.gpu.codegen.builder import Builder
+from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
+from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
+from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.window.space import Space, Windows
+from poolkit.backends.gpu.window.stages import runtime_arguments
+from poolkit.backends.gpu.window.teams import BUSY_THREADS
+from poolkit.formulas.emitter import F32, TRUTH, ScalarType, Value
+from poolkit.formulas.networks import Network, most_frequent, value_at
+from poolkit.formulas.ranks import Keys, Picked, Winner, finish_ranked, known_ranks, quantile_ranks, tie_key
+from poolkit.formulas.reductions import State
+from poolkit.formulas.signature import WindowSignature
+from poolkit.formulas.windows import padding_element, tap_numbers
+from poolkit.spec.sizes import ceil_div
+from poolkit.spec.window import Pool
+
+MOST_HELD_BYTES = 256  # of keys in one thread's registers, each of which has four at least
+TAPS_WORTH_A_BLOCK = 1024
+MOST_THREADS = 128
+
+Found = tuple[Picked, Value, Value | None]  # keys, the count, and the largest key where NaN propagates
+
+
+def network(program: GpuProgram, pool: Pool, setting: Setting) -> None:
+    if pool.reduction.is_monoid:
+        raise Declined("the reduction needs no sorting")
+    if pool.geometry.counted_taps * max(pool.source.size, 4) > MOST_HELD_BYTES:
+        raise Declined("a window's keys do not fit in registers")
+    kernel = NetworkKernel(pool, setting, shares=False)
+    program.schedule = {"team": 1}
+    kernel.add_to(program)
+
+
+def counting(program: GpuProgram, pool: Pool, setting: Setting) -> None:
+    if pool.reduction.is_monoid:
+        raise Declined("the reduction needs no sorting")
+    geometry = pool.geometry
+    shares = geometry.taps >= TAPS_WORTH_A_BLOCK and math.prod(geometry.pooled_shape) < BUSY_THREADS
+    kernel = CountingKernel(pool, setting, shares=shares)
+    program.schedule = {"team": kernel.team}
+    kernel.add_to(program)
+
+
+class RankKernel:
+    unrolls = False
+
+    def __init__(self, pool: Pool, setting: Setting, *, shares: bool) -> None:
+        space, threads = Space.of(pool, setting, "x"), min(setting.limits.threads, MOST_THREADS)
+        counts = [axis.outputs for axis in space.axes]
+        self.pool, self.space, self.items = pool, space, math.prod(counts)
+        self.team = threads if shares else 1
+        k = self.k = Builder("pool_ranks", threads, space.index(self.items), setting.alignments)
+        item = k.block_number if shares else k.item
+        if not shares:
+            k.exit_unless(item < k.size(self.items))
+        self.output = k.digits(item, counts)
+        signature = self.signature = WindowSignature.of(pool)
+        narrow = signature.work == F32 and signature.source.is_float
+        self.arguments = runtime_arguments(k, signature, pool, narrow=narrow)
+        self.coding, self.windows = Keys(signature), Windows(k, space, unrolled=self.unrolls)
+        self.views = open_views(k, space.select(["x", "where"] if pool.where else ["x"]))
+        self.is_mode = "q" not in pool.reduction.parameters
+
+    def find(self) -> Found:
+        raise NotImplementedError
+
+    def add_to(self, program: GpuProgram) -> None:
+        k, pool, (picked, count, largest) = self.k, self.pool, self.find()
+        k.exit_unless(self.team == 1 or k.thread.eq(0))
+        operands = [name for name in pool.inputs if name.startswith("post")] + ["out"] * pool.updates
+        written = open_views(k, self.space.select(list(pool.outputs)), writable=True)
+        (beside,) = read_lanes(open_views(k, self.space.select(operands)), self.output, 1)
+        results = finish_ranked(
+            k,
+            self.signature,
+            self.arguments,
+            self.coding.decoded(picked),
+            count=count,
+            has_nan=self.coding.has_nan(largest),
+            read=beside.__getitem__,
+            locate=lambda tap: self.windows.locate(self.output, tap),
+            on_padding=self._on_padding if self.signature.has_cval else None,
+        )
+        write_lanes(written, self.output, [results])
+        program.launches.append(k.launch(ceil_div(self.items, k.threads // self.team)))
+
+    def _on_padding(self, tap_number: Value) -> Value:
+        axes = self.windows.axes
+        taps = tap_numbers(self.k, self.signature, tap_number, [a.window for a in axes.values()], self.k.index)
+        return ~self._truth(self._on_data(self.positions(dict(zip(axes, taps, strict=True)))))
+
+    def _truth(self, condition: Condition) -> Value:
+        return condition if isinstance(condition, Value) else self.k.constant(condition, TRUTH)
+
+    def positions(self, taps: Mapping[int, Value]) -> dict[int, Value]:
+        return {d: axis.start(self.output[d]) + taps[d] * axis.dilation for d, axis in self.windows.axes.items()}
+
+    def _on_data(self, positions: Mapping[int, Value]) -> Condition:
+        axes = ((d, axis) for d, axis in self.windows.axes.items() if axis.signature.edge == "constant")
+        return both(*((positions[d] >= 0) & (positions[d] < axis.size) for d, axis in axes))
+
+    def element(self, positions: Mapping[int, Value], counts: Condition) -> tuple[Value, Condition]:
+        """A tap's key, and whether it is present, given whether geometry counts it."""
+        k, coordinates, on_data = self.k, list(self.output), self._on_data(positions)
+        for d, axis in self.windows.axes.items():
+            coordinates[d] = axis.source(positions[d])
+        (loaded,) = read_lanes(self.views, coordinates, 1, both(counts, on_data))
+        if isinstance(on_data, Value):
+            padding = {"x": padding_element(k, self.signature, self.arguments), "where": 1}
+            loaded = {name: k.select(on_data, value, padding[name]) for name, value in loaded.items()}
+        key, present = self.coding.element(k, loaded.__getitem__)
+        return k.where(counts, key, self.coding.absent), both(counts, True if present is None else present)
+
+    def ranks(self, count: Value) -> tuple[Value, Value, Value | None]:
+        return quantile_ranks(self.k, self.signature, self.arguments, count)
+
+
+class NetworkKernel(RankKernel):
+    unrolls = True
+
+    def _taps(self) -> dict[int, tuple[Value, Condition]]:
+        """By tap number."""
+        k, axes, footprint = self.k, self.windows.axes, self.pool.geometry.footprint
+        shape = [self.space.axes[d].window for d in axes]
+        mask = footprint.mask.reshape(shape) if footprint else np.ones(shape, bool)
+        found = {}
+        for number, taps in zip(np.flatnonzero(mask).tolist(), np.argwhere(mask).tolist(), strict=True):
+            positions = self.positions({d: k.fixed(tap) for d, tap in zip(axes, taps, strict=True)})
+            counts: Condition = True
+            for d, axis in axes.items():
+                if self.space.axes[d].lacks_taps:
+                    low, high = axis.bounds("valid")
+                    counts = both(counts, (positions[d] >= low) & (positions[d] < high))
+            found[number] = self.element(positions, counts)
+        return found
+
+    def find(self) -> Found:
+        k, ty, taps = self.k, self.signature.count_type, self._taps()
+        keys, flags = zip(*taps.values(), strict=True)
+        doubtful = [flag.to(ty) for flag in flags if isinstance(flag, Value)]
+        count = sum(doubtful, k.constant(len(keys) - len(doubtful), ty))
+        sorter = Network()
+        ascending = sorter.sort(sorter.inputs(range(len(keys))))
+
+        def ranked(ranks: Sequence[int]) -> list[Value]:
+            return sorter.emit(k, [ascending[rank] for rank in ranks], keys.__getitem__)
+
+        if self.is_mode:
+            ordered, zero = ranked(range(len(keys))), k.constant(0, ty)
+            state = ordered[0], zero, zero
+            for rank in range(1, len(keys)):
+                state = most_frequent(k, state, ordered[rank], ordered[rank].eq(ordered[rank - 1]) & (count > rank))
+            return Picked(state[0]), count, None
+        *known, share = known_ranks(len(keys), self.pool.q, self.pool.method)
+        low_rank, high_rank, fraction = self.ranks(count)
+        if doubtful:
+            ordered = ranked(range(int(known[1]) + 1))
+            low, high = value_at(k, ordered, low_rank), value_at(k, ordered, high_rank)
+        else:
+            low, high = ranked([int(rank) for rank in known])
+            fraction = None if share in (0, 0.5) else fraction
+        largest = functools.reduce(k.maximum, keys) if self.coding.keeps_nan else None
+
+        def winner(key: Value, rank: Value) -> Value:
+            search = Winner.of(k, self.coding, key, rank, largest)
+            state = functools.reduce(search.skip, keys, search.rank), k.constant(0, ty)
+            for number, (each, present) in taps.items():
+                state = search.visit(state, each, self._truth(present), k.constant(number, ty))
+            return state[1]
+
+        winners = (winner(low, low_rank), winner(high, high_rank)) if self.signature.reports_winner else None
+        return Picked(low, None if high is low or self.signature.selects else high, fraction, winners), count, largest
+
+
+class CountingKernel(RankKernel):
+    @contextlib.contextmanager
+    def _keys(self) -> Iterator[tuple[Value, Value]]:
+        """Loop over this thread's share of the elements present, with their tap numbers."""
+        k, axes, footprint = self.k, self.windows.axes, self.pool.geometry.footprint
+        with contextlib.ExitStack() as loops:
+            taps, number = {}, k.fixed(0)
+            for d in sorted(axes):
+                (first, last), is_shared = axes[d].taps(self.output[d], "valid"), self.team > 1 and d == max(axes)
+                first = first + k.as_index(k.thread) if is_shared else first
+                taps[d] = loops.enter_context(k.loop(first, last, self.team if is_shared else 1))
+            for d, axis in axes.items():
+                number = number * axis.window + taps[d]
+            if footprint:
+                bits = np.packbits(np.pad(footprint.mask.ravel(), (0, -footprint.mask.size % 32)), bitorder="little")
+                word = k.table(bits.view("<u4").tolist())(number >> 5)
+                loops.enter_context(k.when(((word >> (number & 31).to(word.type)) & 1).ne(0)))
+            key, present = self.element(self.positions(taps), True)
+            with k.when(present):
+                yield key, number
+
+    def _fold(
+        self, start: State, lift: Callable[[Value, Value], State], *merges: Callable[[Value, Value], Value]
+    ) -> State:
+        """One pass over the window, whose result every member of the team gets."""
+        k, total = self.k, StateVariable(self.k, start)
+
+        def merge(a: State, b: State) -> State:
+            return tuple(each(x, y) for each, x, y in zip(merges, a, b, strict=True))
+
+        with self._keys() as (key, number):
+            total.set(merge(total.get(), lift(key, number)))
+        if self.team == 1:
+            return total.get()
+        merge_team(k, [total], merge, k.thread, self.team, 1)
+        slots = [k.shared(part.type.size) for part in start]
+        with k.when(k.thread.eq(0)):
+            for slot, part in zip(slots, total.get(), strict=True):
+                slot.store(part)
+        k.barrier()
+        return tuple(slot.load(part.type) for slot, part in zip(slots, start, strict=True))
+
+    def _bisect(self, lowest: Value, bits: int, rank: Value, is_below: Callable[[Value, Value, Value], Value]) -> Value:
+        """The largest number that no more than `rank` elements are below."""
+        k, ty = self.k, lowest.type
+        found = k.variable(lowest)
+        with k.loop(0, k.fixed(bits), 2) as done:
+            step = k.constant(1, ty) << (bits - 2 - done).to(ty)
+            trials = [found.get() + step * digit for digit in (1, 2, 3)]
+            below = self._fold(
+                (k.constant(0, rank.type),) * 3,
+                lambda key, number: tuple(is_below(key, number, trial).to(rank.type) for trial in trials),
+                *[Value.__add__] * 3,
+            )
+            for trial, count in zip(trials, below, strict=True):
+                found.set(k.select(count > rank, found.get(), trial))
+        return found.get()
+
+    def find(self) -> Found:
+        k, ty, counted = self.k, self.coding.type, self.signature.count_type
+        zero, one = k.constant(0, counted), k.constant(1, counted)
+        lowest, absent = k.constant(self.coding.lowest, ty), k.constant(self.coding.absent, ty)
+        count, least, most = self._fold(
+            (zero, absent, lowest), lambda key, _: (one, key, key), Value.__add__, k.minimum, k.maximum
+        )
+
+        def beside(pivot: Value) -> State:
+            """How many keys are at most this one, and the next after it."""
+            return self._fold(
+                (zero, absent),
+                lambda key, _: ((key <= pivot).to(counted), k.select(key > pivot, key, absent)),
+                Value.__add__,
+                k.minimum,
+            )
+
+        if self.is_mode:  # a pass for each distinct key, until too few are left to win
+            key, mode, times, passed = (k.variable(each) for each in (least, least, zero, zero))
+            with k.forever():
+                k.leave_unless(count - passed.get() > times.get())
+                through, following = beside(key.get())
+                mode.set(k.select(through - passed.get() > times.get(), key.get(), mode.get()))
+                times.set(k.maximum(times.get(), through - passed.get()))
+                passed.set(through)
+                key.set(following)
+            return Picked(mode.get()), count, None
+
+        low_rank, high_rank, fraction = self.ranks(count)
+        low = high = self._bisect(lowest, ty.bits, low_rank, lambda key, _, trial: key < trial)
+        if not self.signature.selects:
+            through, following = beside(low)
+            high = k.select(through > high_rank, low, following)
+        largest, winners = most if self.coding.keeps_nan else None, None
+        if self.signature.reports_winner:
+            first = self._winner(low, low_rank, count, largest)
+            winners = first, first if high is low else self._winner(high, high_rank, count, largest)
+        return Picked(low, None if high is low else high, fraction, winners), count, largest
+
+    def _winner(self, key: Value, rank: Value, count: Value, largest: Value | None) -> Value:
+        """Among equal keys, bisect the tap numbers."""
+        k, search = self.k, Winner.of(self.k, self.coding, key, rank, largest)
+        ty = ScalarType("u", k.index.bits)
+
+        def is_before(other: Value, number: Value, trial: Value) -> Value:
+            other = tie_key(k, other, search.source)
+            return (other < search.key) | (other.eq(search.key) & (number.to(ty) < trial))
+
+        bits = min(2 * ceil_div(self.signature.most_taps.bit_length(), 2), ty.bits)
+        return self._bisect(k.constant(0, ty), bits, k.minimum(search.rank, count - 1), is_before).to(k.index)
