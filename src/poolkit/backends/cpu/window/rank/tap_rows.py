@@ -232,7 +232,8 @@ class TapKernel(LaneKernel):
             own = self.ranks(self.count(row, at) if count is None else count)
             ranks.set(tuple(each for each in own if each is not None))
             ends = (("smin", own.low), ("smax", own.high))
-            spans.set(tuple(k.index(self._across_lanes(*end)) for end in ends))
+            # Lanes beyond the row may hold any count.
+            spans.set(tuple(k.minimum(k.index(self._across_lanes(*end)), span[1]) for end in ends))
         count, low, high, *fraction = ranks.get()
         return Ranks(count, low, high, fraction[0] if fraction else None), spans.get()
 
