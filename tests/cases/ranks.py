@@ -4,6 +4,7 @@ import numpy as np
 
 from cases.windows import (
     FEATURES,
+    SHAPED,
     Case,
     as_floats,
     assert_close,
@@ -11,7 +12,6 @@ from cases.windows import (
     on_reference,
     pick,
     random_case,
-    random_values,
 )
 from poolkit.spec.dtypes import dtype_of
 
@@ -25,7 +25,8 @@ class RankCase(Case):
 
     def check_forward(self):
         if "post" in self.options:
-            return super().check_forward()
+            super().check_forward()
+            return
         with np.errstate(all="ignore"):
             for found, expected in zip(self.forward(), on_reference(self.forward), strict=True):
                 if dtype_of(found.dtype).is_float:
@@ -43,7 +44,9 @@ class RankCase(Case):
 def random_rank_case(rng, features=None, *, differentiable=False):
     """Another reduction's random call, with its function and options exchanged."""
     if features is None:
-        features = [name for name in FEATURES if rng.random() < (0.5 if name in FEATURES[:3] else 0.2)]
+        features = [
+            name for name in FEATURES + SHAPED if rng.random() < (0.5 if name in FEATURES[:3] else 0.2)
+        ]
     other = random_case(rng, set(features) - {"adaptive"}, differentiable=differentiable)
     x, window = other.x, other.window
     options = {k: v for k, v in other.options.items() if k not in ("divisor", "p", "ddof", "return_indices")}
@@ -59,14 +62,4 @@ def random_rank_case(rng, features=None, *, differentiable=False):
         options["return_indices"] = pick(rng, [False, False, False, True, "window"])
     if options.get("min_count", 1) > 1:
         options["fill"] = 1
-    if window is not None and "edges" in features and rng.random() < 0.4:
-        edges = np.broadcast_to(options["edge"], len(window)).tolist()
-        options["edge"] = ["constant" if rng.random() < 0.7 else edge for edge in edges]
-        options["cval"] = as_floats(random_values(rng, (), x.dtype, plain=not dtype_of(x.dtype).is_float)).item()
-        if "constant" not in options["edge"]:
-            del options["cval"]
-    if window is not None and "geometry" in features and rng.random() < 0.3:
-        footprint = rng.random(window) < pick(rng, [0.3, 0.8])
-        footprint.flat[rng.integers(footprint.size)] = True
-        case.window, options["footprint"] = None, footprint
     return case

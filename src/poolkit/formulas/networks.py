@@ -144,7 +144,9 @@ def value_at(k: Emitter, values: Sequence[Value], rank: Value) -> Value:
     return values[0]
 
 
-def most_frequent(k: Emitter, best: tuple[Value, Value, Value], key: Value, repeats: Value) -> tuple[Value, Value, Value]:
+def most_frequent(
+    k: Emitter, best: tuple[Value, Value, Value], key: Value, repeats: Value
+) -> tuple[Value, Value, Value]:
     """A step along sorted keys. The state is the mode so far, its repeats, and those of the last key."""
     mode, most, run = best
     run = k.select(repeats, run + 1, 0)

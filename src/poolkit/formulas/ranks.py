@@ -98,7 +98,7 @@ class Picked(NamedTuple):
 
 @dataclass(frozen=True)
 class Keys:
-    """Signed keys that say all that a network needs: an absent tap sorts last, but for a NaN that propagates."""
+    """Signed keys that say all that a network needs: absent taps sort last, but for NaN that propagates."""
 
     signature: WindowSignature
 
@@ -144,11 +144,13 @@ class Keys:
         def stored(key: Value) -> Value:
             return from_key(self._flipped(key).view(key_type(self.signature.source)), self.signature.source)
 
-        return picked._replace(low=stored(picked.low), high=None if picked.high is None else stored(picked.high))
+        return picked._replace(
+            low=stored(picked.low), high=None if picked.high is None else stored(picked.high)
+        )
 
 
 class Winner(NamedTuple):
-    """Finds the tap that holds a picked key, in two passes: `skip` from `rank`, and `visit` in window order."""
+    """Finds the tap of a picked key in two passes: `skip` from `rank`, then `visit` in window order."""
 
     source: DType
     key: Value
@@ -171,7 +173,9 @@ class Winner(NamedTuple):
         k, (left, winner) = key.k, state
         is_equal = tie_key(k, key, self.source).eq(self.key)
         is_equal = is_equal if present is None else is_equal & present
-        return left - is_equal.to(left.type), k.select(is_equal & (left >= 0), tap_number.to(winner.type), winner)
+        return left - is_equal.to(left.type), k.select(
+            is_equal & (left >= 0), tap_number.to(winner.type), winner
+        )
 
 
 def finish_ranked(
@@ -209,8 +213,8 @@ def finish_ranked(
         is_whole = taps[0].eq(taps[1]) | outputs["argmax"].eq(-1)
         outputs["upper"] = k.select(is_whole, -1, taps[1].to(storage(signature.argmax)))
         outputs["fractions"] = k.select(is_whole, 0, share.to(storage(signature.slopes)))
-    for name in ("indices", "argmax", "upper") if taps and on_padding else ():
-        if name in outputs:
+    for name in ("indices", "argmax", "upper") if signature.has_cval else ():
+        if name in outputs and taps and on_padding:
             outputs[name] = k.select(on_padding(taps[name == "upper"]), -1, outputs[name])
     return outputs
 

@@ -95,6 +95,10 @@ class WindowSignature:
         return self.formula.selects
 
     @property
+    def has_winners(self) -> bool:
+        return self.selects or self.formula.interpolates
+
+    @property
     def is_masked(self) -> bool:
         """Whether the data decide which taps are present, so that the reduction must count them."""
         return self.where is not None or self.skipna or self.no_winner in ("none", "zero")

@@ -198,12 +198,20 @@ def is_winner(tap_number: Value, tap: Value) -> Value:
     return tap_number.to(tap.type).eq(tap)
 
 
+def winner_terms(signature: WindowSignature, term: Value, read: Reader) -> list[tuple[Value, Value]]:
+    """Where a signature `has_winners`: each one's tap number as it is stored, and its part of `term`."""
+    if signature.selects:
+        return [(read("argmax"), term)]
+    fraction = read("fractions").to(term.type)
+    return [(read("argmax"), term * (1 - fraction)), (read("upper"), term * fraction)]
+
+
 def apply_divisor(
     signature: WindowSignature, arguments: Arguments, term: Value, read: Reader, taps: Callable[[str], Value]
 ) -> tuple[Value, Value | None]:
     """An output's part in a derivative: the float `term` over its divisor, and whether it is tied to its taps
     at all (None for true). `read` gives "counts"; `taps` is as above."""
-    if signature.selects:
+    if signature.has_winners:
         return term, None
 
     def count() -> Value:
@@ -230,7 +238,11 @@ def tangent_term(
     k: Emitter, signature: WindowSignature, arguments: Arguments, dx: Value, read: Reader, tap: Value | None
 ) -> tuple[Value, Value | None]:
     """What a tap adds to its window's tangent, and whether it does (None for true)."""
-    if signature.selects:
+    if signature.has_winners:
         assert tap is not None
-        return dx, is_winner(read("argmax"), tap)
+        (winner, term), *others = winner_terms(signature, dx, read)
+        is_tied = is_winner(winner, tap)
+        for winner, own in others:
+            term, is_tied = k.select(is_winner(winner, tap), own, term), is_tied | is_winner(winner, tap)
+        return term, is_tied
     return apply_share(k, signature, arguments, dx, read), is_unmasked(k, signature, read)

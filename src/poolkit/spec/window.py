@@ -90,6 +90,11 @@ class Pool(WindowProblem):
         return self.reduction.selects
 
     @property
+    def has_winners(self) -> bool:
+        """Whether derivatives reach only the one or two taps that are recorded for each window."""
+        return self.selects or self.reduction.interpolates
+
+    @property
     def is_masked(self) -> bool:
         """Whether the data, and not geometry alone, decide which taps are present."""
         return (
@@ -204,7 +209,7 @@ class Pool(WindowProblem):
     @property
     def saved(self) -> tuple[str, ...]:
         """The operands that derivatives read."""
-        if self.selects or self.reduction.interpolates:
+        if self.has_winners:
             return ("argmax", *self.records)
         counts_matter = self.min_count > 1 or (self.reduction.divides and self.divisor == "valid")
         is_irregular = self.is_masked or self.geometry.footprint is not None
@@ -224,7 +229,7 @@ class Pool(WindowProblem):
             )
         if not self.reduction.has_derivative:
             raise TypeError(f"{self.op}_pool has no derivative. Use a quantile or an average instead.")
-        if self.selects or self.reduction.interpolates:
+        if self.has_winners:
             slopes = None if self.selects else work_dtype(self.source, self.result)
             return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps), slopes=slopes)
         pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
@@ -232,19 +237,13 @@ class Pool(WindowProblem):
             return replace(pool, slopes=work_dtype(self.source, self.result))
         return pool
 
-    @property
-    def _differentiated(self) -> Pool:
-        """Once its winners are recorded, any selection has the derivatives of a maximum."""
-        is_ranked = self.selects and not self.reduction.is_monoid
-        return replace(self, op="max", q=0.5, method="linear") if is_ranked else self
-
     def gradient(self, name: str, seed: DType) -> Step:
         result = self.source if self.source.is_float else mean_dtype(seed)
-        return Step(PoolGradient(self._differentiated, seed, result), (SEED, *self.saved))
+        return Step(PoolGradient(self, seed, result), (SEED, *self.saved))
 
     def tangent(self, name: str, seed: DType) -> Step:
         result = self.result if self.result.is_float else mean_dtype(seed)
-        return _tangent_step(self._differentiated, seed, result)
+        return _tangent_step(self, seed, result)
 
 
 def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:

@@ -59,7 +59,7 @@ class Nest:
         )
 
     def check_monoid(self) -> None:
-        if not self.pool.reduction.is_monoid:
+        if self.problem is self.pool and not self.pool.reduction.is_monoid:
             raise Declined("these kernels merge partial results, and this reduction has none")
 
     def with_batch(self, number: int, per_item: int | None = None) -> int:

@@ -15,7 +15,15 @@ from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
 from poolkit.formulas.reductions import State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
-from poolkit.formulas.windows import Reader, apply_divisor, apply_share, is_unmasked, is_winner, tangent_term
+from poolkit.formulas.windows import (
+    Reader,
+    apply_divisor,
+    apply_share,
+    is_unmasked,
+    is_winner,
+    tangent_term,
+    winner_terms,
+)
 from poolkit.spec.dtypes import work_dtype
 from poolkit.spec.window import PoolDerivative, PoolGradient, PoolTangent
 
@@ -76,7 +84,7 @@ class TangentTerms(Source):
         (term,) = a.reduction.lift(a.k, read("dx"))
         assert isinstance(tap, Value)
         term, is_tied = tangent_term(a.k, a.signature, a.arguments, term, read, tap)
-        is_kept = a.signature.selects or in_footprint(a.k, self._problem.geometry.footprint, tap)
+        is_kept = a.signature.has_winners or in_footprint(a.k, self._problem.geometry.footprint, tap)
         return a.only(both(present, _known(is_tied), is_kept), (term,))
 
 
@@ -152,6 +160,10 @@ class Flow:
         """What one window gives to the element under its tap. Where none is `present`, `dy` reads as zero."""
         k, ty = a.k, self.type
         value = read(self.earlier[0]) if self.earlier else widen(k, read("dy"), self.problem.seed, ty)
+        if a.signature.formula.interpolates:
+            terms = winner_terms(a.signature, value, read)
+            lower, upper = (k.select(is_winner(winner, tap), term, 0) for winner, term in terms)
+            return (lower + upper,)
         if a.signature.selects:
             tap_number = read(self.gathered[1])
             if not self.later:
@@ -182,7 +194,7 @@ class Flow:
     def finish(self, a: Arithmetic, total: State, read: Reader) -> dict[str, Value]:
         if self.later:
             return dict(zip(self.later, total, strict=True))
-        is_element = True if a.signature.selects else _known(is_unmasked(a.k, a.signature, read))
+        is_element = True if a.signature.has_winners else _known(is_unmasked(a.k, a.signature, read))
         return {"dx": narrow(a.k, a.k.where(is_element, total[0], 0), self.problem.result)}
 
 

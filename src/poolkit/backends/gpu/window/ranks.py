@@ -19,15 +19,15 @@ from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
 from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.backends.gpu.window.space import Space, Windows
+from poolkit.backends.gpu.window.space import Space, Windows, in_footprint
 from poolkit.backends.gpu.window.stages import runtime_arguments
 from poolkit.backends.gpu.window.teams import BUSY_THREADS
-from poolkit.formulas.emitter import F32, TRUTH, ScalarType, Value
+from poolkit.formulas.emitter import F32, I32, TRUTH, ScalarType, Value
 from poolkit.formulas.networks import Network, most_frequent, value_at
 from poolkit.formulas.ranks import Keys, Picked, Winner, finish_ranked, known_ranks, quantile_ranks, tie_key
 from poolkit.formulas.reductions import State
 from poolkit.formulas.signature import WindowSignature
-from poolkit.formulas.windows import padding_element, tap_numbers
+from poolkit.formulas.windows import padding_element
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.window import Pool
 
@@ -96,21 +96,18 @@ class RankKernel:
             has_nan=self.coding.has_nan(largest),
             read=beside.__getitem__,
             locate=lambda tap: self.windows.locate(self.output, tap),
-            on_padding=self._on_padding if self.signature.has_cval else None,
+            on_padding=lambda tap: ~self.windows.is_within(self.output, tap, "read"),
         )
         write_lanes(written, self.output, [results])
         program.launches.append(k.launch(ceil_div(self.items, k.threads // self.team)))
-
-    def _on_padding(self, tap_number: Value) -> Value:
-        axes = self.windows.axes
-        taps = tap_numbers(self.k, self.signature, tap_number, [a.window for a in axes.values()], self.k.index)
-        return ~self._truth(self._on_data(self.positions(dict(zip(axes, taps, strict=True)))))
 
     def _truth(self, condition: Condition) -> Value:
         return condition if isinstance(condition, Value) else self.k.constant(condition, TRUTH)
 
     def positions(self, taps: Mapping[int, Value]) -> dict[int, Value]:
-        return {d: axis.start(self.output[d]) + taps[d] * axis.dilation for d, axis in self.windows.axes.items()}
+        return {
+            d: axis.start(self.output[d]) + taps[d] * axis.dilation for d, axis in self.windows.axes.items()
+        }
 
     def _on_data(self, positions: Mapping[int, Value]) -> Condition:
         axes = ((d, axis) for d, axis in self.windows.axes.items() if axis.signature.edge == "constant")
@@ -154,19 +151,25 @@ class NetworkKernel(RankKernel):
     def find(self) -> Found:
         k, ty, taps = self.k, self.signature.count_type, self._taps()
         keys, flags = zip(*taps.values(), strict=True)
+        wide = (
+            I32 if self.coding.type.bits < 32 else self.coding.type
+        )  # as C would promote them at every gate
         doubtful = [flag.to(ty) for flag in flags if isinstance(flag, Value)]
         count = sum(doubtful, k.constant(len(keys) - len(doubtful), ty))
         sorter = Network()
         ascending = sorter.sort(sorter.inputs(range(len(keys))))
 
         def ranked(ranks: Sequence[int]) -> list[Value]:
-            return sorter.emit(k, [ascending[rank] for rank in ranks], keys.__getitem__)
+            found = sorter.emit(k, [ascending[rank] for rank in ranks], lambda n: keys[n].to(wide))
+            return [key.to(self.coding.type) for key in found]
 
         if self.is_mode:
             ordered, zero = ranked(range(len(keys))), k.constant(0, ty)
             state = ordered[0], zero, zero
             for rank in range(1, len(keys)):
-                state = most_frequent(k, state, ordered[rank], ordered[rank].eq(ordered[rank - 1]) & (count > rank))
+                state = most_frequent(
+                    k, state, ordered[rank], ordered[rank].eq(ordered[rank - 1]) & (count > rank)
+                )
             return Picked(state[0]), count, None
         *known, share = known_ranks(len(keys), self.pool.q, self.pool.method)
         low_rank, high_rank, fraction = self.ranks(count)
@@ -186,7 +189,11 @@ class NetworkKernel(RankKernel):
             return state[1]
 
         winners = (winner(low, low_rank), winner(high, high_rank)) if self.signature.reports_winner else None
-        return Picked(low, None if high is low or self.signature.selects else high, fraction, winners), count, largest
+        return (
+            Picked(low, None if high is low or self.signature.selects else high, fraction, winners),
+            count,
+            largest,
+        )
 
 
 class CountingKernel(RankKernel):
@@ -197,15 +204,15 @@ class CountingKernel(RankKernel):
         with contextlib.ExitStack() as loops:
             taps, number = {}, k.fixed(0)
             for d in sorted(axes):
-                (first, last), is_shared = axes[d].taps(self.output[d], "valid"), self.team > 1 and d == max(axes)
+                (first, last), is_shared = (
+                    axes[d].taps(self.output[d], "valid"),
+                    self.team > 1 and d == max(axes),
+                )
                 first = first + k.as_index(k.thread) if is_shared else first
                 taps[d] = loops.enter_context(k.loop(first, last, self.team if is_shared else 1))
             for d, axis in axes.items():
                 number = number * axis.window + taps[d]
-            if footprint:
-                bits = np.packbits(np.pad(footprint.mask.ravel(), (0, -footprint.mask.size % 32)), bitorder="little")
-                word = k.table(bits.view("<u4").tolist())(number >> 5)
-                loops.enter_context(k.when(((word >> (number & 31).to(word.type)) & 1).ne(0)))
+            loops.enter_context(k.when(in_footprint(k, footprint, number)))
             key, present = self.element(self.positions(taps), True)
             with k.when(present):
                 yield key, number
@@ -231,12 +238,14 @@ class CountingKernel(RankKernel):
         k.barrier()
         return tuple(slot.load(part.type) for slot, part in zip(slots, start, strict=True))
 
-    def _bisect(self, lowest: Value, bits: int, rank: Value, is_below: Callable[[Value, Value, Value], Value]) -> Value:
+    def _bisect(
+        self, lowest: Value, bits: int, rank: Value, is_below: Callable[[Value, Value, Value], Value]
+    ) -> Value:
         """The largest number that no more than `rank` elements are below."""
         k, ty = self.k, lowest.type
         found = k.variable(lowest)
         with k.loop(0, k.fixed(bits), 2) as done:
-            step = k.constant(1, ty) << (bits - 2 - done).to(ty)
+            step = (k.constant(1, ty.unsigned) << (bits - 2 - done).to(ty.unsigned)).view(ty)
             trials = [found.get() + step * digit for digit in (1, 2, 3)]
             below = self._fold(
                 (k.constant(0, rank.type),) * 3,

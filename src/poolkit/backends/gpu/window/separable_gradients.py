@@ -21,7 +21,8 @@ def _is_sliding_sum(space: Space, pool: Pool) -> bool:
 
 
 def is_separable(space: Space, pool: Pool) -> bool:
-    if space.footprint:  # windows that chose one row may then have chosen different places in it
+    # Windows that chose one row may then have chosen different places in it.
+    if space.footprint or not pool.reduction.is_monoid:
         return False
     return _is_sliding_sum(space, pool) or (
         len(space.active) > 1 and not pool.reduction.shares_vary and pool.no_winner == "none"

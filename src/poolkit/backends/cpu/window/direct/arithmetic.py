@@ -119,11 +119,11 @@ class Tangent(Pooling):
     lifts_elements_alone = False
 
     def __init__(self, nest: NestValues, plan: Forward) -> None:
-        is_long = plan.chain > LONGEST_FLOAT32_SUM and not plan.signature.selects
+        is_long = plan.chain > LONGEST_FLOAT32_SUM and not plan.signature.has_winners
         is_wide = plan.signature.formula.has_steep_shares or FLOAT64 in nest.dtypes.values()
         self.type = F64 if is_long or is_wide else F32
         super().__init__(nest, plan)
-        self.position = self.signature.position_type if self.signature.selects else None
+        self.position = self.signature.position_type if self.signature.has_winners else None
 
     def _reduction(self) -> Reduction:
         return Total(FLOAT64 if self.type == F64 else FLOAT32, self.type)

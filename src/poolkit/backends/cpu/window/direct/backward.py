@@ -160,7 +160,7 @@ class BackwardKernel(DirectKernel):
         picks = [phase * lanes.cells + cell for cell in range(lanes.cells) for phase in range(len(phases))]
         dx = lanes.pick(k, phases, picks)
         if (
-            not signature.selects
+            not signature.has_winners
             and (present := is_unmasked(k, signature, shares.source_reader(pointers))) is not None
         ):
             dx = k.select(present, dx, 0)

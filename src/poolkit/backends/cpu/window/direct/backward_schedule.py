@@ -39,7 +39,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     in_phases = is_small(axis) and not axis.repeats
     in_phases &= axis.is_identity or (axis.outputs > 1 and axis.size > axis.stride)
     in_phases &= axis.window <= 2 or not signature.formula.has_costly_taps
-    is_shaped = signature.has_footprint and not signature.selects
+    is_shaped = signature.has_footprint and not signature.has_winners
     in_phases &= not (is_shaped and signature.divisor in ("padded", "window"))  # counted output by output
     band_axis = None if signature.formula.shares_vary else _band_axis(nest, dim)
 

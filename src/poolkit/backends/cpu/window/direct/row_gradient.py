@@ -18,7 +18,7 @@ from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import I32, U64, ScalarType, Value
 from poolkit.formulas.reductions import State
-from poolkit.formulas.windows import Reader, apply_divisor, apply_share, both
+from poolkit.formulas.windows import Reader, apply_divisor, apply_share, both, winner_terms
 from poolkit.spec.window import WindowProblem
 
 Counter = Callable[[str], Value]
@@ -68,7 +68,7 @@ class RowGradient(StepCode[Backward]):
         self.signature, self.type = self.plan.signature, self.plan.sum_type
         self.phases = (self.axis.signature.stride or 1) if self.plan.method == "phases" else 1
         self.zeros = (self.k.constant(0, self.type),) * self.phases
-        is_shaped = self.signature.has_footprint and not self.signature.selects
+        is_shaped = self.signature.has_footprint and not self.signature.has_winners
         self.footprint = FootprintValues(self.nest) if is_shaped else None
 
     @abstractmethod
@@ -133,10 +133,14 @@ class RowGradient(StepCode[Backward]):
 
         return apply_divisor(signature, self.nest.arguments, dy, read, taps)
 
-    def _argmax(self, windows: WindowRow, read: Reader) -> Value:
-        """The winners' tap numbers less the walked axes' share, in lanes as wide as the totals."""
+    def _winners(self, windows: WindowRow, term: Value, read: Reader) -> list[tuple[Value | None, Value]]:
+        """Each winner's tap number less the walked axes' share, in lanes as wide as the totals, and its
+        term. Where every tap has a share, None and the whole term."""
+        if not self.signature.has_winners:
+            return [(None, term)]
         ty = ScalarType("i", max(self.type.bits, self.signature.position_type.bits))
-        return read("argmax").to(ty) - windows.tap_number.to(ty)
+        terms = winner_terms(self.signature, term, read)
+        return [(winner.to(ty) - windows.tap_number.to(ty), own) for winner, own in terms]
 
     def _in_footprint(
         self, windows: WindowRow, target: TargetRow, tap: Value, tied: Value | None
@@ -165,7 +169,7 @@ class RowGradient(StepCode[Backward]):
         totals = list(target.totals.get())
         for phase in range(self.phases):
             terms = [share for number, share in shares if number == phase]
-            if terms and not self.signature.selects:
+            if terms and not self.signature.has_winners:
                 terms = [sum(terms[1:], terms[0])]  # which is the same for every target
             totals[phase] = sum(terms, totals[phase])
         target.totals.set(tuple(totals))
@@ -224,14 +228,17 @@ class Phases(RowGradient):
             term, tied = self._seed(windows, read, count, lowest + offset)
             if not self.inside:
                 tied = both(tied, self._exist(lowest + offset))
-            argmax = self._argmax(windows, read) if self.signature.selects else None
-            if argmax is not None and tied is not None:
-                term = k.select(tied, term, 0)
-            for (target, found), (phase, tap) in itertools.product(zip(targets, shares, strict=True), taps):
-                if argmax is not None:
-                    tied = self._is_argmax(argmax, self.tap_weight * tap + target.tap_number)
-                is_tied = self._in_footprint(windows, target, k.index(tap), tied)
-                found.append((phase, self._share(target, phase, term, is_tied, read)))
+            for argmax, part in self._winners(windows, term, read):
+                if argmax is not None and tied is not None:
+                    part = k.select(tied, part, 0)
+                for (target, found), (phase, tap) in itertools.product(
+                    zip(targets, shares, strict=True), taps
+                ):
+                    if argmax is None:
+                        is_tied = self._in_footprint(windows, target, k.index(tap), tied)
+                    else:
+                        is_tied = self._is_argmax(argmax, self.tap_weight * tap + target.tap_number)
+                    found.append((phase, self._share(target, phase, part, is_tied, read)))
         for target, found in zip(targets, shares, strict=True):
             self._accumulate(target, found)
 
@@ -304,11 +311,11 @@ class Spread(RowGradient):
             if axis.signature.dilation != 1:
                 tied = both(tied, (tap % axis.dilation.to(ty)).eq(0))
                 tap //= axis.dilation.to(ty)
-            argmax = self._argmax(windows, read) if self.signature.selects else None
-            for target in targets:
-                wins = None
-                if argmax is not None:
-                    own = k.index(target.tap_number).to(argmax.type)
-                    wins = argmax.eq(tap.to(argmax.type) * self.tap_weight.to(argmax.type) + own)
-                is_tied = self._in_footprint(windows, target, tap, both(tied, wins))
-                self._accumulate(target, [(0, self._share(target, 0, term, is_tied, read))])
+            for argmax, part in self._winners(windows, term, read):
+                for target in targets:
+                    wins = None
+                    if argmax is not None:
+                        own = k.index(target.tap_number).to(argmax.type)
+                        wins = argmax.eq(tap.to(argmax.type) * self.tap_weight.to(argmax.type) + own)
+                    is_tied = self._in_footprint(windows, target, tap, both(tied, wins))
+                    self._accumulate(target, [(0, self._share(target, 0, part, is_tied, read))])

@@ -18,6 +18,7 @@ import numpy as np
 from poolkit.backends.base import Declined, Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.target import Target
+from poolkit.backends.cpu.window.footprint import ranked_mask
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.elements import SourceRow
 from poolkit.backends.cpu.window.rank.lanes import LaneKernel, LaneLayout, LaneSignature, OutputRow, Task
@@ -59,7 +60,9 @@ class Method:
     @functools.cached_property
     def lists(self) -> list[SortedList]:
         """All that must be made, each after its halves."""
-        spans = ((part.column, 1 << level) for part, _ in self.parts for level in range(part.span.bit_length()))
+        spans = (
+            (part.column, 1 << level) for part, _ in self.parts for level in range(part.span.bit_length())
+        )
         return sorted({SortedList(*each) for each in spans})
 
     def inputs(self, network: Network) -> list[Wires]:
@@ -85,11 +88,17 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     nest, axis = layout.nest, layout.along.axis
     if axis.stride != 1 or axis.window == 1 or layout.halo * pool.source.size > LONGEST_HALO:
         raise Declined("neighbours in a vector share no columns")
-    pooled = sorted((n for n, dim in enumerate(nest.dims) if dim.rank is not None), key=lambda n: nest.dims[n].rank or 0)
+    pooled = sorted(
+        (n for n, dim in enumerate(nest.dims) if dim.rank is not None), key=lambda n: nest.dims[n].rank or 0
+    )
     outer = [number for number in pooled if number != layout.dim]
     across = tuple(nest.dims[number].axis.window for number in outer)
     height = math.prod(across)
-    if layout.taps > (MOST_FOOTPRINT_TAPS if footprint else MOST_TAPS) or axis.window > WIDEST or height > TALLEST:
+    if (
+        layout.taps > (MOST_FOOTPRINT_TAPS if footprint else MOST_TAPS)
+        or axis.window > WIDEST
+        or height > TALLEST
+    ):
         raise Declined(f"a network for {height} by {axis.window} taps would be too large")
     if height == 1 and not footprint and axis.window not in LONE_ROWS:
         raise Declined("sorted runs serve many lengths with one kernel")
@@ -99,14 +108,15 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     band = None if band_axis is None else nest.dims[band_axis].axis
     rolls = not footprint and band is not None and band.stride == band.dilation == 1
     if footprint:
-        mask = footprint.mask.reshape([nest.dims[number].axis.window for number in pooled])
-        mask = np.moveaxis(mask, pooled.index(layout.dim), 0).reshape(axis.window, height)
+        mask = np.moveaxis(ranked_mask(nest), pooled.index(layout.dim), 0).reshape(axis.window, height)
         columns = (tuple(map(int, np.flatnonzero(column))) for column in mask)
         choices = [tuple((SortedList(column, 1), tap) for tap, column in enumerate(columns) if column)]
     else:
         spans = (span for span in (1, 2, 4) if span < axis.window)
         choices = [_cover(tuple(range(height)), axis.window, span) for span in spans]
-    method = min((Method(across, parts, (low, high), fraction, rolls) for parts in choices), key=lambda m: m.gates)
+    method = min(
+        (Method(across, parts, (low, high), fraction, rolls) for parts in choices), key=lambda m: m.gates
+    )
     extra = layout.stages_presence
     return layout.kernel(
         "selection network",
@@ -139,7 +149,7 @@ class ColumnKernel(LaneKernel):
     def __init__(self, k: VectorEmitter, signature: LaneSignature, method: Method) -> None:
         super().__init__(k, signature)
         self.method = method
-        # After the staged rows comes each list: a row for each rank, and one for its count if presence is staged.
+        # After the staged rows comes each list: a row a rank, and one for its count if presence is staged.
         self.starts, start = {}, math.prod(method.across) * self.slot_bytes
         for each in method.lists:
             self.starts[each] = start
@@ -160,7 +170,10 @@ class ColumnKernel(LaneKernel):
         k, source, slot = self.k, self.origin(row.coordinates), self.k.index(0)
         rolled = self.signature.band_axis if self.method.rolls else None
         ranges = [
-            (k.select(row.coordinates[n].eq(task.band[0]), 0, k.index(window - 1)) if n == rolled else 0, window)
+            (
+                k.select(row.coordinates[n].eq(task.band[0]), 0, k.index(window - 1)) if n == rolled else 0,
+                window,
+            )
             for n, window in zip(self.outer, self.method.across, strict=True)
         ]
         with k.loops(ranges, entered=True) as taps:
@@ -196,7 +209,9 @@ class ColumnKernel(LaneKernel):
                 k.store(self._row(made, rank, 0, at), keys)
 
     def _total(self, rows: Sequence[Pointer]) -> list[Value]:
-        return [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
+        return (
+            [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
+        )
 
     def _select(self, row: OutputRow, at: Value) -> None:
         k, method, ty = self.k, self.method, self.signature.count_type

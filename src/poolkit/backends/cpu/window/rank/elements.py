@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
-from poolkit.backends.cpu.program import Constant
+from poolkit.backends.cpu.program import Operand
+from poolkit.backends.cpu.window.footprint import FootprintValues, footprint_operands
 from poolkit.backends.cpu.window.nest import Nest, NestSignature, NestValues
 from poolkit.formulas.axes import AxisSignature
-from poolkit.formulas.emitter import I64, TRUTH, U8, Value, storage
+from poolkit.formulas.emitter import I64, TRUTH, Value, storage
 from poolkit.formulas.ranks import Keys, Picked, finish_ranked
 from poolkit.formulas.signature import WindowSignature
 from poolkit.formulas.windows import Reader, padding_element, tap_numbers
@@ -30,10 +31,8 @@ def loose_signature(nest: Nest, strides: Mapping[int, int]) -> NestSignature:
     return replace(signature, axes=tuple(axes))
 
 
-def with_footprint(nest: Nest) -> list[int | Constant]:
-    """A launch's operands: the problem's, and then any footprint."""
-    footprint = nest.pool.geometry.footprint
-    return [*range(len(nest.dtypes)), *([Constant(footprint.cells)] if footprint else [])]
+def operands(nest: Nest) -> list[Operand]:
+    return [*range(len(nest.dtypes)), *(footprint_operands(nest) if nest.pool.geometry.footprint else ())]
 
 
 class SourceRow(NamedTuple):
@@ -51,7 +50,6 @@ class Elements:
         self.coding = Keys(pooling)
         self.key_type = self.coding.type
         self.absent = k.constant(self.coding.absent, self.key_type), k.constant(False, TRUTH)
-        self.has_constant_edge = any(axis.edge == "constant" for axis in nest.axes)
 
     def element(self, read: Reader) -> tuple[Value, Value | None]:
         return self.coding.element(self.k, read)
@@ -66,7 +64,7 @@ class Elements:
         def read(name: str) -> Value:
             return k.load(source.pointers[name], storage(self.nest.dtypes[name]))
 
-        if not self.has_constant_edge:
+        if not self.pooling.has_cval:
             return self.element(read)
 
         def spelled_out(element: tuple[Value, Value | None]) -> tuple[Value, Value]:
@@ -88,18 +86,6 @@ class Elements:
 
         return read
 
-    def bounds(self, number: int) -> tuple[Value, Value]:
-        """The positions of the taps that count, which include those in constant padding."""
-        axis = self.nest.axes[number]
-        return (axis.zero, axis.size) if axis.signature.edge == "omit" else axis.bounds("padded")
-
-    def taps_along(self, number: int, output: Value) -> tuple[Value, Value]:
-        axis = self.nest.axes[number]
-        return axis.taps(output) if axis.signature.edge == "omit" else axis.taps(output, "padded")
-
-    def count_along(self, number: int, output: Value) -> Value:
-        return self.nest.axes[number].count(output, "valid")
-
     def origin(self, outputs: Mapping[int, Value]) -> SourceRow:
         """Before any tap is taken."""
         unpooled = {number: at for number, at in outputs.items() if number not in self.nest.pooled}
@@ -109,7 +95,7 @@ class Elements:
 
     def moved(self, source: SourceRow, number: int, output: Value, tap: Index) -> SourceRow:
         k, axis = self.k, self.nest.axes[number]
-        position, (low, high) = axis.start(output) + axis.dilation * tap, self.bounds(number)
+        position, (low, high) = axis.start(output) + axis.dilation * tap, axis.bounds("valid")
         is_off, is_padding = (position < 0) | (position >= axis.size), source.is_padding
         index = k.variable(position)
         if axis.signature.edge == "constant":
@@ -117,7 +103,9 @@ class Elements:
         elif axis.signature.edge != "omit":
             with k.when(is_off, rarely=True):  # which spares the rest a division
                 index.set(axis.source(position))
-        pointers = {name: at + index.get() * self.nest.stride(name, number) for name, at in source.pointers.items()}
+        pointers = {
+            name: at + index.get() * self.nest.stride(name, number) for name, at in source.pointers.items()
+        }
         return SourceRow(pointers, source.is_absent | (position < low) | (position >= high), is_padding)
 
     @contextlib.contextmanager
@@ -128,13 +116,13 @@ class Elements:
         k, source, tap_number = self.k, self.origin(outputs), self.k.index(0)
         with contextlib.ExitStack() as loops:
             for number in axes:
-                tap = loops.enter_context(k.loop(*self.taps_along(number, outputs[number])))
+                tap = loops.enter_context(k.loop(*self.nest.axes[number].taps(outputs[number], "valid")))
                 source = self.moved(source, number, outputs[number], tap)
                 tap_number += tap * self.nest.tap_weight(number)
             yield source, tap_number
 
-    def in_footprint(self, tap_number: Value) -> Value:
-        return self.k.load(self.k.operand(len(self.nest.dtypes)) + tap_number, U8).ne(0)
+    def in_footprint(self, tap_number: Value) -> Value | None:
+        return FootprintValues(self.nest).has(tap_number) if self.pooling.has_footprint else None
 
     def results(
         self, picked: Picked, count: Value, largest: Value | None, outputs: Mapping[int, Value], read: Reader
@@ -143,7 +131,10 @@ class Elements:
 
         def positions(tap_number: Value) -> dict[int, Value]:
             taps = tap_numbers(k, self.pooling, tap_number, [axis.window for axis in axes.values()], I64)
-            return {n: axes[n].start(outputs[n]) + tap * axes[n].dilation for n, tap in zip(axes, taps, strict=True)}
+            return {
+                n: axes[n].start(outputs[n]) + tap * axes[n].dilation
+                for n, tap in zip(axes, taps, strict=True)
+            }
 
         def locate(tap_number: Value) -> Value:
             flat = k.index(0)
@@ -167,5 +158,5 @@ class Elements:
             has_nan=self.coding.has_nan(largest),
             read=read,
             locate=locate,
-            on_padding=on_padding if self.has_constant_edge else None,
+            on_padding=on_padding,
         )

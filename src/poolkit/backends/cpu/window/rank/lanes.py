@@ -18,7 +18,7 @@ from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.walk import walk
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
-from poolkit.backends.cpu.window.rank.elements import Elements, SourceRow, loose_signature, with_footprint
+from poolkit.backends.cpu.window.rank.elements import Elements, SourceRow, loose_signature, operands
 from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import I64, ScalarType, Value, storage
 from poolkit.formulas.ranks import Picked, quantile_ranks
@@ -44,7 +44,6 @@ class LaneSignature:
     lanes: int
     pitch: int  # of rows in scratch, in bytes
     spacings: tuple[tuple[str, Spacing], ...]
-    has_footprint: bool
     has_absent_taps: bool
     stages_presence: bool  # each row of keys is followed by one of 0 and 1, where geometry cannot count
     count_type: ScalarType
@@ -148,7 +147,9 @@ class LaneLayout:
         band_axis = others[-1] if band_axis is None and others else band_axis
         planes = math.prod(nest.dims[n].axis.outputs for n in others if n != band_axis)
         height = 1 if band_axis is None else nest.dims[band_axis].axis.outputs
-        bands = min(max(ceil_div(height, LONGEST_BAND), ceil_div(LEAST_TASKS, planes * segments)), ceil_div(height, 4))
+        bands = min(
+            max(ceil_div(height, LONGEST_BAND), ceil_div(LEAST_TASKS, planes * segments)), ceil_div(height, 4)
+        )
         band = ceil_div(height, bands)
         bands = ceil_div(height, band)
         varies = bool(nest.batch) and 0 not in (self.dim, band_axis)
@@ -166,7 +167,6 @@ class LaneLayout:
             lanes,
             pitch,
             tuple((name, _spacing(self.along.strides[name], dtype)) for name, dtype in nest.dtypes.items()),
-            nest.pool.geometry.footprint is not None,
             self.has_absent_taps,
             self.stages_presence,
             ScalarType("i", max(8 * size, 8 if self.taps < 127 else 16)),
@@ -175,7 +175,10 @@ class LaneLayout:
         arguments |= {"channels": self.channels, "taps": self.taps}
         arguments |= {"segment": segment, "segments": segments, "band": band, "bands": bands}
         interior = axis.interior if axis.edge == "omit" else range(axis.outputs - axis.lacks_taps)
-        arguments |= {"whole.first": interior.start * self.channels, "whole.end": interior.stop * self.channels}
+        arguments |= {
+            "whole.first": interior.start * self.channels,
+            "whole.end": interior.stop * self.channels,
+        }
         tasks = nest.with_batch(planes * bands * segments)
         work = planes * height * ceil_div(self.length, lanes) * gates
         launch = KernelLaunch(
@@ -186,7 +189,7 @@ class LaneLayout:
             tasks,
             nest.bytes_moved + 2 * work,
             rows * pitch + spare_bytes,
-            with_footprint(nest),
+            operands(nest),
             title=name,
         )
         schedule = {"target": self.target.name, "lanes": lanes, "segment": segment, "tasks": tasks}
@@ -236,7 +239,11 @@ class LaneKernel(Elements):
     def tasks(self) -> Iterator[Task]:
         k, band_axis = self.k, self.signature.band_axis
         walked = [n for n in range(len(self.nest.axes)) if n not in (self.dim, band_axis)]
-        lengths = [*(self.nest.axes[n].outputs for n in walked), k.parameter("bands"), k.parameter("segments")]
+        lengths = [
+            *(self.nest.axes[n].outputs for n in walked),
+            k.parameter("bands"),
+            k.parameter("segments"),
+        ]
         root: tuple[Value, ...] = ()
         with walk(k.begin, k.end, lengths, root, lambda place, _, at: (*place, at)) as (place, _):
             *coordinates, band, segment = place
@@ -306,9 +313,9 @@ class LaneKernel(Elements):
         high = k.maximum(k.minimum(reaching(size), end), low)
         if edge == "omit":
             repeat(0, low, self.absent)
-        if self.has_constant_edge:
+        if self.pooling.has_cval:
             repeat(low if edge == "omit" else 0, k.select(source.is_padding, end, low), self.padding())
-        with k.when(~source.is_padding if self.has_constant_edge else None):
+        with k.when(~source.is_padding if self.pooling.has_cval else None):
             self._stage_data(source, first, low, high, write)
             if edge == "constant":
                 repeat(high, end, self.padding())
@@ -374,12 +381,12 @@ class LaneKernel(Elements):
         return (first >= k.parameter("whole.first")) & (first + self.lanes <= end)
 
     def _count_across(self, row: OutputRow) -> Value:
-        return math.prod((self.count_along(n, row.coordinates[n]) for n in self.outer), start=self.k.index(1))
+        return self.nest.count({number: row.coordinates[number] for number in self.outer}, "valid")
 
     def count(self, row: OutputRow, at: Value) -> Value:
         """What geometry says."""
         k, axis, ty = self.k, self.axis, self.signature.count_type
-        low, high = (bound * self.channels for bound in self.bounds(self.dim))
+        low, high = (bound * self.channels for bound in axis.bounds("valid"))
         iota, total = k.vector(range(self.lanes), ty), k.variable(k.constant(0, ty), self.lanes)
         across = self._count_across(row).to(ty)
         with k.loop(0, axis.window, entered=True) as tap:

@@ -1,4 +1,4 @@
-"""Windows of very many taps, one at a time: radix selection for a quantile, and counting or sorting for a mode.
+"""Very long windows, one at a time: radix selection for a quantile, and counting or sorting for a mode.
 
 Each pass counts the next digit of the keys that match the digits found so far. Once those keys fit in a
 buffer, the later passes read it and not the window.
@@ -17,7 +17,7 @@ from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.walk import walk
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
-from poolkit.backends.cpu.window.rank.elements import Elements, loose_signature, with_footprint
+from poolkit.backends.cpu.window.rank.elements import Elements, loose_signature, operands
 from poolkit.formulas.emitter import I64, U64, Value, storage
 from poolkit.formulas.networks import most_frequent
 from poolkit.formulas.ranks import Picked, Winner, quantile_ranks
@@ -34,7 +34,6 @@ TAP_COST = 64
 class RadixSignature:
     nest: NestSignature
     pooling: WindowSignature
-    has_footprint: bool
     is_mode: bool
 
     @property
@@ -51,7 +50,7 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     pooling, geometry = WindowSignature.of(pool), pool.geometry
     pooling = replace(pooling, most_taps=max(pooling.most_taps, 2**31 - 1))
     is_mode = "q" not in pool.reduction.parameters
-    signature = RadixSignature(loose_signature(nest, {}), pooling, geometry.footprint is not None, is_mode)
+    signature = RadixSignature(loose_signature(nest, {}), pooling, is_mode)
     taps = math.prod(min(a.window, a.size) if a.edge == "omit" else a.window for a in geometry.windows)
     buffered = 2 * taps if is_mode and pool.source.size > 2 else BUFFERED + 1
     tasks = math.prod(geometry.pooled_shape)
@@ -63,7 +62,7 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
         tasks,
         tasks * taps * TAP_COST,
         (I64.size << signature.digit_bits) + buffered * pool.source.size,
-        with_footprint(nest),
+        operands(nest),
     )
     schedule = {"target": target.name, "tasks": tasks, "scratch": launch.scratch_bytes}
     return kernel_of(pool, "radix selection", "it takes any window", [launch], schedule, varies=False)
@@ -98,7 +97,7 @@ class RadixKernel(Elements):
         k, axes = self.k, self.nest.pooled if in_order else sorted(self.nest.pooled)
         with (
             self.source_rows(self.outputs, axes) as (source, tap_number),
-            k.when(self.in_footprint(tap_number) if self.signature.has_footprint else None),
+            k.when(self.in_footprint(tap_number)),
         ):
             key, present = self.element_at(source)
             with k.when(present):
@@ -146,7 +145,10 @@ class RadixKernel(Elements):
             self._clear()
             for is_buffered in k.branches(matches.get() <= BUFFERED):
                 if is_buffered:
-                    with k.loop(0, matches.get()) as number, k.when(is_match(key := k.load(self._slot(number), ty))):
+                    with (
+                        k.loop(0, matches.get()) as number,
+                        k.when(is_match(key := k.load(self._slot(number), ty))),
+                    ):
                         self._bump(self._digit(key, shift))
                     continue
                 matches.set(zero)
@@ -201,7 +203,8 @@ class RadixKernel(Elements):
         if is_counted:
             best = k.variable((zero, zero))
             with k.loop(0, self.bins, entered=True) as digit:
-                with k.when((times := k.load(self._bin(digit), I64)) > best.get()[1]):
+                times = k.load(self._bin(digit), I64)
+                with k.when(times > best.get()[1]):
                     best.set((digit, times))
             return Picked(self._signed(best.get()[0])), count.get(), None
         first = self._sort(count.get())

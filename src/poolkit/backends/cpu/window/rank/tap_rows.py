@@ -109,7 +109,7 @@ def emit_tap_rows(k: VectorEmitter, signature: tuple[LaneSignature, Method]) -> 
 
 
 class TapKernel(LaneKernel):
-    """Scratch holds a row of absent keys, the staged rows, and then the sorted runs or each row's tap number."""
+    """Scratch holds a row of absent keys, the staged rows, and then the sorted runs or the tap numbers."""
 
     def __init__(self, k: VectorEmitter, signature: LaneSignature, method: Method) -> None:
         super().__init__(k, signature)
@@ -117,7 +117,8 @@ class TapKernel(LaneKernel):
         self.half = self.taps >> 1
         self.step = self.tap_step * self.key_type.size if method.shares else k.index(self.slot_bytes)
         self.staged = k.scratch + self.pitch
-        self.spare = self.staged + k.parameter("slots") * self.pitch
+        self.runs = self.staged + k.parameter("slots") * self.pitch
+        self.tap_numbers = self.runs  # which runs have no need of
 
     def emit(self) -> None:
         k, method = self.k, self.method
@@ -125,7 +126,7 @@ class TapKernel(LaneKernel):
         if method.shares:
             assert method.size
             for rank in (-2, -1, method.size):
-                self.fill(self.spare + (rank + 2) * self.pitch, self._sentinel(rank))
+                self.fill(self.runs + (rank + 2) * self.pitch, self._sentinel(rank))
         with self.tasks() as task, self.rows(task) as row:
             sources = self._stage_run(row) if method.shares else self._stage_taps(row)
             with self.steps(row) as at:
@@ -139,10 +140,12 @@ class TapKernel(LaneKernel):
         k, source = self.k, self.origin(row.coordinates)
         for number in self.outer:
             source = self.moved(source, number, row.coordinates[number], 0)
-        self.stage(self.staged, source, self.first_position(row), row.length + (self.taps - 1) * self.tap_step)
+        self.stage(
+            self.staged, source, self.first_position(row), row.length + (self.taps - 1) * self.tap_step
+        )
         with k.loop(0, row.length + self.half * self.tap_step, self.lanes, entered=True) as at:
             for rank, keys in enumerate(self._sorted(0, self.half, at), 2):
-                k.store(self.spare + at * self.key_type.size + rank * self.pitch, keys)
+                k.store(self.runs + at * self.key_type.size + rank * self.pitch, keys)
         return [source]
 
     def _stage_taps(self, row: OutputRow) -> list[SourceRow]:
@@ -157,17 +160,19 @@ class TapKernel(LaneKernel):
                     first += tap * self.tap_step
                 else:
                     source = self.moved(source, number, row.coordinates[number], tap)
-            with k.when(self.in_footprint(tap_number) if self.signature.has_footprint else None):
+            with k.when(self.in_footprint(tap_number)):
                 self.stage(self.staged + slot.get() * self.slot_bytes, source, first, row.length)
                 if self.pooling.reports_winner:
-                    k.store(self.spare + slot.get() * I32.size, tap_number.to(I32))
+                    k.store(self.tap_numbers + slot.get() * I32.size, tap_number.to(I32))
                 slot.set(slot.get() + 1)
         # The first and last taps along each of two axes: all the rows of a window that halves a volume.
         sources = [self.origin(row.coordinates)]
         for number in self.outer:
             last = self.nest.axes[number].window - 1
             ends = (0, last) if number in self.outer[-2:] else (last,)
-            sources = [self.moved(each, number, row.coordinates[number], tap) for each in sources for tap in ends]
+            sources = [
+                self.moved(each, number, row.coordinates[number], tap) for each in sources for tap in ends
+            ]
         return sources
 
     def _tap(self, slot: Index, at: Value) -> Pointer:
@@ -214,7 +219,9 @@ class TapKernel(LaneKernel):
 
     def _quantile(self, row: OutputRow, at: Value) -> None:
         ranks, span = self._ranks(row, at)
-        low, high, largest = self._from_halves(at, ranks, span) if self.method.size else self._bisect(at, ranks)
+        low, high, largest = (
+            self._from_halves(at, ranks, span) if self.method.size else self._bisect(at, ranks)
+        )
         taps = self._winners(at, ranks, low, high, largest) if self.pooling.reports_winner else None
         picked = Picked(low, None if self.pooling.selects else high, ranks.fraction, taps)
         self.finish(row, at, picked, ranks.count, largest)
@@ -226,7 +233,10 @@ class TapKernel(LaneKernel):
         if not self.signature.has_absent_taps:
             return whole, span
         count = self._staged_count(at) if self.signature.stages_presence else None
-        ranks, spans = k.variable(tuple(each for each in whole if each is not None), self.lanes), k.variable(span)
+        ranks, spans = (
+            k.variable(tuple(each for each in whole if each is not None), self.lanes),
+            k.variable(span),
+        )
         lacks_taps = ~self.is_whole(row, at) if count is None else k.any(count.ne(whole.count))
         with k.when(lacks_taps, rarely=True):
             own = self.ranks(self.count(row, at) if count is None else count)
@@ -238,14 +248,16 @@ class TapKernel(LaneKernel):
         return Ranks(count, low, high, fraction[0] if fraction else None), spans.get()
 
     def _across_lanes(self, name: str, value: Value) -> Value:
-        return self.k.intrinsic(f"vector.reduce.{name}.{mangled(value.type, value.lanes)}", value.type, 1, value)
+        return self.k.intrinsic(
+            f"vector.reduce.{name}.{mangled(value.type, value.lanes)}", value.type, 1, value
+        )
 
     def _halves(self, at: Value) -> tuple[Pointer, Pointer, int]:
         """Rank 0 of each sorted half, with sentinels at both ends, and the bytes from a rank to the next."""
         k, size = self.k, self.method.size
         assert size
         if self.method.shares:
-            first = self.spare + at * self.key_type.size + 2 * self.pitch
+            first = self.runs + at * self.key_type.size + 2 * self.pitch
             return first, first + self.step * self.half, self.pitch
         step = self.lanes * self.key_type.size
         length = (size + 3) * step
@@ -257,7 +269,9 @@ class TapKernel(LaneKernel):
                 k.store(first + number * length + rank * step, k.splat(keys, self.lanes))
         return first, first + length, step
 
-    def _from_halves(self, at: Value, ranks: Ranks, span: tuple[Value, ...]) -> tuple[Value, Value, Value | None]:
+    def _from_halves(
+        self, at: Value, ranks: Ranks, span: tuple[Value, ...]
+    ) -> tuple[Value, Value, Value | None]:
         """A rank of two sorted lists is the least, over the ways to take that many, of the last one taken.
 
         An odd window's last tap is then clamped between two neighbouring ranks of the others.
@@ -274,18 +288,24 @@ class TapKernel(LaneKernel):
             other = k.variable(b + (lower - first) * step)
             with k.loop((first - 1) * step, (end - 1) * step, step, entered=True) as offset:
                 ours, theirs = self.keys(a + offset), (self.keys(other.get()), following.get())
-                pair.set(tuple(k.minimum(k.maximum(ours, x), y) for x, y in zip(theirs, pair.get(), strict=True)))
+                pair.set(
+                    tuple(k.minimum(k.maximum(ours, x), y) for x, y in zip(theirs, pair.get(), strict=True))
+                )
                 following.set(theirs[0])
                 other.set(other.get() + -step)
             with k.when(odd.ne(0)):
                 pair.set((k.maximum(pair.get()[0], k.minimum(last, pair.get()[1])),) * 2)
             (this, next_), here = pair.get(), rank.to(ranks.low.type)
             olds = zip((ranks.low, ranks.high), picked.get(), strict=True)
-            picked.set(tuple(k.select(own > here, next_, k.select(own < here, old, this)) for own, old in olds))
+            picked.set(
+                tuple(k.select(own > here, next_, k.select(own < here, old, this)) for own, old in olds)
+            )
         largest = None
         if self.coding.keeps_nan:
             assert self.method.size
-            largest = functools.reduce(k.maximum, (self.keys(each + (self.method.size - 1) * step) for each in (a, b)), last)
+            largest = functools.reduce(
+                k.maximum, (self.keys(each + (self.method.size - 1) * step) for each in (a, b)), last
+            )
         return *picked.get(), largest
 
     def _bisect(self, at: Value, ranks: Ranks) -> tuple[Value, Value, Value | None]:
@@ -303,9 +323,13 @@ class TapKernel(LaneKernel):
             trial = found.get() + (k.constant(1, ty) << (ty.bits - 1 - done).to(ty))
             found.set(k.select(counted(lambda x: x < trial) > ranks.low, found.get(), trial))
         low, absent = found.get(), k.constant(self.coding.absent, ty)
-        above = self._fold(absent, lambda least, slot: k.minimum(least, k.select(key(slot) > low, key(slot), absent)))
+        above = self._fold(
+            absent, lambda least, slot: k.minimum(least, k.select(key(slot) > low, key(slot), absent))
+        )
         high = k.select(counted(lambda x: x <= low) > ranks.high, low, above)
-        largest = self._fold(low, lambda most, slot: k.maximum(most, key(slot))) if self.coding.keeps_nan else None
+        largest = (
+            self._fold(low, lambda most, slot: k.maximum(most, key(slot))) if self.coding.keeps_nan else None
+        )
         return low, high, largest
 
     def _winners(
@@ -318,7 +342,7 @@ class TapKernel(LaneKernel):
             state = k.variable((left, k.constant(0, self.pooling.position_type)), self.lanes)
             with k.loop(0, self.taps, entered=True) as slot:
                 present = self._presence(slot, at).ne(0) if self.signature.stages_presence else None
-                tap_number = k.load(self.spare + slot * I32.size, I32)
+                tap_number = slot if self.method.shares else k.load(self.tap_numbers + slot * I32.size, I32)
                 state.set(winner.visit(state.get(), self.keys(self._tap(slot, at)), present, tap_number))
             found.append(state.get()[1])
         return found[0], found[-1]
@@ -334,7 +358,9 @@ class TapKernel(LaneKernel):
             for rank in range(1, len(ranked)):
                 repeats = ranked[rank].eq(ranked[rank - 1])
                 is_sure = rank < self.method.least and not self.signature.has_absent_taps
-                state = most_frequent(k, state, ranked[rank], repeats if is_sure else repeats & (count > rank))
+                state = most_frequent(
+                    k, state, ranked[rank], repeats if is_sure else repeats & (count > rank)
+                )
         else:
             self._sort_in_place(at)
             held = k.variable((self.keys(self._tap(0, at)), zero, zero), self.lanes)

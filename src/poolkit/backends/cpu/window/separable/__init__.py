@@ -48,11 +48,11 @@ def least_taps(nest: Nest) -> float:
     pool, is_gradient = nest.pool, nest.problem is not nest.pool
     axes = [dim.axis for dim in nest.dims if dim.rank is not None]
     if all(axis.stride == 1 for axis in axes):
-        least = 20 if len(axes) > 1 else 15 if is_gradient and pool.selects else 9
+        least = 20 if len(axes) > 1 else 15 if is_gradient and pool.has_winners else 9
     elif len(axes) == 1:
         least = 15 if is_gradient else 30
     else:  # a pass along the row also finds the windows that its stride skips
-        least = (35 if pool.selects == is_gradient else 75) * (len(axes) - 1) ** 2
+        least = (35 if pool.has_winners == is_gradient else 75) * (len(axes) - 1) ** 2
     if not is_gradient and (pool.indices or pool.argmax):
         least = max(least, LEAST_TRACKED_TAPS.get(pool.source.size, 0))
     row, channels = (dim.axis for dim in with_channels(nest).dims[-2:])

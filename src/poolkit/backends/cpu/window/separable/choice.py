@@ -30,7 +30,7 @@ def kernel_for(nest: Nest, target: Target) -> Kernel:
     if grouped := grouped_kernel(nest, target):
         return grouped
     is_gradient = isinstance(nest.problem, PoolGradient)
-    if is_gradient and nest.pool.selects:
+    if is_gradient and nest.pool.has_winners:
         return _kernel(nest, "scatter", scatter_launch(with_channels(nest), target))
     if is_gradient and any(dim.axis.repeats for dim in nest.dims):
         return _kernel(
@@ -70,5 +70,5 @@ def _check_covered(nest: Nest) -> None:
         raise Declined("there is nothing to slide over")
     if isinstance(nest.problem, PoolGradient) and nest.pool.reduction.shares_vary:
         raise Declined("an element's share differs from window to window")
-    if nest.pool.geometry.footprint and not nest.pool.selects:
+    if nest.pool.geometry.footprint and not nest.pool.has_winners:
         raise Declined("a footprint does not factor into axes")

@@ -8,6 +8,7 @@ the tiling follows from the problem alone.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -49,6 +50,7 @@ from poolkit.backends.cpu.window.separable.tiling import (
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I32, ScalarType, Value
 from poolkit.formulas.signature import WindowSignature
+from poolkit.formulas.windows import winner_terms
 from poolkit.spec.sizes import ceil_div, round_up
 
 PIECE_ELEMENTS = 2048  # of a row, decoded at a time
@@ -158,7 +160,8 @@ class Scatter:
             pieces = k.select(low < high, k.maximum(divide(high - low, piece), 1), 0)
             with k.loop(0, pieces) as number:
                 first = low + number * piece
-                self._list_piece(first, k.select(number + 1 < pieces, first + piece, high))
+                for winner in range(1 if tile.signature.pooling.selects else 2):
+                    self._list_piece(first, k.select(number + 1 < pieces, first + piece, high), winner)
             self.accumulator.add_all()
             bounds = {
                 number: (tile.first[number], tile.first[number] + tile.count[number]) for number in self.outer
@@ -192,7 +195,7 @@ class Scatter:
         bundle = self.tile.signature.bundle
         return self.k.index(0) if bundle is None else spot.member * self._pitch(bundle)
 
-    def _list_piece(self, first: Value, last: Value) -> None:
+    def _list_piece(self, first: Value, last: Value, winner: int) -> None:
         """These outputs of every row. A vector follows the one above it or, in a lone row, the one before."""
         k, tile, accumulator = self.k, self.tile, self.accumulator
         first, cells = tile.widened(first, last, k.index(0), tile.nest.axes[tile.row].outputs)
@@ -201,11 +204,12 @@ class Scatter:
             k.store_parts(self._slot(slot), accumulator.nothing, tile.lanes)
         with self._places({number: self._reaching(number) for number in self.outer}) as place:
             runs = CellRuns(tile, place, first, cells)
-            runs.fetch(["dy", "argmax"])
+            runs.fetch([name for name in tile.nest.dtypes if name != "dx"])
             with tile.spots(cells) as spot:
                 slot = spot.number if self.outer else spot.member
                 share = widen(k, runs.read("dy", spot), tile.nest.dtypes["dy"], accumulator.signature.share)
-                new = self._winner(place, runs, spot), share
+                terms = winner_terms(tile.signature.pooling, share, functools.partial(runs.read, spot=spot))
+                new = self._winner(place, runs, spot, terms[winner][0]), terms[winner][1]
                 held = accumulator.follow(accumulator.load(self._slot(slot)), new)
                 k.store_parts(self._slot(slot), held, tile.lanes)
             accumulator.add_blocks()
@@ -217,7 +221,7 @@ class Scatter:
         size = self.tile.lanes * (I32.size + self.signature.accumulator.share.size)
         return self.tile.region("held") + slot * size
 
-    def _winner(self, place: OuterIndex, runs: CellRuns, spot: Spot) -> Value:
+    def _winner(self, place: OuterIndex, runs: CellRuns, spot: Spot, stored: Value) -> Value:
         """Its offset among the totals, if it lies in the tile."""
         k, tile, ty = self.k, self.tile, self.signature.coordinate
         element = self.iota + spot.element.to(ty)
@@ -225,7 +229,7 @@ class Scatter:
         outputs = {number: output.to(ty) for number, output in place.items()}
         outputs[tile.row] = cell + runs.first.to(ty)
         axes = {number: narrowed(tile, number, ty) for number in tile.nest.pooled}
-        tap_number = argmax_tap(k, runs.read("argmax", spot), ty)
+        tap_number = argmax_tap(k, stored, ty)
         starts = {number: axis.start(outputs[number]) for number, axis in axes.items()}
         corner = {number: tile.first[number].to(ty) for number in axes}
 
