@@ -206,14 +206,14 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
     """For each block: which taps are tied to their outputs, and their shares."""
     forward = problem.pool
     for rows, outputs, taps in blocks(problem.geometry, len(given["dy"])):
-        if forward.op in ("max", "min"):
+        if forward.op in ("max", "min", "order_statistic"):
             is_winner = taps.numbers == given["argmax"][rows, outputs, None].astype(np.int64)
             yield rows, outputs, taps, taps.present & ~taps.constant & is_winner, np.array(1.0)
             continue
         if forward.op == "quantile":
             lower, upper, t = (given[name][rows, outputs, None] for name in forward.saved)
             is_lower, is_upper = (taps.numbers == each.astype(np.int64) for each in (lower, upper))
-            yield rows, outputs, taps, taps.present & (is_lower | is_upper), np.where(is_upper, t, 1 - t)
+            yield rows, outputs, taps, taps.present & ~taps.constant & (is_lower | is_upper), np.where(is_upper, t, 1 - t)
             continue
         present = _present(forward, given, rows, taps)
         counts = present.sum(-1)
