@@ -329,7 +329,7 @@ def quantile_pool(
         method: Between two elements, "linear" and "midpoint" interpolate, and have the types of `avg_pool`.
             "lower", "higher" and "nearest" pick one, keep its type, and take `return_indices`.
 
-    >>> pk.quantile_pool([40, 10, 30, 20], q=0.25).tolist()
+    >>> pk.quantile_pool([40, 10, 30, 20], 4, q=0.25).tolist()
     [17.5]
     """
     return describe_pool(quantile_reduction(method, return_indices), **locals())
