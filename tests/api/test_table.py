@@ -315,7 +315,7 @@ class TestBadValues:
         (lambda: pk.gather(TABLE, [0], out=np.zeros(2)), ValueError, r"must have the result's, \(1, 2\)"),
         (lambda: pk.gather(TABLE, [0], padding_id=3), IndexError, "padding_id=3"),
         (lambda: pk.gather(TABLE[:0], [0]), IndexError, "0 rows"),
-        (lambda: pk.gather(np.ma.array(TABLE), [0]), TypeError, "mask would be lost"),
+        (lambda: pk.gather(TABLE, np.ma.array([0])), TypeError, "mask would be lost"),
         (lambda: pk.scatter([0.0], [0], [1.0]), TypeError, "table must be an array"),
         (lambda: pk.scatter(np.broadcast_to(TABLE, (3, 2)), [0], TABLE[:1]), ValueError, "read-only"),
         (lambda: pk.scatter(TABLE.copy(), [0], TABLE), ValueError, r"rows has shape \(3, 2\)"),

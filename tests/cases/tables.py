@@ -12,6 +12,7 @@ import poolkit as pk
 from poolkit.spec.dtypes import DTYPES
 
 OPERATIONS = ("gather", "scatter", "gather_pool", "segment_pool")
+STATISTICS = ("var", "std", "median", "logsumexp")
 ID_TYPES = ("int64", "int64", "int32", "int16", "uint64", "uint16")
 WIDTHS = ((), (1,), (3,), (7,), (8,), (9,), (2, 5), (33,), (100,), (129,), (300,), (2100,))
 
@@ -148,6 +149,23 @@ def random_case(seed, operation, dtype="float32", *, count=None, inner=None) -> 
     return Case(getattr(pk, operation), arguments | {"reduce": reduce}, wrt)
 
 
+def statistic_case(seed, dtype="float32", **sizes) -> Case:
+    """Of bags or segments: a statistic, or any reduction under a mask."""
+    rng = np.random.default_rng([seed, len(OPERATIONS)])
+    case = random_case(seed, pick(rng, ("gather_pool", "segment_pool")), dtype, **sizes)
+    arguments, is_statistic = case.arguments, rng.random() < 0.75
+    if is_statistic:
+        arguments |= {"reduce": pick(rng, (*STATISTICS, "median")), "weights": None, "return_indices": False}
+        arguments["ddof"] = pick(rng, (0, 1, 3)) if arguments["reduce"] in ("var", "std") else 0
+        case.wrt = case.wrt[:1]
+    if not is_statistic or rng.random() < 0.3:
+        shape = [size if rng.random() < 0.8 else 1 for size in arguments[case.wrt[0]].shape]
+        arguments["where"] = rearranged(
+            rng, (rng.random(shape) < 0.6).astype(pick(rng, (bool, bool, "int32")))
+        )
+    return case
+
+
 def assert_matches_reference(case: Case, *, gradients: bool = False) -> None:
     compute = case.gradients if gradients else case.run
     found = compute()
@@ -156,12 +174,14 @@ def assert_matches_reference(case: Case, *, gradients: bool = False) -> None:
     for result, truth in zip(found, expected, strict=True):
         assert (result.shape, result.dtype) == (truth.shape, truth.dtype), case
         dtype = DTYPES[truth.dtype.name]
-        # Only a mean's division can round, and its gradient then sums rounded terms.
+        # Only a mean or a statistic can round, and its gradient then sums rounded terms.
         tolerance = 0.0
-        if case.arguments.get("reduce") == "mean" and dtype.is_float:
+        reduce = case.arguments.get("reduce")
+        if reduce in ("mean", "var", "std", "logsumexp") and dtype.is_float:
             tolerance = max(2.0**-dtype.mantissa, 2e-5)
+        slack = reduce in ("var", "std", "logsumexp") and not dtype.is_float  # a half may round either way
         truth = truth.astype(np.float64)
         size = np.abs(truth[np.isfinite(truth)]).max(initial=4)
         np.testing.assert_allclose(
-            result.astype(np.float64), truth, tolerance, tolerance * size, err_msg=repr(case)
+            result.astype(np.float64), truth, tolerance, tolerance * size + slack, err_msg=repr(case)
         )

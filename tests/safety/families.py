@@ -197,6 +197,27 @@ FAMILIES = {
         lambda n: table("scatter", table=data(300, 3), ids=ids(40_000 + n, 300), rows=data(40_000 + n, 3)),
         is_vectorised=False,
     ),
+    "variance of segments": Family(
+        ("grouped scatter", "gather"),
+        lambda n: table(
+            "segment_pool", "x", x=data(600, n), segments=ids(600, 7), reduce="var", where=data(n) > 1
+        ),
+    ),
+    "median of segments": Family(
+        ("medians", "gather"),
+        lambda n: table("segment_pool", "x", x=data(400, n), segments=ids(400, 9), reduce="median"),
+    ),
+    "median of long bags": Family(
+        ("medians",),
+        lambda n: table(
+            "gather_pool",
+            table=data(70_000 + n),
+            ids=None,
+            offsets=np.array([0, 0, n, 70_000 + n]),
+            reduce="median",
+        ),
+        is_vectorised=False,
+    ),
     "segments": Family(
         ("grouped scatter",),
         lambda n: table(

@@ -334,12 +334,20 @@ class CallGenerator:
 
     def folding(self, function, source, shape, links, **options):
         name, reduce = self.kind.choice(TYPES), self.kind.choice(["sum", "mean", "max", "min"])
-        if reduce in ("max", "min"):
+        if self.rarely():
+            options["where"] = self.array(self.broadcasting(shape), "bool")
+        if self.rarely(0.3):
+            reduce = self.kind.choice(["var", "std", "median", "median", "logsumexp"])
+        elif reduce in ("max", "min"):
             options["return_indices"] = self.rarely(0.4)
         elif name in FLOATS:
             options |= self.weights(links, name, shape[options["axis"] + 1 :])
         options |= {"reduce": reduce, "skipna": self.rarely(), "fill": self.kind.choice([0, 1])}
-        case = self.table_case(function, source, **{source: self.array(shape, name)}, **options)
+        is_exact = reduce not in ("var", "std", "logsumexp")
+        case = self.table_case(
+            function, source, **{source: self.array(shape, name, extremes=is_exact)}, **options
+        )
+        case.is_exact &= is_exact
         self.add_out(case)
         return case
 

@@ -32,6 +32,7 @@ def gather(
 
     Args:
         table: A NumPy, PyTorch, JAX, CuPy, PyOpenCL or Dask array. The result is of the same kind.
+            A masked array's mask is gathered too, and skipped ids are masked.
         ids: Integers of any type and shape. Their axes take the place of `axis` in the result.
         axis: The axis of `table` that ids count along.
         invalid: What an id outside [0, rows) does: "raise", "skip" (its row is zeros), or "wrap"
@@ -88,8 +89,10 @@ def gather_pool(
     weights: Any = None,
     divisor: str = "weights",
     invalid: str = "raise",
+    where: Any = None,
     skipna: bool = False,
     fill: float | None = None,
+    ddof: int = 0,
     return_indices: bool = False,
     out: Any = None,
     padding_id: int | None = None,
@@ -100,15 +103,18 @@ def gather_pool(
         ids: 1-D with `offsets`. Without, 2-D or a list of lists, a bag a row. None means all the
             table's rows in order.
         offsets: One entry more than there are bags, from 0 to the number of ids and never falling.
-        reduce: "sum", "mean", "max" or "min".
+        reduce: "sum", "mean", "max", "min", "var", "std", "median" or "logsumexp".
         weights: A factor for each id, in a sum or a mean. Further axes cover those that follow `axis`:
             (ids, heads) weighs a table of (rows, heads, width).
         divisor: What a mean with `weights` divides by: "weights" for their sum, or "count" for the
             number of ids. A bag whose divisor is 0 is empty.
         invalid: As for `gather`. Skipped ids do not count in a mean.
+        where: A mask that broadcasts to the table. Elements where it is false are left out, as are the
+            masked elements of a masked array, whose result is masked where nothing is left.
         skipna: Leave out NaN.
-        fill: The result of an empty bag. By default 0; but NaN for a float mean, max or min under
-            `skipna`.
+        fill: The result of an empty bag. By default 0; but under `skipna` or a mask, NaN for any float
+            result but a sum.
+        ddof: "var" and "std" divide by the count less this, and are NaN where that is not positive.
         return_indices: Also return each winner's row in the table, or -1, as int64.
         out: An array to write to and return.
         padding_id: A row that is left out of every bag.
@@ -116,7 +122,7 @@ def gather_pool(
     >>> pk.gather_pool([[1, -2], [3, -4], [5, -6]], [[0, 1], [], [2]], reduce="max").tolist()
     [[3, -2], [0, 0], [5, -6]]
     """
-    pooling = PoolingOptions(reduce, weights, divisor, skipna, fill, return_indices, out)
+    pooling = PoolingOptions(reduce, weights, divisor, skipna, fill, return_indices, out, where, ddof)
     return describe_gather_pool(table, ids, offsets, axis, invalid, padding_id, pooling)
 
 
@@ -132,15 +138,18 @@ def segment_pool(
     weights: Any = None,
     divisor: str = "weights",
     invalid: str = "raise",
+    where: Any = None,
     skipna: bool = False,
     fill: float | None = None,
+    ddof: int = 0,
     return_indices: bool = False,
     out: Any = None,
 ) -> Call:
     """Reduce the rows of `x` that share an id in `segments`. Arguments are as for `gather_pool`, and:
 
     Args:
-        segments: 1-D, sorted or not: the row of the result that each row goes to.
+        segments: Sorted or not: the row of the result that each row goes to. With several axes it covers
+            as many of `x`, from `axis` on, as zones cover a raster. Masked entries are left out.
         count: The result's rows. By default those of `out`, or else the largest segment plus one.
         ids: Reduce `x[ids]` without building it. For a graph, `ids` are the edges' sources and
             `segments` their targets. `invalid` applies to both.
@@ -148,5 +157,5 @@ def segment_pool(
     >>> pk.segment_pool([1.0, 2.0, 3.0, 5.0], [2, 0, 2, 2], "mean").tolist()
     [2.0, 0.0, 3.0]
     """
-    pooling = PoolingOptions(reduce, weights, divisor, skipna, fill, return_indices, out)
+    pooling = PoolingOptions(reduce, weights, divisor, skipna, fill, return_indices, out, where, ddof)
     return describe_segment_pool(x, segments, count, axis, ids, invalid, pooling)

@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolkit.api.coercion import as_array, as_out, is_masked, spec_of
+from poolkit.api.coercion import as_array, as_maskable, as_out, has_masked_chunks, is_masked, spec_of
 from poolkit.api.pool_checks import checked_fill
+from poolkit.api.table_masks import masks_of, split_mask, with_mask, without_segments
 from poolkit.dispatch.call import Call
+from poolkit.dispatch.frameworks import framework_of, solve_with
 from poolkit.dispatch.key import Length
+from poolkit.formulas.table_statistics import STATISTICS
 from poolkit.spec.arguments import LONGEST_REACH, integer
-from poolkit.spec.dtypes import DType, mean_dtype, sum_dtype
+from poolkit.spec.dtypes import BOOL, DType, mean_dtype, sum_dtype
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap
 from poolkit.spec.problem import Shape
 from poolkit.spec.reduction import reduction_named
@@ -33,6 +36,7 @@ class _Table(NamedTuple):
     outer: Shape
     rows: int
     inner: Shape
+    hidden: Any = None  # the mask of a masked array, whose data is `array`
 
     def index_map(self, shape: Shape, source: End, target: End) -> IndexMap:
         return IndexMap(shape, source, target, self.outer, self.inner)
@@ -48,25 +52,41 @@ class PoolingOptions(NamedTuple):
     fill: Any
     return_indices: Any
     out: Any
+    where: Any
+    ddof: Any
 
 
 def describe_gather(
     table: Any, ids: Any, axis: Any, invalid: Any, out: Any, accumulate: Any, padding_id: Any
 ) -> Call:
-    table = _table(as_array(_unmasked(table, "table"), "table"), "table", axis)
+    table = _maskable_table(table, "table", axis)
     ids, source = _ids(ids, "ids", table.rows, invalid)
     if padding_id is not None:
         source = replace(source, frozen=_padding_row(padding_id, table.rows))
     index_map = table.index_map(tuple(ids.shape), source, Identity())
     if accumulate and out is None:
         raise ValueError("accumulate=True adds into out, which is None. Pass out, or leave accumulate out.")
-    result = _result_dtype(out, index_map, table.dtype)
+    result = _result_dtype(
+        out, index_map, table.dtype, takes_mask=table.hidden is not None and not accumulate
+    )
+    masks = masks_of(table.array, table.hidden, None)
     op: Any = "sum" if accumulate else "set"
     problem = GatherScatter(
-        index_map, op, table.dtype, result, accumulates=bool(accumulate), into=out is not None
+        index_map,
+        op,
+        table.dtype,
+        result,
+        accumulates=bool(accumulate),
+        factors=(*masks,),
+        into=out is not None,
     )
     operands = {"table": "x", "out": "out"} if accumulate else {"table": "x"}
-    return Call(problem, (table.array, ids), out, operands=operands)
+    call = Call(problem, (table.array, ids, *masks.values()), out, operands=operands)
+    if table.hidden is None or accumulate:
+        return call
+    lookup, arrays = GatherScatter(index_map, "set", BOOL, BOOL, fill=1), (table.hidden, ids)
+    (hidden,) = solve_with(framework_of(arrays).bind, lookup, arrays)
+    return replace(call, present=lambda outputs: with_mask(outputs[0], hidden), read_values=True)
 
 
 def describe_scatter(
@@ -113,7 +133,7 @@ def describe_scatter(
 def describe_gather_pool(
     table: Any, ids: Any, offsets: Any, axis: Any, invalid: Any, padding_id: Any, pooling: PoolingOptions
 ) -> Call:
-    table = _table(as_array(_unmasked(table, "table"), "table"), "table", axis)
+    table = _maskable_table(table, "table", axis)
     if isinstance(offsets, str):
         raise TypeError(f"offsets={offsets!r} is not an array. Write reduce={offsets!r}.")
     if offsets is None and _is_ragged(ids):
@@ -155,17 +175,28 @@ def let_count_vary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 def describe_segment_pool(
     x: Any, segments: Any, count: Any, axis: Any, ids: Any, invalid: Any, pooling: PoolingOptions
 ) -> Call:
-    table = _table(as_array(_unmasked(x, "x"), "x"), "x", axis)
+    table = _maskable_table(x, "x", axis)
+    if ids is None and (is_masked(segments) or has_masked_chunks(segments)):
+        segments, where = without_segments(segments, pooling.where, table.array.shape, len(table.outer))
+        pooling = pooling._replace(where=where)
     segments = _integers(segments, "segments")[0]
     source: End = Identity()
-    shape: Shape = (table.rows,)
-    if ids is not None:
+    if ids is None:
+        further = max(len(segments.shape) - 1, 0)
+        shape: Shape = (table.rows, *table.inner[:further])
+        table = table._replace(inner=table.inner[further:])
+    else:
         ids, source = _ids(ids, "ids", table.rows, invalid)
         shape = tuple(ids.shape)
-    if len(shape) != 1 or tuple(segments.shape) != shape:
-        each = f"of the {table.rows} rows of x" if ids is None else f"of ids, which has shape {shape}"
+    if not shape or tuple(segments.shape) != shape:
+        each = (
+            f"of the {math.prod(shape)} rows of x from axis {len(table.outer)} on"
+            if ids is None
+            else "of ids"
+        )
         raise ValueError(
-            f"segments has shape {tuple(segments.shape)}; it must be 1-D, with an entry for each {each}."
+            f"segments has shape {tuple(segments.shape)}; it must be {shape or '1-D'}, "
+            f"with an entry for each {each}."
         )
     read_values, out = False, pooling.out
     if count is not None:
@@ -182,25 +213,31 @@ def describe_segment_pool(
 def _pooling(
     argument: str, table: _Table, index_map: IndexMap, routing: tuple[Any, ...], pooling: PoolingOptions
 ) -> Call:
-    reduce, weights, divisor, skipna, fill, return_indices, out = pooling
+    reduce, weights, divisor, skipna, fill, return_indices, out, where, ddof = pooling
     _check_choice(divisor, "divisor", ("weights", "count"))
-    _check_choice(reduce, "reduce", ("sum", "mean", "max", "min"))
+    _check_choice(reduce, "reduce", ("sum", "mean", "max", "min", *STATISTICS))
     reduction = reduction_named(reduce, "table")
     selects = reduction.selects
     if not isinstance(return_indices, bool | np.bool_):
         raise TypeError(f"return_indices must be True or False, not {return_indices!r}.")
     if return_indices and not selects:
         raise ValueError(f'reduce={reduce!r} has no winners for return_indices. Use "max" or "min".')
+    ddof = integer(ddof, "ddof", least=0)
+    if ddof and "ddof" not in reduction.parameters:
+        raise ValueError(
+            f'ddof={ddof} does not go with reduce={reduce!r}. Leave it out, or use "var" or "std".'
+        )
+    masks = masks_of(table.array, table.hidden, where)
     weights, weight_dtype, index_map = _weights(weights, index_map, reduce)
     default = table.dtype
-    if reduction.divides or (weight_dtype is not None and weight_dtype.is_float):
+    if reduction.divides or reduce in STATISTICS or (weight_dtype is not None and weight_dtype.is_float):
         default = mean_dtype(default)
     elif not selects:
         signed = weight_dtype is not None and weight_dtype.family == "signed" and not default.is_float
         default = sum_dtype(weight_dtype if weight_dtype and signed else default)
-    result = _result_dtype(out, index_map, default)
+    result = _result_dtype(out, index_map, default, takes_mask=table.hidden is not None)
     if fill is None:
-        fill = math.nan if skipna and not reduction.has_empty_value and result.is_float else 0
+        fill = math.nan if (skipna or masks) and not reduction.has_empty_value and result.is_float else 0
     problem = GatherScatter(
         index_map,
         reduce,
@@ -209,13 +246,27 @@ def _pooling(
         weight_dtype,
         skipna=bool(skipna) and table.dtype.is_float,
         fill=checked_fill(fill, result),
+        factors=(*masks,),
         indices=bool(return_indices),
+        counts=table.hidden is not None,
+        ddof=ddof,
         into=out is not None,
         divisor=divisor if reduction.divides and weights is not None else "count",
     )
     operands = {argument: "x"} if weights is None else {argument: "x", "weights": "weights"}
     present = operator.itemgetter(0, 1) if return_indices else operator.itemgetter(0)
-    return Call(problem, (*_given(table.array, weights), *routing), out, present, operands)
+    call = Call(problem, (*_given(table.array, weights), *routing, *masks.values()), out, present, operands)
+    return call if table.hidden is None else _masking_empty(call, problem)
+
+
+def _masking_empty(call: Call, problem: GatherScatter) -> Call:
+    def present(outputs: Any) -> Any:
+        # `vjp` may add outputs, of which only the winners come before the counts.
+        counts = outputs[-1 if problem.selects else 1]
+        is_empty = counts == 0 if problem.divisor == "weights" else counts <= problem.ddof
+        return call.present((with_mask(outputs[0], is_empty), *outputs[1:]))
+
+    return replace(call, present=present)
 
 
 _POLICIES = ("raise", "skip", "wrap")
@@ -246,6 +297,11 @@ def _table(array: Any, argument: str, axis: Any) -> _Table:
         raise np.exceptions.AxisError(f"axis={axis} is not an axis of {argument}, which has shape {shape}.")
     axis %= len(shape)
     return _Table(array, dtype, shape[:axis], shape[axis], shape[axis + 1 :])
+
+
+def _maskable_table(value: Any, argument: str, axis: Any) -> _Table:
+    data, hidden = split_mask(as_maskable(value, argument))
+    return _table(data, argument, axis)._replace(hidden=hidden)
 
 
 def _integers(values: Any, argument: str) -> tuple[Any, DType]:
@@ -302,7 +358,7 @@ def _weights(values: Any, index_map: IndexMap, reduce: str) -> tuple[Any, DType 
     """The index map comes back with the heads that the weights cover."""
     if values is None:
         return None, None, index_map
-    if reduce in ("max", "min"):
+    if reduce in ("max", "min", *STATISTICS):
         raise ValueError(f"weights do not go with reduce={reduce!r}. Leave them out, or use a sum.")
     weights = as_array(_unmasked(values, "weights"), "weights")
     found = spec_of(weights, "weights")
@@ -337,7 +393,7 @@ def _padding_row(padding_id: Any, rows: int) -> int:
 
 
 def _segment_count(segments: Any) -> int:
-    if segments.shape[0] == 0:
+    if 0 in segments.shape:
         return 0
     if str(segments.dtype).startswith("torch.uint"):
         segments = segments.double()  # PyTorch has no maximum for its wider unsigned types
@@ -348,10 +404,11 @@ def _segment_count(segments: Any) -> int:
     return integer(max(largest + 1, 0), "the largest of segments plus one", least=0)
 
 
-def _result_dtype(out: Any, index_map: IndexMap, default: DType) -> DType:
+def _result_dtype(out: Any, index_map: IndexMap, default: DType, *, takes_mask: bool) -> DType:
     if out is None:
         return default
-    found, shape = spec_of(as_out(_unmasked(out, "out")), "out"), index_map.array("target", default).shape
+    out = out if takes_mask else _unmasked(out, "out")
+    found, shape = spec_of(as_out(out), "out"), index_map.array("target", default).shape
     if found.shape != shape:
         raise ValueError(f"out has shape {found.shape}; it must have the result's, {shape}.")
     return found.dtype

@@ -13,7 +13,7 @@ from poolkit.formulas.integers import long_to_float, long_to_integer
 from poolkit.formulas.reductions import Extremum, LongTotal, State, Total, is_nan
 from poolkit.formulas.windows import both
 from poolkit.spec.dtypes import INT32, INT64, DType
-from poolkit.spec.index_map import Ids
+from poolkit.spec.index_map import Ids, Side
 from poolkit.spec.reduction import ReductionTraits, reduction_named
 from poolkit.spec.table import Dot, GatherScatter, MaskOrDivisor
 from poolkit.spec.update import Rule, Update
@@ -82,8 +82,20 @@ class Terms:
                 x = x - widen(k, read("means"), each.dtype, self.type)
         return x
 
-    def _shared(self, k: Emitter, term: Value, read: Reader, number: Value) -> Value:
+    def _unmasked(self, read: Reader, side: Side) -> Value | None:
+        """Where the masks at one end let a link count. None if there are none."""
         present = None
+        for each in self.factors:
+            if each.is_mask and each.side == side:
+                mask = read(each.name)
+                present = both(present, mask.ne(0) if each.name == "where" else mask.eq(0))
+        return present
+
+    def _shared(self, k: Emitter, term: Value, read: Reader, number: Value) -> Value:
+        present = self._unmasked(read, "target")
+        if shares := [each for each in self.factors if each.statistic]:
+            statistic = reduction_named(shares[0].statistic, "table").table_signature
+            term = statistic.shared(k, term, shares, read, number)
         for each in self.factors:
             if each.name == "not_nan":
                 present = both(present, ~is_nan(read("not_nan"), each.dtype))
@@ -109,7 +121,8 @@ class Product(Terms):
 
     def term(self, k: Emitter, read: Reader, number: Value) -> Value:
         product = self._x(k, read("x"), read) * widen(k, read("y"), self.target, self.type)
-        return self._shared(k, product, read, number)
+        term, present = self._shared(k, product, read, number), self._unmasked(read, "source")
+        return term if present is None else k.select(present, term, 0)
 
 
 @dataclass(frozen=True)
@@ -117,13 +130,14 @@ class TableSignature(Terms):
     """The arithmetic of a GatherScatter, as a monoid: links may be grouped in any way that keeps their order.
 
     A state is the running value, then any of these: the winner's link number, its source row, and the
-    count of terms that were not NaN or the sum of their weights. The kernel counts a row's links itself.
+    count of terms that were present or the sum of their weights. The kernel counts a row's links itself.
     """
 
     op: str
     compared: DType
     accumulates: bool
     skipna: bool
+    has_gaps: bool
     counts_weights: bool
     is_long: bool  # an integer sum that needs 128 bits
     number: ScalarType  # holds any link's number, and any count of links
@@ -143,7 +157,8 @@ class TableSignature(Terms):
             or (problem.reduction.divides and not problem.result.is_float)
         )
         counts_weights = problem.divisor == "weights"
-        return cls(
+        kind: type[TableSignature] = problem.reduction.table_signature or cls
+        return kind(
             *(
                 problem.source,
                 problem.result,
@@ -152,14 +167,21 @@ class TableSignature(Terms):
                 problem.scale != 1,
                 problem.factors,
             ),
-            *(problem.op, problem.compared, problem.accumulates, problem.skipna, counts_weights),
+            *(
+                problem.op,
+                problem.compared,
+                problem.accumulates,
+                problem.skipna,
+                problem.has_gaps,
+                counts_weights,
+            ),
             is_long=is_long,
             rule=problem.rule if isinstance(problem, Update) else None,
             number=number,
             winners=number if problem.winners else None,
             indices=(I32 if source_rows <= INT32.highest else I64) if problem.indices else None,
             counts=storage(problem.count_dtype)
-            if problem.counts or problem.skipna or counts_weights
+            if problem.counts or problem.has_gaps or counts_weights
             else None,
         )
 
@@ -185,7 +207,7 @@ class TableSignature(Terms):
 
     @property
     def _carries_count(self) -> bool:
-        return self.skipna or self.counts_weights
+        return (self.has_gaps and not self.accumulates) or self.counts_weights
 
     @property
     def _positions(self) -> list[ScalarType]:
@@ -244,14 +266,19 @@ class TableSignature(Terms):
             term = self._x(k, x, read)
             term = self._shared(k, term if link.factor is None else term * link.factor, read, link.number)
             state = self._total(self.arithmetic).lift(k, term)
-        if not (self._carries_count and self.counts):
+        if self._carries_count and self.counts:
+            weight = link.factor if self.counts_weights else None
+            state = (*state, k.constant(1, self.counts) if weight is None else weight)
+        return self._unless_absent(k, state, x, read)
+
+    def present(self, x: Value, read: Reader) -> Value | None:
+        """Where a link's element takes part. None if everywhere."""
+        return both(self._unmasked(read, "source"), ~is_nan(x, self.source) if self.skipna else None)
+
+    def _unless_absent(self, k: Emitter, state: State, x: Value, read: Reader) -> State:
+        if (present := self.present(x, read)) is None:
             return state
-        weight = link.factor if self.counts_weights else None
-        state = (*state, k.constant(1, self.counts) if weight is None else weight)
-        if not self.skipna:
-            return state
-        missing = is_nan(x, self.source)
-        return tuple(k.choose(missing, *parts) for parts in zip(self.start(k), state, strict=True))
+        return tuple(k.choose(present, *parts) for parts in zip(state, self.start(k), strict=True))
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         """Under "set", `later` must hold at least one link."""
@@ -286,7 +313,7 @@ class TableSignature(Terms):
             count, state = state[-1], state[:-1]
         out = self._stored(k, state, count)
         if not self.accumulates:
-            fill = narrow(k, arguments["fill"], self.result) if self.result.is_float else arguments["fill"]
+            fill = self._fill(k, arguments)
             # Weights that cancel leave a mean without a value, but not a sum.
             out = k.select(
                 (links if self.counts_weights and not self.reduction.divides else count).eq(0), fill, out
@@ -299,6 +326,9 @@ class TableSignature(Terms):
         if self.counts:
             outputs["counts"] = count.to(self.counts)
         return outputs
+
+    def _fill(self, k: Emitter, arguments: Arguments) -> Value:
+        return narrow(k, arguments["fill"], self.result) if self.result.is_float else arguments["fill"]
 
     def _stored(self, k: Emitter, state: State, count: Value) -> Value:
         if self.selects:

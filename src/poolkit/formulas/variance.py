@@ -32,11 +32,11 @@ class Spread(NamedTuple):
     squares: Value  # the sum of the squared deviations
 
 
-def _is_long_integer(dtype: DType) -> bool:
+def is_long_integer(dtype: DType) -> bool:
     return not dtype.is_float and dtype.size == 8
 
 
-def _distance(k: Emitter, x: Value, pivot: Value) -> Value:
+def signed_distance(k: Emitter, x: Value, pivot: Value) -> Value:
     """x - pivot as a float. 64-bit integers are subtracted first, since no float holds them."""
     if x.type.is_float:
         return x - pivot
@@ -56,7 +56,7 @@ class ShiftedSums(Reduction):
 
     @property
     def _pivot_type(self) -> ScalarType:
-        return storage(self.dtype) if _is_long_integer(self.dtype) else F64
+        return storage(self.dtype) if is_long_integer(self.dtype) else F64
 
     def start(self, k: Emitter) -> State:
         zero = k.constant(0, F64)
@@ -68,7 +68,7 @@ class ShiftedSums(Reduction):
 
     def _about(self, k: Emitter, state: State, pivot: Value) -> State:
         count, old, total, squares = state
-        shift = _distance(k, old, pivot)
+        shift = signed_distance(k, old, pivot)
         moved = k.call("fma", count, shift, total)
         return count, pivot, moved, k.call("fma", shift, total + moved, squares)
 
@@ -141,7 +141,7 @@ class Variance(WindowReduction):
         if not source.is_float and (bound := signature.largest_sum**2) < 2**63:
             ty = I32 if bound < 2**31 * signature.most_taps else I64
             return IntegerSums(source, ty, F64 if bound < 2**53 else I64)
-        is_precise = self.result_dtype(source) == FLOAT64 and not _is_long_integer(source)
+        is_precise = self.result_dtype(source) == FLOAT64 and not is_long_integer(source)
         return ShiftedSums(source, is_precise and signature.most_taps > LONGEST_ABOUT_AN_ELEMENT)
 
     def _spread(self, k: Emitter, window: Folded) -> tuple[Spread, Value]:
@@ -156,7 +156,7 @@ class Variance(WindowReduction):
 
     @classmethod
     def records(cls, source: DType, work: DType) -> dict[str, DType]:
-        return {"pivots": source if _is_long_integer(source) else work, "offsets": work, "scales": work}
+        return {"pivots": source if is_long_integer(source) else work, "offsets": work, "scales": work}
 
     def _scale(self, k: Emitter, window: Folded, freedom: Value) -> Value:
         return freedom * 0.5
@@ -172,7 +172,7 @@ class Variance(WindowReduction):
         self, k: Emitter, signature: WindowSignature, arguments: Arguments, ty: ScalarType, read: Reader
     ) -> Value:
         pivot, scale = read("pivots"), read("scales").to(ty)
-        distance = _distance(k, widen(k, read("x"), signature.source, pivot.type), pivot).to(ty)
+        distance = signed_distance(k, widen(k, read("x"), signature.source, pivot.type), pivot).to(ty)
         return k.select(scale.eq(0), 0, (distance - read("offsets").to(ty)) / scale)
 
     @classmethod
@@ -181,6 +181,10 @@ class Variance(WindowReduction):
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:
+        return cls.join(a, b)
+
+    @staticmethod
+    def join(a: Partial, b: Partial) -> Partial:
         pivots = np.where(a["counts"] > 0, a["pivots"], b["pivots"])
         exact = np.float64 if pivots.dtype.kind == "f" else object
         shift = (b["pivots"].astype(exact) - pivots).astype(np.float64)

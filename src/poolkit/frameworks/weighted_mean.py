@@ -51,9 +51,17 @@ def weighted_mean(ops: Operations, problem: GatherScatter, inputs: Sequence[Any]
 def _sums(problem: GatherScatter) -> tuple[GatherScatter, GatherScatter]:
     index_map = problem.index_map
     terms = GatherScatter(
-        index_map, "sum", problem.source, problem.arithmetic, problem.weights, skipna=problem.skipna
+        index_map,
+        "sum",
+        problem.source,
+        problem.arithmetic,
+        problem.weights,
+        skipna=problem.skipna,
+        factors=problem.masks,
     )
-    if not problem.skipna:  # every column of a head has the same weights
+    if not problem.has_gaps:  # every column of a head has the same weights
         inner = index_map.heads + (1,) * (len(index_map.inner) - index_map.head_axes)
         index_map = replace(index_map, outer=(1,) * len(index_map.outer), inner=inner)
-    return terms, GatherScatter(index_map, "sum", BOOL, problem.arithmetic, problem.weights)
+    return terms, GatherScatter(
+        index_map, "sum", BOOL, problem.arithmetic, problem.weights, factors=problem.masks
+    )

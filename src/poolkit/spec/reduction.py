@@ -39,6 +39,7 @@ class ReductionTraits:
     zero_is_neutral: ClassVar[bool] = False  # an absent tap may be read as an element of 0
     has_empty_value: ClassVar[bool] = False  # so min_count may be 0
     heavy_parts: ClassVar[int] = 2  # the 64-bit parts of a state that is too costly to unroll; else 0
+    table_signature: ClassVar[Any] = None  # for a table statistic, the class that has its arithmetic
     spelled_out: ClassVar[str] = "sums"  # how to write it so that it has second derivatives
 
     def __init_subclass__(cls) -> None:
@@ -58,6 +59,11 @@ class ReductionTraits:
     @classmethod
     def records(cls, source: DType, work: DType) -> dict[str, DType]:
         """The outputs beside the result that derivatives read. With none, they read the result."""
+        return {}
+
+    @classmethod
+    def table_records(cls, source: DType, work: DType, number: DType) -> dict[str, DType]:
+        """As `records`, for a table statistic. `number` is the type of link numbers."""
         return {}
 
     @classmethod

@@ -18,22 +18,34 @@ _ROUNDED_BELOW = 1 << 30  # rounding must not call for a wider type of link numb
 
 @dataclass(frozen=True)
 class MaskOrDivisor:
-    """An input of a derivative, read at one end of each link, that says how much of the link counts.
+    """An input, read at one end of each link, that says how much of the link counts.
 
-    winners: the link counts only where the value is its own number.
+    where:   the link counts only where the value is not 0.
+    hidden:  only where it is 0, as in a masked array's mask.
+    winners: only where the value is its own number.
     kept:    only where the value is -1 (the winners of an update, where the old contents stayed).
     not_nan: only where the value is not NaN.
     counts:  the link's term is divided by the value. A float is a sum of weights, and where it is 0 the
              link does not count.
     means:   the value is subtracted from `x` before anything else.
 
-    Where a link does not count, not even a NaN passes along it.
+    Where a link does not count, not even a NaN passes along it. All but the first two serve derivatives, as
+    do a statistic's records and "elements", from which that statistic finds each link's share.
     """
 
-    name: Literal["winners", "kept", "not_nan", "counts", "means"]
+    name: str
     side: Side
     dtype: DType
     per_row: bool = False
+    statistic: str = ""  # the reduction whose share reads this
+
+    @property
+    def is_mask(self) -> bool:
+        return self.name in ("where", "hidden")
+
+    @property
+    def holds_elements(self) -> bool:
+        return bool(self.statistic) and self.name in ("elements", "not_nan")
 
     @property
     def is_total_weight(self) -> bool:
@@ -95,6 +107,11 @@ class TableProblem(Problem):
         }
 
     @property
+    def _elements(self) -> dict[str, str]:
+        """The input, if any, that makes this derivative depend on its statistic's own operand."""
+        return {factor.name: factor.statistic for factor in self.factors if factor.holds_elements}
+
+    @property
     def _means(self) -> tuple[str, ...]:
         return tuple(factor.name for factor in self.factors if factor.name == "means")
 
@@ -107,6 +124,11 @@ class TableProblem(Problem):
 
         PyTorch and JAX therefore differentiate it as a quotient; see `frameworks.weighted_mean`.
         """
+        for op in (op for name, op in self._elements.items() if name in names):
+            raise TypeError(
+                f"reduce={op!r} has no second derivative. "
+                f"Write it as {reduction_named(op, 'table').spelled_out}."
+            )
         moving = ("x", "means") if self._means else ("weights",) if self._total_weights else ()
         if any(name in moving for name in names):
             raise TypeError(
@@ -136,12 +158,14 @@ class GatherScatter(TableProblem):
     accumulates: bool = False  # never with "mean", `skipna` or `indices`
     skipna: bool = False
     fill: float = field(default=0, compare=False)
-    factors: tuple[MaskOrDivisor, ...] = ()  # only with "sum", and only when it does not accumulate
+    factors: tuple[MaskOrDivisor, ...] = ()  # but for masks, only with a "sum" that does not accumulate
     indices: bool = False  # also give the winner's source row, as int64
     winners: bool = False  # also give the winner's link number
     counts: bool = False  # also give the number of terms; see `counts_per_row`
     into: bool = False  # `out` is the caller's, so a bad id must be found before anything is written
     divisor: Literal["count", "weights"] = "count"  # "weights" needs weights, and a scale of 1
+    ddof: float = 0
+    records: bool = False  # also give a statistic's `table_records`
     _spelled: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -154,7 +178,12 @@ class GatherScatter(TableProblem):
 
     @property
     def constants(self) -> dict[str, float]:
-        return super().constants | {"fill": float(self.fill) if self.result.is_float else int(self.fill)}
+        fill = {"fill": float(self.fill) if self.result.is_float else int(self.fill)}
+        return (
+            super().constants
+            | fill
+            | {name: float(getattr(self, name)) for name in self.reduction.parameters}
+        )
 
     @property
     def fixed(self) -> frozenset[str]:
@@ -163,6 +192,25 @@ class GatherScatter(TableProblem):
     @property
     def selects(self) -> bool:
         return self.reduction.selects
+
+    @property
+    def is_statistic(self) -> bool:
+        """Neither a sum nor a selection. It has no weights or scale, and does not accumulate."""
+        return self.reduction.table_signature is not None
+
+    @property
+    def masks(self) -> tuple[MaskOrDivisor, ...]:
+        """The factors that leave out elements of `x`, which then are not counted either."""
+        return tuple(factor for factor in self.factors if factor.is_mask and factor.side == "source")
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether the columns of a row can have different numbers of terms."""
+        return self.skipna or bool(self.masks)
+
+    @property
+    def record_dtypes(self) -> dict[str, DType]:
+        return self.reduction.table_records(self.source, self.arithmetic, self.number_dtype)
 
     @property
     def is_scaled(self) -> bool:
@@ -188,7 +236,7 @@ class GatherScatter(TableProblem):
             return work_dtype(self.source, self.result, *floats) if floats else FLOAT64
         if self.accumulates:
             factors.append(self.result)
-        divides = any(factor.name == "counts" for factor in self.factors)
+        divides = self.is_statistic or any(each.name == "counts" or each.statistic for each in self.factors)
         whole = self.scale % 1 == 0 and abs(self.scale) <= INT64.highest
         if divides or not whole or any(dtype.is_float for dtype in factors):
             return work_dtype(self.source, self.result, *self._total_weights)
@@ -208,7 +256,7 @@ class GatherScatter(TableProblem):
     @property
     def counts_per_row(self) -> bool:
         """Whether all columns of a row have the same count. If not, each has its own."""
-        return not (self.skipna or (self.divisor == "weights" and self.index_map.head_axes))
+        return not (self.has_gaps or (self.divisor == "weights" and self.index_map.head_axes))
 
     @property
     def count_dtype(self) -> DType:
@@ -235,6 +283,10 @@ class GatherScatter(TableProblem):
             outputs["winners"] = self.index_map.array("target", self.number_dtype)
         if self.counts:
             outputs["counts"] = self.index_map.array("target", self.count_dtype, per_row=self.counts_per_row)
+        if self.records:
+            outputs |= {
+                name: self.index_map.array("target", dtype) for name, dtype in self.record_dtypes.items()
+            }
         return outputs
 
     @property
@@ -250,7 +302,13 @@ class GatherScatter(TableProblem):
     @property
     def differentiable(self) -> tuple[str, ...]:
         """Here "out" stands for the old contents of `out`."""
-        return ("x", *["weights"] * (self.weights is not None), *["out"] * self.accumulates, *self._means)
+        return (
+            "x",
+            *["weights"] * (self.weights is not None),
+            *["out"] * self.accumulates,
+            *self._means,
+            *self._elements,
+        )
 
     @property
     def _has_rivals(self) -> bool:
@@ -259,7 +317,8 @@ class GatherScatter(TableProblem):
 
     def recording(self, names: Collection[str]) -> Self:
         self._refuse_second_derivatives(names)
-        return replace(self, winners=self._has_rivals, counts=self.reduction.divides)
+        counts = self.counts or self.reduction.divides
+        return replace(self, winners=self._has_rivals, counts=counts, records=self.is_statistic)
 
     def _saved(self, name: str) -> dict[str, MaskOrDivisor]:
         """The masks and divisors of this gather-scatter's derivatives for one operand, by the operand that
@@ -270,6 +329,12 @@ class GatherScatter(TableProblem):
         saved: dict[str, MaskOrDivisor] = {factor.name: factor for factor in self.factors}
         if self.skipna:
             saved["x"] = MaskOrDivisor("not_nan", "source", self.source)
+        if self.is_statistic:
+            if self.reduction.shares_vary:
+                elements = "not_nan" if self.skipna else "elements"
+                saved["x"] = MaskOrDivisor(elements, "source", self.source, statistic=self.op)
+            for record, dtype in self.record_dtypes.items():
+                saved[record] = MaskOrDivisor(record, "target", dtype, statistic=self.op)
         if self.reduction.divides:
             saved["counts"] = MaskOrDivisor("counts", "target", self.count_dtype, per_row=self.counts_per_row)
         if name == "weights" and self.divisor == "weights":  # a weight pulls the mean towards its row

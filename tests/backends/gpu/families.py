@@ -151,6 +151,24 @@ FAMILIES = {
         "fold_runs fold_pieces sort_count sort_place",
         is_vectorised=True,
     ),
+    "medians in teams": Family(
+        lambda: with_gradient(pk.segment_pool, numbers(300), skewed_ids(300, 3), "median"),
+        "select_medians",
+        threads=16,
+    ),
+    "masked medians of bags": Family(
+        lambda: pk.gather_pool(
+            numbers(9, 3, special=True),
+            skewed_ids(20, 9),
+            [0, 0, 3, 8, 20],
+            "median",
+            where=numbers(9, 3) > -3,
+        ),
+        "select_medians",
+    ),
+    "variance of bags": Family(
+        lambda: with_gradient(pk.gather_pool, numbers(64, 2), None, np.arange(0, 65, 4), "var"), "fold_bags"
+    ),
     "segments": Family(
         lambda: pk.segment_pool(
             numbers(600, 3, special=True), skewed_ids(600, 40), "max", return_indices=True

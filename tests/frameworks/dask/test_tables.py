@@ -47,13 +47,15 @@ def random_call(rng):
         smooth = ["table", "rows"]
     else:
         options |= {
-            "reduce": pick("sum", "mean", "max", "min"),
+            "reduce": pick("sum", "mean", "max", "min", "var", "std", "median", "logsumexp"),
             "skipna": pick(False, True),
             "fill": pick(0, 9, None),
         }
         options["return_indices"] = options["reduce"] in ("max", "min") and pick(False, True)
         shape, smooth = (count,), ["table" if name == "gather_pool" else "x"]
         options[smooth[0]] = table
+        options["where"] = pick(None, None, rng.random(table.shape) < 0.7)
+        options["ddof"] = pick(0, 1) if options["reduce"] in ("var", "std") else 0
         form = pick("ids", "ids", "rows", "matrix")
         if form == "rows":
             shape, offsets = (rows,), np.array([0, rows // 3, rows // 3, rows])

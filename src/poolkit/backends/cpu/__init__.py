@@ -28,6 +28,7 @@ FAMILIES: list[tuple[str, type, str]] = [
     ("radix selection", Pool, "window.rank.radix.prepare"),
     ("unpool", Placement, "unpool.prepare"),
     ("row products", Dot, "table.prepare_dot"),
+    ("medians", GatherScatter, "table.medians.prepare"),
     ("copy rows", GatherScatter, "table.prepare_copy"),
     ("grouped scatter", GatherScatter, "table.prepare_scatter"),
     ("bags", GatherScatter, "table.prepare_bags"),

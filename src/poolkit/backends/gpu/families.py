@@ -9,7 +9,7 @@ from typing import Any
 
 from poolkit.backends.base import first_willing
 from poolkit.backends.gpu.program import GpuProgram, Setting
-from poolkit.backends.gpu.table import dot, gather_scatter, unpool, update
+from poolkit.backends.gpu.table import dot, gather_scatter, medians, unpool, update
 from poolkit.backends.gpu.window import pools, ranks
 from poolkit.spec.problem import Problem
 from poolkit.spec.table import Dot, GatherScatter
@@ -30,6 +30,7 @@ FAMILIES: list[tuple[type, str, Add, str]] = [
     (PoolGradient, "gradient loops", pools.gradient_loops, "it takes any window"),
     (PoolTangent, "teams", pools.tangent_teams, "it takes any window"),
     (Update, "sorted update", update.update, "sorting gives each row one writer, which applies the rule"),
+    (GatherScatter, "medians", medians.add_medians, "a median needs all of a row's links at once"),
     (GatherScatter, "gather", gather_scatter.gather, "each link has a row of the result to itself"),
     (GatherScatter, "bags", gather_scatter.bags, "each row of the result has consecutive links"),
     (

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.backends.bad_indices import check_links
+from poolkit.backends.reference import statistics
 from poolkit.backends.reference.rounding import divided, exact, quotients, rounded
 from poolkit.spec.index_map import Bags, Ids, IndexMap, Side
 from poolkit.spec.table import Dot, GatherScatter, TableProblem
@@ -23,6 +24,8 @@ def solve(problem: TableProblem, arrays: Mapping[str, Array]) -> None:
         item = _Item(problem, {name: array[(*position, ...)] for name, array in arrays.items()})
         if isinstance(problem, Dot):
             _dot(problem, item)
+        elif isinstance(problem, GatherScatter) and problem.is_statistic:
+            _describe(problem, item)
         elif isinstance(problem, GatherScatter):
             (_select if problem.selects else _add)(problem, item)
 
@@ -56,9 +59,19 @@ class _Item:
         """An operand's row at its end of each link."""
         return self.matrix(name)[self.rows[self.problem.sides[name]]]
 
+    def unmasked(self) -> Array:
+        present = np.ones((len(self.numbers), self.index_map.columns), bool)
+        for factor in self.problem.factors:
+            if factor.name in ("where", "hidden"):
+                present &= (self.linked(factor.name) != 0) == (factor.name == "where")
+        return present
+
     def shared(self, terms: Array) -> tuple[Array, Array]:
         """The terms after their shares, and where they count."""
-        present = np.ones(terms.shape, bool)
+        present = self.unmasked()
+        if shares := [factor for factor in self.problem.factors if factor.statistic]:
+            read = {"x" if each.holds_elements else each.name: self.linked(each.name) for each in shares}
+            terms = statistics.shared(shares[0].statistic, terms, read, self.numbers[:, None])
         for factor in self.problem.factors:
             values = self.linked(factor.name)
             if factor.name == "counts":
@@ -66,7 +79,7 @@ class _Item:
                 present &= values != 0
             elif factor.name == "not_nan":
                 present &= ~np.isnan(values.astype(np.float64))
-            elif factor.name != "means":
+            elif factor.name in ("winners", "kept"):
                 present &= values == (self.numbers[:, None] if factor.name == "winners" else -1)
         return terms, present
 
@@ -133,7 +146,7 @@ def _add(problem: GatherScatter, item: _Item) -> None:
     totals = _widened(old if problem.accumulates else np.zeros(old.shape, np.int64), problem)
     np.add.at(totals, targets, np.where(present, terms, 0))
     each = _weights(problem, item) if problem.divisor == "weights" else np.ones((len(targets), 1), np.int64)
-    each = np.where(present, each, 0) if problem.skipna else each
+    each = np.where(present, each, 0) if problem.has_gaps else each
     counts = np.zeros((len(old), each.shape[1]), each.dtype)
     np.add.at(counts, targets, each)
     has_terms = np.zeros(old.shape, bool)
@@ -166,14 +179,15 @@ def _select(problem: GatherScatter, item: _Item) -> None:
     old = item.matrix("out")
     best = old.copy() if problem.accumulates else np.zeros(old.shape, terms.dtype)
     winners, indices = np.full(old.shape, -1), np.full(old.shape, -1)
-    for term, number, source, target in zip(terms, item.numbers, *item.rows.values(), strict=True):
+    present = item.unmasked() & (terms == terms if problem.skipna else True)
+    links = zip(terms, present, item.numbers, *item.rows.values(), strict=True)
+    for term, counts, number, source, target in links:
         wins = np.ones(term.shape, bool)
         if op != "set":
             wins = (term > best[target] if op == "max" else term < best[target]) | (term != term)
             if not problem.accumulates:
                 wins |= winners[target] < 0
-        if problem.skipna:
-            wins &= term == term
+        wins &= counts
         best[target, wins], winners[target, wins], indices[target, wins] = term[wins], number, source
     if not problem.accumulates:
         if problem.compared != problem.result:
@@ -181,6 +195,31 @@ def _select(problem: GatherScatter, item: _Item) -> None:
         best = np.where(winners < 0, np.array(problem.fill, problem.result.numpy), best)
     for name, matrix in (("out", best), ("winners", winners), ("indices", indices)):
         item.write(name, matrix)
+    _write_counts(problem, item, present)
+
+
+def _write_counts(problem: GatherScatter, item: _Item, present: Array) -> None:
+    each = present if problem.has_gaps else np.ones((len(present), 1), bool)
+    counts = np.zeros((problem.index_map.rows("target"), each.shape[1]), np.int64)
+    np.add.at(counts, item.rows["target"], each)
+    item.write("counts", counts)
+
+
+def _describe(problem: GatherScatter, item: _Item) -> None:
+    x = exact(item.linked("x"))
+    present = item.unmasked() & (x == x if problem.skipna else True)
+    shape = item.matrix("out").shape
+    found = {name: np.zeros(shape, dtype.numpy) for name, dtype in problem.record_dtypes.items()}
+    found["out"] = np.full(shape, problem.fill, problem.result.numpy)
+    for target in np.unique(item.rows["target"]):
+        own = item.rows["target"] == target
+        columns = np.flatnonzero(present[own].any(axis=0))
+        cells = np.ix_(own, columns)
+        for name, row in statistics.of(problem, x[cells], present[cells], item.numbers[own]).items():
+            found[name][target, columns] = row
+    for name, matrix in found.items():
+        item.write(name, matrix)
+    _write_counts(problem, item, present)
 
 
 def _dot(dot: Dot, item: _Item) -> None:

@@ -20,8 +20,8 @@ from poolkit.frameworks.dask.routing import (
     column_spans,
     distinct,
     local_index_map,
+    local_numbers,
     local_weights,
-    local_winners,
 )
 from poolkit.spec.dtypes import INT64, dtype_of
 from poolkit.spec.index_map import End, Identity, Ids, IndexMap, Side
@@ -118,8 +118,7 @@ def _solve_links(
     for side, own in wanted.items():
         ends[side] = Ids(side, INT64, len(own), "skip")
         arrays[side] = np.where(route[side] < 0, -1, np.searchsorted(own, route[side]))
-    if "winners" in arrays:
-        arrays["winners"] = local_winners(arrays["winners"], route["number"])
+    arrays |= local_numbers(arrays)
     index_map = local_index_map(
         problem.index_map, columns, len(route["number"]), ends["source"], ends["target"]
     )

@@ -5,24 +5,27 @@ Each shard of the source reduces its own links, and sends on one row for each ta
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import List
+from dask.task_spec import List, Task
 
 from poolkit.backends.reference.rounding import rounded
+from poolkit.frameworks.dask import statistics
 from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, auto_chunks, blocks, named, solve, spans
 from poolkit.frameworks.dask.partials import add, combine, solve_partial
 from poolkit.frameworks.dask.routing import (
     Route,
     Router,
+    as_bags,
     column_spans,
     distinct,
     local_index_map,
+    local_numbers,
     local_weights,
-    local_winners,
 )
 from poolkit.spec.dtypes import INT64, DType, dtype_of
 from poolkit.spec.index_map import Bags, Identity, Ids
@@ -64,27 +67,34 @@ def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish
         names = [name for name in arrays if problem.sides.get(name) == side]
         return named({name: router.read_rows(arrays[name], columns, rows) for name in names})
 
+    steps: Any = (_fold_shard, _merge, _finish)
+    fold, merge, finish = statistics.steps(problem) if problem.is_statistic else steps
     results = {}
     for index, columns in blocks(per_axis):
+        shared = [read("target", columns, [span]) if _has_shares(problem) else named({}) for span in targets]
         partials: list[list[Node]] = [[] for _ in targets]
         for lane in lanes:
             sources = read("source", columns, lane.rows)
             for number in lane.targets:
-                partials[number].append(
-                    graph.add(_fold_shard, problem, columns, targets[number], lane.route, sources)
-                )
+                rows = Task(None, operator.or_, sources, shared[number])
+                partials[number].append(graph.add(fold, problem, columns, targets[number], lane.route, rows))
         for number, span in enumerate(targets):
-            whole = graph.merged(_merge, problem, partials[number])
+            whole = graph.merged(merge, problem, partials[number])
             block = (*index[:axis], number, *index[axis:])
-            results[block] = graph.add(
-                _finish, problem, columns, span, whole, read("target", columns, [span])
-            )
+            results[block] = graph.add(finish, problem, columns, span, whole, read("target", columns, [span]))
 
     row_chunks = tuple(map(len, targets))
     layouts = {name: (chunks_with(row_chunks), spec.dtype.numpy) for name, spec in problem.outputs.items()}
     if problem.counts and problem.counts_per_row:
         layouts["counts"] = (chunks_with(row_chunks, [[range(1)]] * len(per_axis)), layouts["counts"][1])
     return graph.arrays(results, list(layouts.values()))
+
+
+def _has_shares(problem: GatherScatter) -> bool:
+    """A statistic's shares read both ends of a link at once, so shards apply the targets' factors too."""
+    return any(factor.holds_elements for factor in problem.factors) or any(
+        factor.statistic and factor.side == "target" for factor in problem.factors
+    )
 
 
 def _has_bag_a_row(problem: GatherScatter) -> bool:
@@ -136,28 +146,26 @@ def _keeps_negative_zero(problem: GatherScatter) -> bool:
 def _fold_shard(
     problem: GatherScatter, columns: Sequence[range], span: range, route: Route, rows: dict[str, Array]
 ) -> Reduced:
-    first, last = np.searchsorted(route["target"], (span.start, span.stop))
-    route = {name: each[first:last] for name, each in route.items()}
-    starts = np.flatnonzero(np.diff(route["target"], prepend=-1))
-    source = Ids("row", INT64, rows["x"].shape[problem.index_map.axis], "skip")
+    route, index_map = as_bags(problem.index_map, columns, span, route, rows["x"])
+    targets = route["target"][route["offsets"][:-1]]
+    factors = tuple(each for each in problem.factors if each.side == "source" or _has_shares(problem))
     local = GatherScatter(
-        local_index_map(problem.index_map, columns, int(last - first), source, Bags(len(starts), INT64)),
+        index_map,
         "sum" if problem.reduction.divides else problem.op,
         problem.source,
         _partial_dtype(problem),
         problem.weights,
         problem.scale,
         skipna=problem.skipna,
-        factors=tuple(factor for factor in problem.factors if factor.side == "source"),
+        factors=factors,
         winners=problem.selects,
-        counts=not problem.selects and (problem.reduction.divides or problem.skipna),
+        counts=problem.counts or (not problem.selects and (problem.reduction.divides or problem.has_gaps)),
         divisor=problem.divisor,
     )
-    arrays = (
-        local_weights(problem.index_map, columns, route) | rows | {"offsets": np.append(starts, last - first)}
-    )
-    if "winners" in rows:
-        arrays["winners"] = local_winners(rows["winners"], route["number"])
+    arrays = local_weights(problem.index_map, columns, route) | rows
+    for name in (each.name for each in factors if each.side == "target"):
+        arrays[name] = rows[name][_rows(problem, targets - span.start)]
+    arrays |= local_numbers(arrays)
     if _keeps_negative_zero(problem):
         start = np.full(local.outputs["out"].shape, -0.0, local.result.numpy)
         partial = solve(replace(local, accumulates=True), arrays, start)
@@ -170,7 +178,7 @@ def _fold_shard(
         partial["rank"] = np.append(route["number"], -1).astype(problem.number_dtype.numpy)[winners]
         if problem.indices:
             partial["indices"] = np.append(route["source"], -1)[winners]
-    return Reduced(route["target"][starts], partial)
+    return Reduced(targets, partial)
 
 
 def _merge(problem: GatherScatter, parts: Sequence[Reduced]) -> Reduced:
@@ -212,7 +220,9 @@ def _finish(
         problem.result,
         accumulates=problem.accumulates,
         fill=problem.fill,
-        factors=tuple(factor for factor in problem.factors if factor.side == "target"),
+        factors=tuple(
+            factor for factor in problem.factors if factor.side == "target" and not _has_shares(problem)
+        ),
         winners=problem.winners and problem.accumulates,
     )
     outputs = solve(last, own | {"x": values, "target": targets}, old)
@@ -222,7 +232,7 @@ def _finish(
     )
     for name, each in records.items():
         each[_rows(problem, targets)] = whole.partial[name]
-    if problem.skipna or problem.divisor == "weights":
+    if problem.has_gaps or problem.divisor == "weights":
         is_empty = records["rank"] < 0 if problem.selects else records["counts"] == 0
         np.copyto(outputs["out"], np.array(problem.fill, problem.result.numpy), where=is_empty)
     if problem.winners:

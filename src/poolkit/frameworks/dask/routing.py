@@ -13,6 +13,7 @@ from dask.task_spec import Task
 
 from poolkit.backends.bad_indices import check_links, named_rows
 from poolkit.frameworks.dask.graph import Array, Graph, Node, auto_chunks, named, runs_of, spans
+from poolkit.spec.dtypes import INT64
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap, Side
 
 # Flat arrays with an entry a link: "number", "source" and "target" (-1 for a skipped row), and any "weights".
@@ -117,7 +118,25 @@ def distinct(rows: Array) -> Array:
     return once
 
 
-def local_winners(winners: Array, numbers: Array) -> Array:
+def as_bags(
+    index_map: IndexMap, columns: Sequence[range], span: range, route: Route, shard: Array
+) -> tuple[Route, IndexMap]:
+    """The links of a route, sorted by target, that end in `span`: a bag, with "offsets", for each target."""
+    first, last = np.searchsorted(route["target"], (span.start, span.stop))
+    route = {name: each[first:last] for name, each in route.items()}
+    starts = np.flatnonzero(np.diff(route["target"], prepend=-1))
+    ends = Ids("row", INT64, shard.shape[index_map.axis], "skip"), Bags(len(starts), INT64)
+    local = local_index_map(index_map, columns, int(last - first), *ends)
+    return route | {"offsets": np.append(starts, last - first)}, local
+
+
+def local_numbers(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The operands that hold link numbers, for a problem with just the links in "number"."""
+    names = arrays.keys() & {"winners", "lower", "upper"}
+    return {name: _local_winners(arrays[name], arrays["number"]) for name in names}
+
+
+def _local_winners(winners: Array, numbers: Array) -> Array:
     """Link numbers as places among `numbers`, with -1 for links that are elsewhere."""
     if not numbers.size:
         return np.full_like(winners, -1)

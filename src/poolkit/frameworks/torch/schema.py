@@ -44,6 +44,7 @@ def _fields(**fields: _Field | str) -> dict[str, _Field]:
     return {name: _Field(field) if isinstance(field, str) else field for name, field in fields.items()}
 
 
+_STATISTICS = ("var", "std", "median", "logsumexp")
 _POOL_DERIVATIVE = _fields(pool="pool", seed="seed", result="result")
 _UNPOOL = _fields(
     shape="shape",
@@ -149,6 +150,8 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             name=_Field(
                 "name",
                 words=_words(
+                    *("where", "hidden", "elements", "pivots", "residues", "scales"),
+                    *("peaks", "masses", "lower", "upper"),
                     winner_mask="winners",
                     kept_mask="kept",
                     nan_mask="not_nan",
@@ -159,13 +162,14 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             side=_Field("side", words=_words("source", "target")),
             dtype="dtype",
             per_row=_Field("per_row", False),
+            statistic=_Field("statistic", "", _words("", *_STATISTICS)),
         ),
     ),
     "gather_scatter": (
         GatherScatter,
         _fields(
             index_map="index_map",
-            op=_Field("reduction", words=_words("sum", "mean", "max", "min", "set")),
+            op=_Field("reduction", words=_words("sum", "mean", "max", "min", "set", *_STATISTICS)),
             source="source",
             result="result",
             weights=_Field("weights", None),
@@ -179,6 +183,8 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             counts=_Field("counts", False),
             into=_Field("into", False),
             divisor=_Field("divisor", "count", words=_words("count", "weights")),
+            ddof=_Field("ddof", 0),
+            records=_Field("records", False),
         ),
     ),
     "row_dot": (

@@ -26,13 +26,14 @@ def _reducing(
     sizes = state_sizes(formula)
     # Converting a float8, or finishing a 128-bit sum, is long code that would take too long to unroll.
     has_float8 = any(each.is_float and each.size == 1 for each in (problem.source, problem.result))
-    most_vectors = 2 if formula.is_long or has_float8 else schedule.REGISTER_VECTORS // len(sizes)
+    is_bulky = formula.is_long or has_float8 or problem.is_statistic
+    most_vectors = 2 if is_bulky else schedule.REGISTER_VECTORS // len(sizes)
     lanes = target.vector_bytes // max(sizes)
     layout = TableLayout.of(problem, strides, lanes, most_vectors, joins_far_columns=joins_far_columns)
     return Stages(problem, strides, target, layout, formula)
 
 
-def _checked(stages: Stages) -> Stages:
+def checked(stages: Stages) -> Stages:
     """Start with the checks that later stages would make too late, or not at all."""
     problem, index_map = stages.problem, stages.problem.index_map
     if "offsets" in index_map.inputs:
@@ -50,7 +51,7 @@ def prepare_copy(problem: GatherScatter, strides: Mapping[str, Strides], target:
         raise Declined("the result is not just rows of the table")
     lanes = target.vector_bytes // problem.source.size
     layout = TableLayout.of(problem, strides, lanes, schedule.REGISTER_VECTORS, joins_far_columns=False)
-    stages = _checked(Stages(problem, strides, target, layout, None))
+    stages = checked(Stages(problem, strides, target, layout, None))
     stages.over_rows(rows.emit_copy, problem.index_map.count)
     return stages.kernel("copy rows", "each row of the result is one row of the table, bit for bit")
 
@@ -59,13 +60,13 @@ def prepare_dot(dot: Dot, strides: Mapping[str, Strides], target: Target) -> Ker
     layout = TableLayout.of(
         dot, strides, target.vector_bytes // dot.arithmetic.size, schedule.REGISTER_VECTORS
     )
-    stages = _checked(Stages(dot, strides, target, layout, Product.of(dot)))
+    stages = checked(Stages(dot, strides, target, layout, Product.of(dot)))
     stages.over_rows(rows.emit_dot, dot.index_map.count)
     return stages.kernel("row products", "each link multiplies the rows at its two ends")
 
 
 def prepare_gather(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
-    stages = _checked(_reducing(problem, strides, target))
+    stages = checked(_reducing(problem, strides, target))
     stages.over_rows(bags.emit_single_links, problem.index_map.count)
     return stages.kernel("gather", "each row of the result has one link, and needs arithmetic")
 
@@ -73,7 +74,7 @@ def prepare_gather(problem: GatherScatter, strides: Mapping[str, Strides], targe
 def prepare_bags(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
     if not isinstance(problem.index_map.target, Bags):
         raise Declined("the rows of the result are not bags")
-    stages = _checked(_reducing(problem, strides, target))
+    stages = checked(_reducing(problem, strides, target))
     index_map, bag_count = problem.index_map, problem.index_map.row_shape("target")[0]
     longest = index_map.count if "offsets" in index_map.inputs else index_map.shape[-1]
     pieces = index_map.count // schedule.PIECE_LINKS if longest >= schedule.LONG_BAG_LINKS else 0
@@ -101,26 +102,15 @@ def _in_place(stages: Stages) -> KernelLaunch:
     return stages.launches[-1]
 
 
-def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
-    if not isinstance(problem.index_map.target, Ids):
-        raise Declined("no ids name the rows to write")
-    stages = _checked(_reducing(problem, strides, target))
-    if in_place.suits(problem):
-        stages.launches.append(_in_place(_reducing(problem, strides, target, joins_far_columns=False)))
-    tries_in_place = in_place.suits(problem) and stages.launches[-1].tasks
-    count, signature = problem.index_map.count, stages.layout.signature
-    (row_count,) = problem.index_map.row_shape("target")
-    state_bytes, planes = stages.arguments["record_bytes"], stages.layout.planes
-    plan = schedule.LinkGrouping.of(
-        count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items
-    )
+def add_grouping(stages: Stages, plan: schedule.LinkGrouping) -> int:
+    """Add the stages that sort links by target, and say how many links they take."""
+    index_map, signature = stages.problem.index_map, stages.layout.signature
+    count, row_count = index_map.count, index_map.rows("target")
     if row_count.bit_length() > 63 - max(plan.link_bits, schedule.SLOT_BITS):
         raise ValueError(f"{count} ids into {row_count} rows are too many for one call. Pass them in parts.")
     stages.link_arguments |= vars(plan)
-    stages.arguments["slots.footprint"] = plan.slots * state_bytes
     for name, size in grouping.temporary_bytes(signature, plan, count).items():
         stages.reserve(name, size)
-    stages.reserve_records("partials", plan.slots * plan.merged_chunks)
 
     grouped = 0 if plan.is_direct else count
     cost = grouped * schedule.LINK_BYTES
@@ -130,6 +120,25 @@ def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], targ
     stages.over_ids(grouping.emit_split, grouped, plan.chunk_links, cost=cost, scratch=scratch)
     scratch = grouping.sort_scratch_bytes(signature, plan, grouped)
     stages.over_ids(grouping.emit_sort, min(grouped, 1) << plan.bucket_bits, 1, cost=cost, scratch=scratch)
+    return grouped
+
+
+def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    if not isinstance(problem.index_map.target, Ids):
+        raise Declined("no ids name the rows to write")
+    stages = checked(_reducing(problem, strides, target))
+    if in_place.suits(problem):
+        stages.launches.append(_in_place(_reducing(problem, strides, target, joins_far_columns=False)))
+    tries_in_place = in_place.suits(problem) and stages.launches[-1].tasks
+    count = problem.index_map.count
+    (row_count,) = problem.index_map.row_shape("target")
+    state_bytes, planes = stages.arguments["record_bytes"], stages.layout.planes
+    plan = schedule.LinkGrouping.of(
+        count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items
+    )
+    stages.arguments["slots.footprint"] = plan.slots * state_bytes
+    grouped = add_grouping(stages, plan)
+    stages.reserve_records("partials", plan.slots * plan.merged_chunks)
     chunks, slots = plan.merged_chunks, plan.slots
     frequent, direct = (0, plan.chunks) if plan.is_direct else (chunks, 0)
     stages.over_rows(scatter.emit_frequent_links, frequent, 1, links=count, records=slots)

@@ -142,6 +142,13 @@ class LinkGrouping:
         slots = min(
             chunk_links // LINKS_PER_SLOT, max(8, FREQUENT_STATE_BYTES // max(state_bytes, 1)), samples // 4
         )
+        return cls.sorting(links, rows, chunk_links, samples, slots)
+
+    @classmethod
+    def sorting(
+        cls, links: int, rows: int, chunk_links: int, samples: int = 0, slots: int = 0
+    ) -> LinkGrouping:
+        """Without slots, every link is sorted."""
         row_bits = max(rows - 1, 1).bit_length()
         bucket_bits = min(
             floor_log2(min(links // BUCKET_LINKS, chunk_links // 16)), MOST_BUCKET_BITS, row_bits - 1

@@ -58,7 +58,8 @@ class Stages:
             "source.footprint": problem.index_map.rows("source") * self.row_bytes * layout.planes,
         }
         self._temporaries: dict[str, Temporary | None] = {}
-        if isinstance(formula, TableSignature):
+        self._takes_all_planes = isinstance(problem, Dot) or not problem.reduction.is_monoid
+        if isinstance(formula, TableSignature) and formula.reduction.is_monoid:
             self.arguments["record_bytes"] = record_bytes(formula, layout)
         self.launches: list[KernelLaunch] = []
 
@@ -90,10 +91,11 @@ class Stages:
     ) -> None:
         """Add a stage that shares out `total` things a plane, and reads a row for each, or `links` rows.
 
-        Its scratch holds so many `records`, or else bytes. A task of inner products takes every plane.
+        Its scratch holds so many `records`, or else bytes. A task of inner products or medians takes every
+        plane.
         """
         planes = self.layout.planes * self.layout.heads
-        apart, together = (1, planes) if isinstance(self.problem, Dot) else (planes, 1)
+        apart, together = (1, planes) if self._takes_all_planes else (planes, 1)
         unit_size = unit_size or schedule.task_links(self.row_bytes * together, total)
         cost = (total if links is None else links) * planes * (self.row_bytes + schedule.LINK_BYTES)
         scratch = max(scratch, records * self.arguments.get("record_bytes", 0))

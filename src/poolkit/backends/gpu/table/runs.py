@@ -44,6 +44,10 @@ class Runs(ABC):
         """The row, within its batch, of the link at `begin`; and whether its run reaches `end`."""
 
     @abstractmethod
+    def bounds(self, site: Site, row: Value) -> tuple[Value, Value]:
+        """Where a row's run begins and ends."""
+
+    @abstractmethod
     def claim(
         self, program: GpuProgram, problem: GatherScatter, lanes: int
     ) -> tuple[Site, int, Value, Value, Value]:
@@ -79,11 +83,14 @@ class BagRuns(Runs):
         self, program: GpuProgram, problem: GatherScatter, lanes: int
     ) -> tuple[Site, int, Value, Value, Value]:
         site, threads, row = _row_threads(self._table, "fold_bags", self._table.rows("target"), lanes)
+        return site, threads, row, *self.bounds(site, row)
+
+    def bounds(self, site: Site, row: Value) -> tuple[Value, Value]:
         if not self._has_offsets:
-            return site, threads, row, row * site.bag_length(), (row + 1) * site.bag_length()
+            return row * site.bag_length(), (row + 1) * site.bag_length()
         batch, bag = site.unbatch(row, site.rows("target"))
         begin, end = (batch * site.count + site.offset(site.in_batch(batch), at) for at in (bag, bag + 1))
-        return site, threads, row, begin, end
+        return begin, end
 
 
 class SortedRuns(Runs):
@@ -126,6 +133,11 @@ class SortedRuns(Runs):
         site, threads, row = _row_threads(self._table, "fold_rows", self._rows, lanes)
         begin, end = site.k.buffer(starts).at(row, ty.size).load_run(ty, 2)
         return site, threads, row, site.k.as_index(begin), site.k.as_index(end)
+
+    def bounds(self, site: Site, row: Value) -> tuple[Value, Value]:
+        k, total = site.k, site.k.size(self._table.total)
+        begin = k.search(k.fixed(0), total, lambda place: self._sorted.key(k, place) < row)
+        return begin, k.search(begin, total, lambda place: self._sorted.key(k, place) <= row)
 
     def claim_by_link(self, lanes: int) -> tuple[Site, int, Value, Value, Value]:
         """The first link of each run takes its row, so that the time follows the ids and not the table."""

@@ -21,6 +21,13 @@ def state_types(problem: GatherScatter) -> list[ScalarType]:
     return [part.type for part in TableSignature.of(problem).start(Builder("unused", 1, I32, {}))]
 
 
+def launch_arguments(k: Builder, formula: TableSignature, problem: GatherScatter) -> dict[str, Value]:
+    types = formula.argument_types
+    if types.get("fill") == F64 and problem.result.size <= 4:
+        types["fill"] = F32  # a device may have no float64
+    return k.arguments(formula.arguments(problem), types)
+
+
 @dataclass(frozen=True)
 class Loaded:
     """A link whose operands are on their way."""
@@ -34,10 +41,7 @@ class Loaded:
 class RowAccumulator:
     def __init__(self, site: Site, problem: GatherScatter) -> None:
         self.site, self.k, self.problem, self.formula = site, site.k, problem, TableSignature.of(problem)
-        types = self.formula.argument_types
-        if types.get("fill") == F64 and problem.result.size <= 4:
-            types["fill"] = F32  # a device may have no float64
-        self.arguments = site.k.arguments(self.formula.arguments(problem), types)
+        self.arguments = launch_arguments(site.k, self.formula, problem)
         unlinked = {*problem.index_map.inputs, *(problem.rule_inputs if isinstance(problem, Update) else ())}
         self._operands = [name for name in problem.inputs if name not in unlinked]
 
