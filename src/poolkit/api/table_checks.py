@@ -160,6 +160,8 @@ def describe_gather_pool(
     else:
         raise ValueError(f"ids has shape {shape}. Without offsets it must be 2-D, with a bag in each row.")
     index_map = table.index_map(shape, source, bags)
+    if ids is None and invalid == "skip":  # there are no ids to carry the policy
+        index_map = replace(index_map, check="none")
     return _pooling("table", table, index_map, _given(ids, offsets), pooling)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from poolkit.spec.dtypes import DType
-from poolkit.spec.problem import ArraySpec, Order, Shape
+from poolkit.spec.problem import ArraySpec, Checking, Order, Shape
 
 Invalid = Literal["raise", "skip", "wrap"]
 Side = Literal["source", "target"]
@@ -71,6 +71,7 @@ class IndexMap:
     inner: Shape = ()
     batch: Shape = ()
     head_axes: int = 0
+    check: Checking = "wait"
 
     @property
     def count(self) -> int:
@@ -149,11 +150,11 @@ class IndexMap:
         return f"{side}.rows" if f"{side}.rows" in self.lengths else "links"
 
     def reversed(self) -> IndexMap:
-        """The links that gradients flow along."""
+        """The links that gradients flow along, which the forward pass has checked."""
         target = self.source
         if isinstance(target, Ids) and target.frozen is not None:
             target = replace(target, ignored=target.frozen, frozen=None)
-        return replace(self, source=self.target, target=target)
+        return replace(self, source=self.target, target=target, check="none")
 
     def batched(self, count: int) -> IndexMap:
         return replace(self, batch=(count, *self.batch))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from poolkit.spec.classes import length_class, typical
 from poolkit.spec.dtypes import DType
@@ -13,6 +13,9 @@ from poolkit.spec.dtypes import DType
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]  # in bytes
 Order = tuple[int, ...]  # axes, from outermost to innermost in memory
+# What a GPU does about a bad id, offset or index: have the host wait for a check and raise; stop the device,
+# as PyTorch does; or leave the id out and clamp the offset. A CPU has no need to wait, and always raises.
+Checking = Literal["wait", "trap", "none"]
 
 SEED = "seed"  # in a Step: the incoming gradient or tangent
 
@@ -115,6 +118,10 @@ class Problem(ABC):
         }
         classes = lengths | {name: typical(constant) for name, constant in self.constants.items()}
         return self.given([own if name in fixed else classes[name] for name, own in self.arguments.items()])
+
+    def checking(self, check: Checking) -> Self:
+        """The same work, with another answer to bad indices if it has any."""
+        return self
 
     def result_order(self, order: Order) -> Order | None:
         """The outputs' memory order, given the first input's. None is row-major."""

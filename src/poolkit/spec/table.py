@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from poolkit.spec.classes import length_class
 from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
 from poolkit.spec.index_map import Identity, Ids, IndexMap, Side
-from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step
+from poolkit.spec.problem import SEED, ArraySpec, Checking, Order, Problem, Step
 from poolkit.spec.reduction import ReductionTraits, reduction_named
 
 _ROUNDED_BELOW = 1 << 30  # rounding must not call for a wider type of link number
@@ -82,6 +82,9 @@ class TableProblem(Problem):
     def _changed(self, arguments: Mapping[str, Any]) -> Self:
         constants = {name: value for name, value in arguments.items() if name not in self.lengths}
         return replace(self, index_map=self.index_map.resized(arguments), **constants)  # type: ignore[type-var]
+
+    def checking(self, check: Checking) -> Self:
+        return replace(self, index_map=replace(self.index_map, check=check))  # type: ignore[type-var]
 
     @property
     def fixed(self) -> frozenset[str]:
@@ -348,7 +351,8 @@ class GatherScatter(TableProblem):
         known.
         """
         factors = (*self._saved(name).values(),)
-        return GatherScatter(self.index_map, "sum", source, result, weights, self.scale, factors=factors)
+        linear = GatherScatter(self.index_map, "sum", source, result, weights, self.scale, factors=factors)
+        return linear.checking("none")
 
     def _sources(self, name: str, *first: str) -> tuple[str, ...]:
         return (*first, *self.index_map.inputs, *self._saved(name))
@@ -368,7 +372,7 @@ class GatherScatter(TableProblem):
             assert self.weights is not None
             factors = (*self._saved(name).values(),)
             problem = Dot(self.index_map, self.source, seed, _real(self.weights, seed), self.scale, factors)
-            return Step(problem, self._sources(name, "x", SEED))
+            return Step(problem.checking("none"), self._sources(name, "x", SEED))
         backward = self._linear(name, seed, _real(self.source, seed), self.weights).reversed()
         weights = ["weights"] * (self.weights is not None)
         return Step(backward, (SEED, *weights, *backward.index_map.inputs, *self._saved(name)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from poolkit.spec.dtypes import DType
-from poolkit.spec.problem import SEED, ArraySpec, Problem, Shape, Step
+from poolkit.spec.problem import SEED, ArraySpec, Checking, Problem, Shape, Step
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Placement(Problem):
     reduce: Literal["set", "sum"]
     dtype: DType
     index: DType
+    check: Checking = "wait"
 
     @property
     def full_shape(self) -> Shape:
@@ -36,6 +37,9 @@ class Placement(Problem):
     def _changed(self, arguments: Mapping[str, Any]) -> Self:
         return replace(self, shape=(arguments["batch"], *self.shape[1:]))
 
+    def checking(self, check: Checking) -> Self:
+        return replace(self, check=check)
+
     def batched(self, count: int) -> Self:
         return replace(self, shape=(count, *self.shape), axes=tuple(number + 1 for number in self.axes))
 
@@ -45,11 +49,11 @@ class Placement(Problem):
 
     def gradient(self, name: str, seed: DType) -> Step:
         reverse = UnpoolGradient if isinstance(self, Unpool) else Unpool
-        problem = reverse(self.shape, self.axes, self.size, self.reduce, seed, self.index)
+        problem = reverse(self.shape, self.axes, self.size, self.reduce, seed, self.index, "none")
         return Step(problem, (SEED, "indices"))
 
     def tangent(self, name: str, seed: DType) -> Step:
-        return Step(replace(self, dtype=seed), (SEED, "indices"))
+        return Step(replace(self, dtype=seed, check="none"), (SEED, "indices"))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
-from poolkit.dispatch.call import dispatch
+from poolkit.arrays.device import device_of
+from poolkit.dispatch.call import Call, dispatch
 from poolkit.frameworks.torch.direct import current_mode
 from poolkit.system.critical import critical_section
 
@@ -56,6 +57,13 @@ def drop_in(function: Function) -> Function:
     return cast(Function, call)
 
 
+def trapping(call: Call) -> Call:
+    """On a GPU a bad id then stops the device, as it does in PyTorch, so that the host need not wait."""
+    if device_of(call.inputs[0]):
+        call.problem = call.problem.checking("trap")
+    return call
+
+
 def is_watched() -> bool:
     """Whether a compiler, tracer, mode or transform expects to see PyTorch's own functions.
 
@@ -73,7 +81,7 @@ def are_plain(arguments: Iterable[Any]) -> bool:
         if not (
             type(each) in _PLAIN
             and each.dtype in _TYPES
-            and (each.is_cpu or (each.is_cuda and _can_launch_on_cuda()))
+            and (each.is_cpu or (each.is_cuda and _has_cuda_back_end()))
             and _has_storage(each)  # sparse and oneDNN tensors have none
             and each.data_ptr()  # empty, freed or a lazy zero
             and not (each.is_nested or each.is_neg())
@@ -84,11 +92,6 @@ def are_plain(arguments: Iterable[Any]) -> bool:
         elif device != each.get_device():
             return False
     return device is not None
-
-
-def _can_launch_on_cuda() -> bool:
-    """A CUDA graph is a tracer as well: it cannot record a launch that waits for a check of its ids."""
-    return _has_cuda_back_end() and not torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

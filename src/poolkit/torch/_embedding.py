@@ -19,7 +19,7 @@ from poolkit.frameworks.torch import autograd, direct, operators
 from poolkit.spec.index_map import Bags, Identity, Ids
 from poolkit.spec.problem import Order, Problem
 from poolkit.spec.table import GatherScatter
-from poolkit.torch._drop_in import RefusedError, drop_in
+from poolkit.torch._drop_in import RefusedError, drop_in, trapping
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _sparse_rows = torch.ops.aten.embedding_sparse_backward.default
@@ -101,13 +101,13 @@ def _look_up(
         torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
     if by_frequency and is_learning:
         flat = ids.reshape(-1)
-        counts = pk.segment_pool(torch.ones_like(flat), flat, count=weight.shape[0]).clamp_min(1)
-        weight = _DividedGradient.apply(weight, counts)  # type: ignore[no-untyped-call]
+        counts = pk.segment_pool(torch.ones_like(flat), flat, count=weight.shape[0], invalid="skip")
+        weight = _DividedGradient.apply(weight, counts.clamp_min(1))  # type: ignore[no-untyped-call]
     return dispatch(describe, (weight, ids, sparse and is_learning, *rest), {})
 
 
 def _describe_rows(weight: Tensor, ids: Tensor, sparse: bool, padding: int | None) -> Call:
-    call = describe_call(pk.gather, weight, ids, padding_id=padding)
+    call = trapping(describe_call(pk.gather, weight, ids, padding_id=padding))
     return replace(call, order=tuple(range(ids.dim() + 1)), bind=_bind_sparse if sparse else call.bind)
 
 
@@ -135,7 +135,7 @@ def _describe_bags(
         call.inputs = (*call.inputs[:-1], offsets)
     elif offsets is not None:
         call.bind = functools.partial(_bind_refusing_short_offsets, call.bind)
-    return call
+    return trapping(call)
 
 
 def _bind_refusing_short_offsets(bind: Any, *arguments: Any) -> Binding:

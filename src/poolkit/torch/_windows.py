@@ -16,7 +16,7 @@ import poolkit as pk
 from poolkit.api.public import describe_call
 from poolkit.dispatch.call import dispatch
 from poolkit.frameworks.torch.autograd import needs_derivative
-from poolkit.torch._drop_in import RefusedError
+from poolkit.torch._drop_in import RefusedError, trapping
 
 Sizes: TypeAlias = int | Sequence[int]
 OutputSizes: TypeAlias = int | Sequence[int | None] | None
@@ -146,7 +146,11 @@ def max_unpool(
         ):
             raise RefusedError(f"output_size is {output_size}. It must be within a stride of {size}.")
         size = asked
-    return _in_pytorch_layout(pk.unpool(_autocast(input), indices, size, axes=_LAST_AXES[dims]), dims)
+    return _in_pytorch_layout(dispatch(_describe_unpool, (dims, _autocast(input), indices, size), {}), dims)
+
+
+def _describe_unpool(dims: int, input: Tensor, indices: Tensor, size: tuple[int, ...]) -> Any:
+    return trapping(describe_call(pk.unpool, input, indices, size, axes=_LAST_AXES[dims]))
 
 
 def _pool(pool: Callable[..., Any], dims: int, input: Tensor, size: tuple[Any, ...], **options: Any) -> Any:

@@ -18,7 +18,6 @@ from safety.cases import OptimiserStep, Tangent
 
 import poolkit as pk
 from poolkit.backends.choice import backend_named
-from poolkit.backends.gpu.runtime.runner import program_for
 from poolkit.backends.gpu.table import sort
 from poolkit.dispatch.cache import forget_plans
 from poolkit.spec.dtypes import dtype_of
@@ -148,7 +147,7 @@ FAMILIES = {
     "row-wise adagrad": Family(lambda: optimiser_step("rowwise_adagrad"), "fold_runs fold_pieces"),
     "scatter": Family(
         lambda: pk.scatter(numbers(500, 8), skewed_ids(300, 500), numbers(300, 8)),
-        "fold_runs fold_pieces sort_count sort_place",
+        "fold_runs fold_pieces sort_block",
         is_vectorised=True,
     ),
     "medians in teams": Family(
@@ -171,10 +170,16 @@ FAMILIES = {
     ),
     "segments": Family(
         lambda: pk.segment_pool(
-            numbers(600, 3, special=True), skewed_ids(600, 40), "max", return_indices=True
+            numbers(900, 3, special=True), skewed_ids(900, 40), "max", return_indices=True
         ),
-        "sort_scan find_runs fold_rows",
-        threads=16,
+        "sort_count sort_pass clear_bounds mark_runs fold_rows",
+        threads=32,
+    ),
+    "table gradient": Family(
+        lambda: with_gradient(
+            pk.gather_pool, numbers(300, 4), skewed_ids(60, 300), [0, 9, 60], padding_id=100
+        ),
+        "clear_rows fold_runs",
     ),
     "weights": Family(
         lambda: with_gradient(
@@ -201,21 +206,16 @@ FAMILIES = {
 }
 
 
-def forget_programs():
-    forget_plans()
-    program_for.cache_clear()
-
-
 @contextlib.contextmanager
 def small_device(backend, threads, shared_bytes=4096):
     """Programs are made as for a device with these limits, on which few keys fill many blocks."""
     module = backend_named(backend)
     runtime = module.runtime_for(module.default_device().handle)
     limits = replace(runtime.limits, threads=threads, shared_bytes=shared_bytes)
-    forget_programs()
-    with mock.patch.object(runtime, "limits", limits), mock.patch.object(sort, "BLOCKS_WORTH_A_SCAN", 4):
+    forget_plans()
+    with mock.patch.object(runtime, "limits", limits), mock.patch.object(sort, "MOST_BLOCKS", 3):
         yield
-    forget_programs()
+    forget_plans()
 
 
 def assert_same(found, expected):

@@ -1,5 +1,6 @@
 """The launch code, through the real cuda-bindings. test_cuda_on_host.py runs these on the stand-in driver."""
 
+import contextlib
 import ctypes
 import gc
 import sys
@@ -33,9 +34,9 @@ def word(library, name):
     return ctypes.c_long.in_dll(library, f"fake_{name}")
 
 
-def new_stream():
+def new_stream(flags=1):
     with driver.on_device(0):
-        return int(driver.call("cuStreamCreate", 1))
+        return int(driver.call("cuStreamCreate", flags))
 
 
 def upload(array, stream=driver.LEGACY_STREAM, ordinal=0):
@@ -44,6 +45,23 @@ def upload(array, stream=driver.LEGACY_STREAM, ordinal=0):
 
 def download(array):
     return driver_device(array.device).download(array)
+
+
+@contextlib.contextmanager
+def capturing(stream):
+    """Gives a function that replays the graph, once the block has ended."""
+    with driver.on_device(0):
+        driver.call("cuStreamBeginCapture", stream, driver.api().CUstreamCaptureMode(0))
+
+    def replay():
+        with driver.on_device(0):
+            driver.call("cuGraphLaunch", int(graph), stream)
+
+    try:
+        yield replay
+    finally:
+        with driver.on_device(0):
+            graph = driver.call("cuStreamEndCapture", stream)
 
 
 def test_devices_are_listed():
@@ -85,22 +103,45 @@ def test_a_bad_id_is_reported_before_the_table_changes_and_later_calls_work():
     assert np.array_equal(download(table), expected)
 
 
-def test_a_graph_replays_with_new_data_and_refuses_what_it_cannot_check():
+def test_a_graph_replays_with_new_data_and_a_bad_id_then_stops_the_device(stand_in, monkeypatch):
+    monkeypatch.setattr(word(stand_in, "is_stopped"), "value", 0)
     stream = new_stream()
-    x, ids, offsets, out = (upload(a, stream) for a in (X, IDS, np.array([0, 1, 99]), np.zeros((2, 8), "f4")))
+    x, ids, offsets, out = (upload(a, stream) for a in (X, IDS, np.array([0, 1, 4]), np.zeros((2, 8), "f4")))
+    with capturing(stream) as replay:
+        pk.gather_pool(x, ids, offsets, out=out)
+    assert not download(out).any()
+    driver_device(0).write(x, (2 * X).view(np.uint8))
+    replay()
+    assert np.array_equal(download(out), 2 * np.stack([X[4], X[IDS[1:]].sum(axis=0)]))
+    driver_device(0).write(ids, (IDS + 1).view(np.uint8))
+    replay()
+    with pytest.raises(driver.CudaError, match="assertion has stopped"):
+        download(out)
+
+
+def test_a_capture_cannot_have_a_result_from_the_driver():
+    x = upload(X, stream := new_stream())
+    with capturing(stream), pytest.raises(driver.CudaError, match="need `out`"):
+        pool(x)
+
+
+@pytest.mark.parametrize("flags", [0, 1], ids=["blocking", "non-blocking"])
+def test_freeing_neither_waits_nor_disturbs_a_capture(stand_in, flags):
+    def counts():
+        return word(stand_in, "waits").value, word(stand_in, "broken_captures").value
+
+    x = upload(X)
     gc.collect()
-    with driver.on_device(0):
-        driver.call("cuStreamBeginCapture", stream, driver.api().CUstreamCaptureMode(0))
-        with pytest.raises(ValueError, match='invalid="skip"'):
-            pk.gather_pool(x, ids, offsets, out=out)
-        with pytest.raises(driver.CudaError, match="need `out`"):
-            pool(x)
-        pk.gather_pool(x, ids, offsets, invalid="skip", out=out)
-        graph = driver.call("cuStreamEndCapture", stream)
-        assert not download(out).any()
-        driver_device(0).write(x, (2 * X).view(np.uint8))
-        driver.call("cuGraphLaunch", int(graph), stream)
-    assert np.array_equal(download(out), 2 * np.stack([X[4], X[IDS[1:]].sum(axis=0)]))  # 99 is clamped
+    download(x)
+    live, result, before = stand_in.fake_live_allocations(), pool(x), counts()
+    with capturing(new_stream(flags)):
+        del result
+        gc.collect()
+    pool(x)
+    gc.collect()
+    assert counts() == before
+    download(x)
+    assert stand_in.fake_live_allocations() == live
 
 
 def test_temporaries_outlive_their_kernels_and_are_then_freed(stand_in):
@@ -209,8 +250,7 @@ def test_dlpack_arrays_come_back_as_their_own_kind():
 
 def test_an_owner_on_an_unknown_stream_may_read_its_array_straight_away():
     out = upload(POOLED * 0, new_stream())
-    x = upload(X, new_stream())  # kept, since freeing it would wait for the device
-    pool(x, out=Packed(out))
+    pool(upload(X, new_stream()), out=Packed(out))
     assert np.array_equal(download(out), POOLED)
 
 

@@ -6,7 +6,6 @@ from backends.gpu.families import (
     FAMILIES,
     assert_same,
     check,
-    forget_programs,
     numbers,
     skewed_ids,
     small_device,
@@ -17,6 +16,7 @@ from safety.random_calls import CallGenerator
 
 import poolkit as pk
 from poolkit.backends.gpu.codegen import builder
+from poolkit.dispatch.cache import forget_plans
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -50,11 +50,11 @@ def test_a_family_keeps_to_a_small_device(gpu, name, threads):
 )
 def test_a_family_works_with_the_indices_of_huge_arrays(gpu, name, monkeypatch):
     monkeypatch.setattr(builder, "NARROW_INDEX_LIMIT", 0)
-    forget_programs()
+    forget_plans()
     try:
         check(FAMILIES[name], gpu)
     finally:
-        forget_programs()
+        forget_plans()
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,25 @@ def test_a_hot_id_is_summed_in_pieces_of_pieces_with_the_same_bits_each_time(gpu
     np.add.at(expected, ids, rows)
     np.testing.assert_allclose(first, expected, atol=1e-3)
     assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("offsets", [[2, 3, 5], [-4, 3, 99], [0, 3, 7]])
+def test_under_skip_the_first_and_last_bags_reach_the_ends_of_the_ids(gpu, offsets):
+    def call(offsets):
+        return with_gradient(pk.gather_pool, numbers(9, 4), skewed_ids(7, 9), offsets, invalid="skip")
+
+    expected = call([0, 3, 7])
+    with pk.use_backend(gpu):
+        assert_same(call(offsets), expected)
+
+
+@pytest.mark.parametrize("rows", [255, 256, 257])
+@pytest.mark.parametrize("count", [1024, 4097])
+def test_skipped_ids_are_not_taken_for_the_last_row(gpu, rows, count):
+    ids = np.random.default_rng(0).choice([-1, 0, rows - 1, rows], count)
+    with pk.use_backend(gpu):
+        table = pk.scatter(np.zeros(rows, np.float32), ids, np.ones(count, np.float32), invalid="skip")
+    assert np.array_equal(table, np.bincount(ids + 1)[1:-1])
 
 
 def test_an_average_is_the_correctly_rounded_quotient_of_its_sum(gpu):

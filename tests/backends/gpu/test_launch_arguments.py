@@ -4,10 +4,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from backends.gpu.families import assert_same, forget_programs, numbers, skewed_ids, with_gradient
+from backends.gpu.families import assert_same, numbers, skewed_ids, with_gradient
 
 import poolkit as pk
 from poolkit.backends.gpu.runtime import runner
+from poolkit.dispatch.cache import forget_plans
 
 
 def offsets(bags, count):
@@ -50,7 +51,7 @@ def assert_matches_reference(call, gpu):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_program_serves_an_octave_of_lengths_and_a_class_of_constants(gpu, name):
-    forget_programs()
+    forget_plans()
     with mock.patch.object(runner, "generate", wraps=runner.generate) as generate:
         assert_matches_reference(lambda: CALLS[name](39), gpu)
         assert generate.called

@@ -12,6 +12,7 @@ import poolkit as pk
 from poolkit.arrays.cuda.driver import CudaError
 from poolkit.backends import reference
 from poolkit.backends.gpu.codegen.dialects import spell
+from poolkit.backends.gpu.codegen.fusion import SEPARATOR
 from poolkit.backends.gpu.program import Limits
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.runtime.runner import program_for
@@ -21,28 +22,37 @@ from poolkit.dispatch.cache import forget_plans
 pytest.importorskip("cuda.bindings.nvrtc")
 
 
-def program_of(problem, strides):
+def program_of(problem, strides, limits):
     symbolic = tuple(
         name for name, length in problem.lengths.items() if length > 1 and name not in problem.fixed
     )
     steps = tuple(strides[name] for name in (*problem.inputs, *problem.outputs))
-    return program_for.__wrapped__(problem, symbolic, steps, Limits(), ())[0]
+    return program_for.__wrapped__(problem, symbolic, steps, limits, ())[0]
 
 
 @functools.cache
-def kernels_of(name):
-    """The text and name of each kernel for the problems that a family's call brings."""
+def kernels_of(name, capability=90):
+    """The text of each kernel, and the names of its parts, for the problems that a family's call brings."""
     forget_plans()
     with (
         mock.patch.object(reference, "prepare", wraps=reference.prepare) as prepare,
         pk.use_backend("reference"),
     ):
         FAMILIES[name].call()
-    with mock.patch.object(
-        sort, "BLOCKS_WORTH_A_SCAN", 1 if FAMILIES[name].threads else sort.BLOCKS_WORTH_A_SCAN
-    ):
-        programs = [program_of(*call.args[:2]) for call in prepare.call_args_list]
-    return {kernel.text: kernel.name for program in programs for kernel in program.kernels}
+    limits = Limits(capability=capability)
+    with mock.patch.object(sort, "ROUNDS_ALONE", (1,) if FAMILIES[name].threads else sort.ROUNDS_ALONE):
+        programs = [program_of(*call.args[:2], limits) for call in prepare.call_args_list]
+    return {
+        kernel.text: set(kernel.name.split(SEPARATOR)) for program in programs for kernel in program.kernels
+    }
+
+
+def named_kernels(name, capability=90):
+    return [
+        text
+        for text, parts in kernels_of(name, capability).items()
+        if parts & {*FAMILIES[name].kernels.split()}
+    ]
 
 
 @functools.cache
@@ -53,26 +63,22 @@ def compiled(text, architecture):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_what_its_call_runs(name):
-    assert set(FAMILIES[name].kernels.split()) <= set(kernels_of(name).values())
+    assert set(FAMILIES[name].kernels.split()) <= set().union(*kernels_of(name).values())
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_compiles_without_spills_or_float_atomics(name, architecture):
-    for text, kernel in kernels_of(name).items():
-        if kernel in FAMILIES[name].kernels.split():
-            result = compiled(text, architecture)
-            assert result.cubin.startswith(b"\x7fELF")
-            assert set(re.findall(r"(\d+) bytes (?:spill|stack)", result.log)) == {"0"}, result.log
-            assert not re.search(rb"\b(atom|red)\.\S*f(16|32|64)", result.ptx)
+    for text in named_kernels(name, int(architecture[3:])):
+        result = compiled(text, architecture)
+        assert result.cubin.startswith(b"\x7fELF")
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", result.log)) == {"0"}, result.log
+        assert not re.search(rb"\b(atom|red)\.\S*f(16|32|64)", result.ptx)
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_vectorised])
 def test_a_main_family_loads_16_bytes_at_once(name):
-    wanted = FAMILIES[name].kernels.split()
-    ptx = b"".join(
-        compiled(text, "sm_90").ptx for text, kernel in kernels_of(name).items() if kernel in wanted
-    )
+    ptx = b"".join(compiled(text, "sm_90").ptx for text in named_kernels(name))
     assert re.search(rb"ld\.global\S*\.(v4\.[ubf]32|v2\.[ubf]64)", ptx)
 
 

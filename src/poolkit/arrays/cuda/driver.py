@@ -10,7 +10,8 @@ from typing import Any
 from poolkit.system.critical import critical_section
 
 LEGACY_STREAM = 1  # CU_STREAM_LEGACY; also its spelling in DLPack and the CUDA array interface
-OUT_OF_MEMORY, CAPTURE_UNSUPPORTED = 2, 900
+OUT_OF_MEMORY, ASSERT = 2, 710
+CAPTURE_ERRORS = range(900, 909)
 EVENT_DISABLE_TIMING = 2
 INSTALL_HINT = 'Install poolkit\'s "cuda" extra (cuda-bindings and nvidia-cuda-nvrtc).'
 
@@ -48,7 +49,12 @@ def api() -> Any:
 def failure(name: str, status: Any) -> CudaError:
     if status == OUT_OF_MEMORY:
         return CudaOutOfMemoryError(f"{name}: the CUDA device is out of memory. Use a smaller batch.")
-    if status == CAPTURE_UNSUPPORTED:
+    if status == ASSERT:
+        return CudaError(
+            f"{name}: an assertion has stopped the CUDA device, as a bad id does where the host cannot wait "
+            "for it. Run the model on the CPU to find the id."
+        )
+    if status in CAPTURE_ERRORS:
         return CudaError(
             f"{name} is not allowed while a CUDA graph is being captured. Arrays other than PyTorch's and "
             "CuPy's need `out`, and every operand on the capturing stream."
@@ -83,6 +89,16 @@ def on_device(ordinal: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """For work on a stream that is not being captured, which by default would break any other capture."""
+    mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def current_device() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import sys
@@ -69,25 +70,40 @@ class CudaArray:
 
 
 class _Allocation:
-    """Driver memory that is freed with this object: in the order of `stream`, or else after all work."""
+    """Driver memory that comes and, with this object, goes in the order of a stream. Nobody waits."""
 
-    def __init__(self, device: int, size: int, stream: int | None = None) -> None:
-        with driver.on_device(device):
-            if stream is None:
-                self.pointer = int(driver.call("cuMemAlloc", size))
-            else:
+    def __init__(self, device: int, size: int, stream: int) -> None:
+        with driver.on_device(device), driver.beside_captures():
+            if _has_pools(device):
                 self.pointer = int(driver.call("cuMemAllocAsync", size, stream))
+            else:
+                self.pointer = int(driver.call("cuMemAlloc", size))
         self._finaliser = Finaliser(functools.partial(_free, device, self.pointer, stream))
 
 
-def _free(device: int, pointer: int, stream: int | None) -> None:
-    # Freeing fails only in a context that is broken, which its next call reports.
-    with contextlib.suppress(driver.CudaError), driver.on_device(device):
-        if stream is None:
-            driver.call("cuCtxSynchronize")  # whoever took the array may be reading it on any stream
-            driver.call("cuMemFree", pointer)
-        else:
-            driver.call("cuMemFreeAsync", pointer, stream)
+@functools.cache
+def _has_pools(device: int) -> bool:
+    return bool(driver.attribute(device, "MEMORY_POOLS_SUPPORTED"))
+
+
+_unfreed: collections.deque[tuple[int, int, int]] = collections.deque()
+
+
+def _free(device: int, pointer: int, stream: int) -> None:
+    """A finaliser can run at any time, and must not disturb a capture. What would is left for the next."""
+    _unfreed.append((device, pointer, stream))
+    # The driver fails only in a broken context, which its next call reports. Another thread may be quicker.
+    with contextlib.suppress(driver.CudaError, IndexError):
+        for _ in range(len(_unfreed)):
+            device, pointer, stream = _unfreed.popleft()
+            with driver.on_device(device), driver.beside_captures():
+                # The legacy stream refuses all work while a stream that it synchronises with is captured.
+                if driver.api().cuStreamIsCapturing(stream)[0] in driver.CAPTURE_ERRORS:
+                    _unfreed.append((device, pointer, stream))
+                elif _has_pools(device):
+                    driver.call("cuMemFreeAsync", pointer, stream)
+                else:
+                    driver.call("cuMemFree", pointer)
 
 
 class ForeignDevice(CudaDevice):
@@ -121,12 +137,11 @@ class ForeignDevice(CudaDevice):
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> CudaArray:
         size = byte_span(shape, strides, dtype.itemsize)[1]
-        memory = _Allocation(self.handle, size) if size else None
+        memory = _Allocation(self.handle, size, LEGACY_STREAM) if size else None
         return CudaArray(memory.pointer if memory else 0, shape, strides, dtype, self.handle, memory)
 
     def scratch(self, size: int, stream: int) -> tuple[object, int]:
-        pooled = driver.attribute(self.handle, "MEMORY_POOLS_SUPPORTED")
-        memory = _Allocation(self.handle, size, stream if pooled else None)
+        memory = _Allocation(self.handle, size, stream)
         return memory, memory.pointer
 
     def release(self, array: CudaArray, like: CudaArray) -> Any:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from poolkit.backends.base import first_willing
+from poolkit.backends.gpu.codegen.fusion import fused
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table import dot, gather_scatter, medians, unpool, update
 from poolkit.backends.gpu.window import pools, ranks
@@ -59,4 +60,4 @@ def generate(problem: Problem, setting: Setting) -> GpuProgram:
             if isinstance(problem, kind)
         }
     )
-    return replace(program, declined=declined)
+    return replace(program if isinstance(problem, WindowProblem) else fused(program), declined=declined)

@@ -34,14 +34,10 @@ def _layout(x: Tensor) -> tuple[Any, ...] | None:
     """With `current_mode`, this asks what `can_run` and `needs_derivative` do, in fewer steps."""
     try:
         if x.data_ptr() and not x.is_neg():
-            return x.shape, x.stride(), x.dtype, x.is_cpu or _device(x), x.requires_grad
+            return x.shape, x.stride(), x.dtype, x.is_cpu or x.device, x.requires_grad
     except RuntimeError:  # no storage, or no one shape
         pass
     return None
-
-
-def _device(x: Tensor) -> tuple[Any, ...]:
-    return x.device, x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def bind(problem: Problem, inputs: Sequence[Any], out: Any, order: Order | None) -> Binding:

@@ -45,6 +45,7 @@ def _fields(**fields: _Field | str) -> dict[str, _Field]:
 
 
 _STATISTICS = ("var", "std", "median", "logsumexp")
+_CHECK = _Field("check", "wait", _words("wait", "trap", "none"))
 _POOL_DERIVATIVE = _fields(pool="pool", seed="seed", result="result")
 _UNPOOL = _fields(
     shape="shape",
@@ -53,6 +54,7 @@ _UNPOOL = _fields(
     reduce=_Field("reduction", words=_words("set", "sum")),
     dtype="dtype",
     index="index",
+    check=_CHECK,
 )
 _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
     "array": (ArraySpec, _fields(shape="shape", dtype="dtype")),
@@ -142,6 +144,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             inner=_Field("inner", []),
             batch=_Field("batch", []),
             head_axes=_Field("head_axes", 0),
+            check=_CHECK,
         ),
     ),
     "factor": (

@@ -19,26 +19,33 @@
 #include <string>
 #include <vector>
 
-extern "C" { long fake_is_eager; }  // for callers whose allocator knows nothing of streams
+extern "C" {
+long fake_is_eager;    // for callers whose allocator knows nothing of streams
+long fake_is_dry;      // kernels are launched but never run, so that the host alone can be timed
+long fake_is_stopped;  // by an assertion in a kernel; unlike a device, the stand-in can be set going again
+long fake_launches, fake_waits, fake_allocations, fake_broken_captures, fake_last_stream, fake_last_device;
+}
 
 namespace {
 
 enum Status {
     SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, INVALID_IMAGE = 200,
-    INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, CAPTURE_UNSUPPORTED = 900,
+    INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_FOUND = 500, ASSERT = 710, CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906,
 };
 constexpr int DEVICES = 2;
 constexpr size_t PAGE = 16384, CAPACITY = size_t(8) << 30, STACK = 256 << 10;
 
 using Work = std::function<void()>;
-struct Stream { std::deque<Work> queue; long queued = 0, done = 0; std::vector<Work>* capture = nullptr; };
-struct Event { Stream* stream = nullptr; long mark = 0; };
+struct Stream { std::deque<Work> queue; long queued = 0, done = 0; std::vector<Work>* capture = nullptr; bool blocks = false; };
+struct Event { Stream* stream = nullptr; long mark = 0; bool is_captured = false; };
 struct Module { void* library; intptr_t context; };
 struct Function { int* facts; void (*copy)(void**, long long*); void (*run)(long long*); intptr_t context; };
 struct Allocation { char* mapping; size_t mapped, size; int device; };
 
 std::recursive_mutex mutex;
 thread_local std::vector<intptr_t> contexts;  // a context is its device's ordinal plus one
+thread_local int capture_mode;                // 0 is global, and 2 relaxed
 std::map<std::pair<intptr_t, intptr_t>, Stream> streams;
 std::map<uintptr_t, Allocation> allocations;
 intptr_t stream_handles = 0x1000;
@@ -48,6 +55,12 @@ Stream& stream_of(intptr_t handle) { return streams[{handle > 2 ? 0 : current(),
 bool is_any_capturing() {
     return std::any_of(streams.begin(), streams.end(), [](auto& entry) { return entry.second.capture; });
 }
+bool is_legacy_barred(intptr_t handle) {
+    return handle < 2 && std::any_of(streams.begin(), streams.end(), [](auto& entry) { return entry.second.capture && entry.second.blocks; });
+}
+bool is_unsafe_now() { return capture_mode != 2 && is_any_capturing(); }
+Status break_capture(Status status = CAPTURE_UNSUPPORTED) { return fake_broken_captures++, status; }
+Status waited() { return fake_waits++, fake_is_stopped ? ASSERT : SUCCESS; }
 
 void finish(Stream& stream, long mark) {
     while (stream.done < mark && !stream.queue.empty()) {
@@ -60,6 +73,7 @@ void finish(Stream& stream, long mark) {
 
 Status enqueue(intptr_t handle, Work work) {
     if (!current()) return INVALID_CONTEXT;
+    if (is_legacy_barred(handle)) return break_capture(CAPTURE_IMPLICIT);
     Stream& stream = stream_of(handle);
     if (stream.capture) stream.capture->push_back(work);
     else stream.queue.push_back(work), stream.queued++;
@@ -73,16 +87,18 @@ void release(uintptr_t pointer) {
     mmap(allocation.mapping, allocation.mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-// The threads of a block are coroutines, each run up to its next barrier in turn. They are started once with
-// ucontext and then switched by jumps, which need no system call.
+// The threads of a block are coroutines, each run up to its next barrier in turn, and a warp as far as it can
+// go before the next starts. They are started once with ucontext and then switched by jumps, which need no
+// system call.
+enum Stop { FINISHED, AT_BLOCK_BARRIER, AT_WARP_BARRIER } stopped_at;
 jmp_buf scheduler, fibers[1024];
 const Function* running;
 long long* running_words;
-unsigned started, finished;
-void yield(unsigned thread) { if (!_setjmp(fibers[thread])) _longjmp(scheduler, 1); }
+unsigned started;
+void yield(unsigned thread, Stop stop) { stopped_at = stop; if (!_setjmp(fibers[thread])) _longjmp(scheduler, 1); }
 void resume(unsigned thread) { if (!_setjmp(scheduler)) _longjmp(fibers[thread], 1); }
 void fiber() {
-    for (unsigned thread = started++;; finished++) yield(thread), running->run(running_words);
+    for (unsigned thread = started++;;) yield(thread, FINISHED), running->run(running_words);
 }
 void start_fiber() {
     ucontext_t context;
@@ -97,8 +113,8 @@ void start_fiber() {
 extern "C" {
 
 struct Coordinate { unsigned x; } threadIdx, blockIdx;
-void __syncthreads() { yield(threadIdx.x); }
-long fake_launches, fake_waits, fake_last_stream, fake_last_device;
+void __syncthreads() { yield(threadIdx.x, AT_BLOCK_BARRIER); }
+void __syncwarp() { yield(threadIdx.x, AT_WARP_BARRIER); }
 long fake_live_allocations() { return allocations.size(); }
 
 static void run_block(const Function& function, unsigned threads, long long* words) {
@@ -107,10 +123,23 @@ static void run_block(const Function& function, unsigned threads, long long* wor
         return;
     }
     while (started < threads) start_fiber();
-    running = &function, running_words = words, finished = 0;
-    for (bool upward = blockIdx.x % 2; !finished; upward = !upward)  // so that no order can be relied on
-        for (unsigned turn = 0; turn < threads; turn++) resume(threadIdx.x = upward ? turn : threads - 1 - turn);
-    if (finished != threads) fputs("only some threads of a block reached a barrier\n", stderr), abort();
+    running = &function, running_words = words;
+    // Runs `part` on each of a group, in an order that changes every time, and all must stop at one place.
+    auto together = [](unsigned count, bool& upward, auto part) {
+        upward = !upward;
+        Stop first;
+        for (unsigned turn = 0; turn < count; turn++) {
+            part(upward ? turn : count - 1 - turn);
+            if (!turn) first = stopped_at;
+            if (first != stopped_at) fputs("only some threads reached a barrier\n", stderr), abort();
+        }
+    };
+    bool warps_upward = blockIdx.x % 2, lanes_upward = warps_upward;
+    do together((threads + 31) / 32, warps_upward, [&](unsigned warp) {
+        do together(std::min(threads, 32u), lanes_upward, [&](unsigned lane) { resume(threadIdx.x = 32 * warp + lane); });
+        while (stopped_at == AT_WARP_BARRIER);
+    });
+    while (stopped_at != FINISHED);
 }
 
 #define LOCKED std::lock_guard<std::recursive_mutex> guard(mutex)
@@ -134,31 +163,40 @@ Status cuCtxPushCurrent(intptr_t context) { return contexts.push_back(context), 
 Status cuCtxPopCurrent(intptr_t* context) { IN_CONTEXT; return *context = current(), contexts.pop_back(), SUCCESS; }
 Status cuCtxSynchronize() {
     IN_CONTEXT;
-    if (is_any_capturing()) return CAPTURE_UNSUPPORTED;
+    if (is_any_capturing()) return break_capture();
     for (auto& [key, stream] : streams) finish(stream, stream.queued);
-    return SUCCESS;
+    return waited();
 }
 
-Status cuStreamCreate(intptr_t* handle, unsigned) { IN_CONTEXT; return *handle = ++stream_handles, SUCCESS; }
+Status cuStreamCreate(intptr_t* handle, unsigned flags) { IN_CONTEXT; return stream_of(*handle = ++stream_handles).blocks = !flags, SUCCESS; }
 Status cuStreamSynchronize(intptr_t handle) {
     IN_CONTEXT;
     Stream& stream = stream_of(handle);
-    if (stream.capture) return CAPTURE_UNSUPPORTED;
-    return fake_waits++, finish(stream, stream.queued), SUCCESS;
+    if (stream.capture || is_unsafe_now()) return break_capture();
+    return finish(stream, stream.queued), waited();
 }
 Status cuEventCreate(Event** event, unsigned) { IN_CONTEXT; return *event = new Event, SUCCESS; }
 Status cuEventDestroy(Event* event) { return delete event, SUCCESS; }
 Status cuEventRecord(Event* event, intptr_t handle) {
     IN_CONTEXT;
-    return *event = {&stream_of(handle), stream_of(handle).queued}, SUCCESS;
+    return *event = {&stream_of(handle), stream_of(handle).queued, !!stream_of(handle).capture}, SUCCESS;
 }
-Status cuEventSynchronize(Event* event) { LOCKED; return fake_waits++, finish(*event->stream, event->mark), SUCCESS; }
+Status cuEventSynchronize(Event* event) {
+    LOCKED;
+    if (event->is_captured || is_unsafe_now()) return break_capture();
+    return finish(*event->stream, event->mark), waited();
+}
 Status cuStreamWaitEvent(intptr_t handle, Event* event, unsigned) {
     LOCKED;
+    if (stream_of(handle).capture && !event->is_captured) return break_capture(CAPTURE_ISOLATION);
     return enqueue(handle, [at = *event] { finish(*at.stream, at.mark); });
 }
 
-Status cuStreamIsCapturing(intptr_t handle, int* status) { IN_CONTEXT; return *status = !!stream_of(handle).capture, SUCCESS; }
+Status cuStreamIsCapturing(intptr_t handle, int* status) {
+    IN_CONTEXT;
+    return *status = !!stream_of(handle).capture, is_legacy_barred(handle) ? CAPTURE_IMPLICIT : SUCCESS;
+}
+Status cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), SUCCESS; }
 Status cuStreamBeginCapture(intptr_t handle, int) { IN_CONTEXT; return stream_of(handle).capture = new std::vector<Work>, SUCCESS; }
 Status cuStreamEndCapture(intptr_t handle, std::vector<Work>** graph) {
     IN_CONTEXT;
@@ -170,8 +208,10 @@ Status cuGraphLaunch(std::vector<Work>* graph, intptr_t handle) {
     return SUCCESS;
 }
 
-Status cuMemAllocAsync(uintptr_t* pointer, size_t size, intptr_t) {
+Status cuMemAllocAsync(uintptr_t* pointer, size_t size, intptr_t handle) {
     IN_CONTEXT;
+    if (is_unsafe_now() && !stream_of(handle).capture) return break_capture();
+    fake_allocations++;
     if (!size) return INVALID_VALUE;
     if (size > CAPACITY) return OUT_OF_MEMORY;
     size_t usable = (size + PAGE - 1) / PAGE * PAGE, mapped = usable + 2 * PAGE;
@@ -182,12 +222,13 @@ Status cuMemAllocAsync(uintptr_t* pointer, size_t size, intptr_t) {
     allocations[*pointer] = {mapping, mapped, size, int(current() - 1)};
     return SUCCESS;
 }
-Status cuMemAlloc(uintptr_t* pointer, size_t size) {
-    LOCKED;
-    return is_any_capturing() ? CAPTURE_UNSUPPORTED : cuMemAllocAsync(pointer, size, 0);
+Status cuMemAlloc(uintptr_t* pointer, size_t size) { LOCKED; return fake_waits++, cuMemAllocAsync(pointer, size, 0); }
+Status cuMemFree(uintptr_t pointer) { IN_CONTEXT; Status status = cuCtxSynchronize(); return release(pointer), status; }
+Status cuMemFreeAsync(uintptr_t pointer, intptr_t handle) {
+    IN_CONTEXT;
+    if (is_unsafe_now() && !stream_of(handle).capture) return break_capture();
+    return enqueue(handle, [=] { release(pointer); });
 }
-Status cuMemFree(uintptr_t pointer) { IN_CONTEXT; return release(pointer), SUCCESS; }
-Status cuMemFreeAsync(uintptr_t pointer, intptr_t handle) { LOCKED; return enqueue(handle, [=] { release(pointer); }); }
 Status cuMemHostAlloc(void** pointer, size_t size, unsigned) { IN_CONTEXT; return *pointer = malloc(size), SUCCESS; }
 Status cuMemHostGetDevicePointer(void** device, void* host, unsigned) { IN_CONTEXT; return *device = host, SUCCESS; }
 Status cuPointerGetAttribute(int* value, int attribute, uintptr_t pointer) {
@@ -200,7 +241,10 @@ Status cuMemcpyHtoDAsync(void* to, const void* from, size_t size, intptr_t handl
     LOCKED;
     return enqueue(handle, [=] { memcpy(to, from, size); });
 }
-Status cuMemcpyDtoHAsync(void* to, const void* from, size_t size, intptr_t handle) { return cuMemcpyHtoDAsync(to, from, size, handle); }
+Status cuMemcpyDtoHAsync(void* to, const void* from, size_t size, intptr_t handle) {
+    Status status = cuMemcpyHtoDAsync(to, from, size, handle);
+    return status ? status : cuStreamSynchronize(handle);  // as for any memory that is not page-locked
+}
 Status cuMemsetD8Async(void* to, unsigned char value, size_t count, intptr_t handle) {
     LOCKED;
     return enqueue(handle, [=] { memset(to, value, count); });
@@ -232,7 +276,9 @@ Status cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, un
     std::vector<long long> words(function->facts[0]);
     function->copy(arguments, words.data());
     fake_launches++, fake_last_stream = handle, fake_last_device = current() - 1;
+    if (fake_is_dry) return SUCCESS;
     return enqueue(handle, [=]() mutable {
+        if (fake_is_stopped) return;
         for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block(*function, threads, words.data());
     });
 }

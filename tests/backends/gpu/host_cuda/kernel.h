@@ -10,7 +10,28 @@ struct Coordinate { unsigned x; };
 
 extern "C" {
 extern Coordinate threadIdx, blockIdx;
-void __syncthreads();
+extern long fake_is_stopped;
+void __syncthreads(), __syncwarp();
+}
+
+#define assert(condition) (fake_is_stopped |= !(condition))
+
+// Every lane reads one vote's result before the last can take part in the next.
+inline unsigned __ballot_sync(unsigned, bool own) {
+    static unsigned votes[1024 / 32], voters[1024 / 32], results[1024 / 32];
+    const unsigned warp = threadIdx.x / 32;
+    votes[warp] |= unsigned(own) << threadIdx.x % 32;
+    if (++voters[warp] % 32 == 0) results[warp] = votes[warp], votes[warp] = 0;
+    __syncwarp();
+    return results[warp];
+}
+template <class T> T __shfl_up_sync(unsigned, T own, unsigned lanes) {
+    static T values[1024];
+    values[threadIdx.x] = own;
+    __syncwarp();
+    const T found = threadIdx.x % 32 < lanes ? own : values[threadIdx.x - lanes];
+    __syncwarp();
+    return found;
 }
 
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from poolkit.backends.gpu.codegen.emitter import CEmitter, Index
 from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
 from poolkit.backends.gpu.codegen.symbolic import magic_number
-from poolkit.backends.gpu.program import VECTOR_BYTES, Argument, GridLaunch
+from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Argument, GridLaunch, Parameter
 from poolkit.formulas.emitter import I32, I64, U32, ScalarType, Value
 from poolkit.spec.sizes import ceil_div
 
@@ -43,7 +43,7 @@ class Builder(CEmitter):
         super().__init__()
         self.threads, self.index = threads, index
         self._name, self._alignments = name, alignments
-        self._kernel = "ROOMY_KERNEL" if roomy else "KERNEL"
+        self._roomy = roomy
         self._buffers: dict[str, bool] = {}
         self._arguments: list[Argument] = []
         self._shared: list[str] = []
@@ -105,6 +105,10 @@ class Builder(CEmitter):
         writable = self._buffers.setdefault(name, writable)
         return DevicePointer(self, f"{name}_", self._alignments.get(name, VECTOR_BYTES), writable=writable)
 
+    def report(self, is_bad: Value) -> None:
+        """In a `Check`."""
+        self.line(f"if ({is_bad.text}) report_bad_index({self.buffer(FLAG, writable=True).base});")
+
     def shared(self, size: int) -> DevicePointer:
         name = self.fresh_name("shared")
         self._shared.append(f"    SHARED_ARRAY u32x4 {name}[{ceil_div(size, VECTOR_BYTES)}];")
@@ -142,17 +146,16 @@ class Builder(CEmitter):
             raise ValueError(
                 f"The call needs {blocks} blocks, more than one launch can have. Split the array."
             )
-        buffers = [f"{'OUTPUT' if writes else 'INPUT'}({name}_)" for name, writes in self._buffers.items()]
-        arguments = [f"{each.type} n{place}" for place, each in enumerate(self._arguments)]
-        header = f"{self._kernel}({self.threads}) {self._name}({', '.join(buffers + arguments)}) {{"
-        opening = [f"    OPEN({name}_);" for name in self._buffers]
         return GridLaunch(
             self._name,
-            "\n".join([header, *self._shared, *opening, *self.lines, "}\n"]),
             blocks,
             self.threads,
             tuple(self._buffers),
+            tuple(Parameter(f"{name}_", writable) for name, writable in self._buffers.items()),
             tuple(self._arguments),
+            tuple(self._shared),
+            "\n".join(self.lines),
+            self._roomy,
         )
 
     def launch_items(self, items: int) -> GridLaunch:

@@ -24,7 +24,8 @@ _TYPES = {
     "u32x4": ("uint4",              "uint4"),
 }
 
-_MACROS = {
+# None where the generator knows from a device's limits not to ask.
+_MACROS: dict[str, tuple[str, str | None]] = {
     "KERNEL(threads)":    ('extern "C" __global__ void __launch_bounds__(threads)',
                            "__kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void"),
     "ROOMY_KERNEL(threads)": ('extern "C" __global__ void __launch_bounds__(threads, 1)',
@@ -40,6 +41,9 @@ _MACROS = {
     "THREAD":             ("threadIdx.x",                   "get_local_id(0)"),
     "BLOCK":              ("blockIdx.x",                    "get_group_id(0)"),
     "BARRIER()":          ("__syncthreads()",               "barrier(CLK_LOCAL_MEM_FENCE)"),
+    "WARP_BARRIER()":     ("__syncwarp()",                  None),
+    "WARP_VOTE(x)":       ("__ballot_sync(~0u, x)",         None),
+    "FROM_LANE_BEFORE(x, n)": ("__shfl_up_sync(~0u, x, n)", None),
     "U32X2(a, b)":        ("make_uint2(a, b)",              "(uint2)(a, b)"),
     "U32X4(a, b, c, d)":  ("make_uint4(a, b, c, d)",        "(uint4)(a, b, c, d)"),
     "BITS_TO_F32(x)":     ("__uint_as_float(x)",            "as_float((uint)(x))"),
@@ -68,6 +72,11 @@ _FUNCTIONS = {
         '__device__ inline f32 divide_by_count(f32 a, f32 n) { const f32 r = __fdividef(1.0f, n), q = a * r, '
         'e = fmaf(-n, q, a); return fabsf(e) > 0.0f ? fmaf(e, r, q) : q; }',
         "f32 divide_by_count(f32 a, f32 n) { return a / n; }",
+    ),
+    "report_bad_index": (
+        '__device__ inline void report_bad_index(char* flag) { if (flag) *(u32*)flag = 1; '
+        'else assert(!"poolkit: an id, offset or index is out of range"); }',
+        "void report_bad_index(__global char* flag) { *(__global u32*)flag = 1; }",
     ),
     "float_to_half": (
         '__device__ inline u16 float_to_half(f32 f) '

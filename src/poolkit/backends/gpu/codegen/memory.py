@@ -107,10 +107,11 @@ class DevicePointer:
             parts = [_bytes(lanes, at, min(width, 4)) for at in range(offset, offset + width, 4)]
             self.k.line(f"{guard}*{self._cast(_WORDS[width], offset)} = {_join(parts)};")
 
-    def atomic(self, operation: str, value: Value) -> None:
+    def atomic(self, operation: str, value: Value, *, when: Condition = True) -> None:
         """Integer add, or, max: their results do not depend on the order in which threads arrive."""
         assert value.type == U32
-        self.k.line(f"ATOMIC_{operation.upper()}({self._cast('u32')}, {value.text});")
+        with self.k.when(when):
+            self.k.line(f"ATOMIC_{operation.upper()}({self._cast('u32')}, {value.text});")
 
 
 def _join(words: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from poolkit.arrays.cuda.foreign import driver_device
 from poolkit.arrays.device import Device
 from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell
-from poolkit.backends.gpu.program import FLAG, Check, GpuProgram, GridLaunch, Limits
+from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.runtime.runner import kernel_for
 from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
@@ -57,14 +57,13 @@ class _Flag:
 
 
 class CudaRuntime:
-    limits = Limits()
-
     def __init__(self, device: int) -> None:
         nvrtc.check_driver(driver.call("cuDriverGetVersion"))
         self.device = device
         self.context = driver.primary_context(device)
         major, minor = (driver.attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self._architecture = nvrtc.architecture_for(10 * major + minor)
+        self.limits = Limits(capability=int(self._architecture.partition("_")[2]))
         # Modules stay loaded, since a captured graph may outlive every plan.
         self._functions: dict[str, Any] = {}
         self.spare_flags: list[_Flag] = []
@@ -108,7 +107,10 @@ class CudaExecutable:
         self._runtime, self._api, self._context = runtime, driver.api(), int(runtime.context)
         slots = [*operands, *program.temporaries, FLAG]
         self._kernels = [_Bound(runtime, launch, slots) for launch in program.kernels]
-        self._check = program.check
+        self._waits = bool(program.check and program.check.waits)
+        self._held = next(
+            (n for n, each in enumerate(program.kernels) if program.is_held(each)), len(self._kernels)
+        )
 
     def _launch(self, part: slice, grids: Sequence[Grid], addresses: list[int], stream: int) -> None:
         words, pointers, launch = _arguments.words, _arguments.address, self._api.cuLaunchKernel
@@ -125,26 +127,23 @@ class CudaExecutable:
         if int(context) != self._context:
             with driver.on_device(self._runtime.device):
                 return self.run(device, arrays, addresses, sizes)
-        stream, check, (temporaries, grids), passed = device.stream(arrays), self._check, sizes, True
-        is_checked = check and not driver.is_capturing(stream)
-        if check and check.refusal and not is_checked:
-            raise ValueError(check.refusal)
+        stream, (temporaries, grids), passed = device.stream(arrays), sizes, True
         if temporaries:
             *starts, end = accumulate(
                 [round_up(size or 1, SCRATCH_ALIGNMENT) for size in temporaries], initial=0
             )
             _owner, scratch = device.scratch(end, stream)  # held until all are queued
             addresses = addresses + [scratch + start for start in starts]
-        if check and is_checked:
-            passed = self._launch_checked(check, grids, addresses, stream)
-        else:
-            self._launch(slice(bool(check), None), grids, addresses, stream)
+        if self._waits and not driver.is_capturing(stream):
+            passed = self._launch_checked(grids, addresses, stream)
+        else:  # with no flag to raise, a check stops the device
+            self._launch(slice(None), grids, [*addresses, 0], stream)
         device.queued(arrays, stream)
         return passed
 
-    def _launch_checked(self, check: Check, grids: Sequence[Grid], addresses: list[int], stream: int) -> bool:
+    def _launch_checked(self, grids: Sequence[Grid], addresses: list[int], stream: int) -> bool:
         """The host waits for the check alone, and the device meanwhile goes on with what is harmless."""
-        flag, held = self._runtime.take_flag(), max(len(grids) - check.holds_last, 1)
+        flag, held = self._runtime.take_flag(), self._held
         flag.word.value = 0
         self._launch(slice(1), grids, [*addresses, flag.pointer], stream)
         driver.call("cuEventRecord", flag.written, stream)

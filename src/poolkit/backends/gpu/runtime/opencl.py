@@ -26,7 +26,7 @@ RESERVED_LOCAL_BYTES = 256  # some drivers keep kernel arguments in local memory
 def limits_of(device: Any) -> Limits:
     threads = min(Limits.threads, device.max_work_group_size, device.max_work_item_sizes[0])
     shared_bytes = min(Limits.shared_bytes, device.local_mem_size - RESERVED_LOCAL_BYTES)
-    return Limits(1 << threads.bit_length() - 1, shared_bytes)
+    return Limits(1 << threads.bit_length() - 1, shared_bytes, capability=0)
 
 
 class OpenClRuntime:
@@ -92,7 +92,10 @@ class OpenClExecutable:
         program, queue, (temporaries, grids) = self._program, device.queue, sizes
         buffers = {n: (a.base_data, at) for n, a, at in zip(self._operands, arrays, addresses, strict=True)}
         after = [event for array in arrays for event in array.events]
-        if program.check:
+        # Plain buffers, which OpenCL keeps until their kernels end; a pool would lend them again too soon.
+        for name, size in zip(program.temporaries, temporaries, strict=True):
+            buffers[name] = device.allocate(size or 1), 0
+        if program.check:  # OpenCL cannot stop a device, so the host always waits
             cl, word = api(), np.zeros(1, np.uint32)
             flag = cl.Buffer(
                 queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=word
@@ -101,9 +104,6 @@ class OpenClExecutable:
             cl.enqueue_copy(queue, word, flag, wait_for=[done])
             if word[0]:
                 return False
-        # Plain buffers, which OpenCL keeps until their kernels end; a pool would lend them again too soon.
-        for name, size in zip(program.temporaries, temporaries, strict=True):
-            buffers[name] = device.allocate(size or 1), 0
         # Chained by events, since the queue may be out of order.
         for launch, grid in zip(program.launches, grids[bool(program.check) :], strict=True):
             after = [self._enqueue(queue, launch, grid, buffers, after)]

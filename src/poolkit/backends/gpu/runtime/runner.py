@@ -11,7 +11,7 @@ from typing import Any
 
 from poolkit.arrays.device import Device, compact_strides
 from poolkit.arrays.layout import memory_order
-from poolkit.backends.base import Kernel, Program
+from poolkit.backends.base import Kernel, Program, forgetters
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.codegen.memory import alignment_of
 from poolkit.backends.gpu.codegen.symbolic import Symbolic, identifier
@@ -44,9 +44,7 @@ def _coarse(problem: Problem, lengths: Sequence[str]) -> Problem:
     specs = {**problem.inputs, **problem.outputs}.values()
     if any(math.prod(filter(None, spec.shape)) >= COARSE_BELOW for spec in specs):
         return problem
-    # One row fewer leaves a sort's keys the same number of bits, with the key that stands for no row.
-    spare = {name: int(name.endswith("rows")) for name in lengths}
-    tops = {name: power_of_two_at_least(problem.lengths[name] + n) - n for name, n in spare.items()}
+    tops = {name: power_of_two_at_least(problem.lengths[name]) for name in lengths}
     return problem._changed(tops) if tops else problem
 
 
@@ -67,6 +65,9 @@ def program_for(
     symbols = {name: Symbolic(problem.lengths[name], identifier(name)) for name in lengths}
     program = generate(problem._changed(symbols) if symbols else problem, setting)
     return program, sizer(program, list(problem.arguments))
+
+
+forgetters.append(program_for.cache_clear)
 
 
 class Runner:
@@ -114,7 +115,7 @@ def kernel_for(
     )
     lengths = tuple(name for name, length in problem.lengths.items() if length > 1 and name not in fixed)
     make = functools.partial(program_for, _coarse(problem, lengths), lengths, steps)
-    program, _ = make(Limits(), ())
+    program, _ = make(Limits() if dialect == "cuda" else Limits(capability=0), ())
     runner_for = functools.cache(lambda handle: Runner(make, problem, runtime_for(handle)))
     first, inputs = len(problem.arguments), len(problem.inputs)
     read = inputs + problem.updates

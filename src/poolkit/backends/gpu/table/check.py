@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from poolkit.backends.gpu.program import FLAG, Check
+from poolkit.backends.gpu.program import Check
 from poolkit.backends.gpu.table.operands import TableOperands
-from poolkit.formulas.emitter import I64, U32
+from poolkit.formulas.emitter import I64
 from poolkit.formulas.table import named_row
 from poolkit.spec.index_map import Bags, Ids, Side
 
@@ -16,20 +16,21 @@ SIDES: tuple[Side, ...] = ("source", "target")
 def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | None:
     index_map = table.index_map
     ends = {side: index_map.end(side) for side in SIDES}
-    strict = {side: end for side, end in ends.items() if isinstance(end, Ids) and end.invalid != "skip"}
+    ids = {side: end for side, end in ends.items() if isinstance(end, Ids)}
+    if index_map.check == "none" or any(end.invalid == "skip" for end in ids.values()):
+        return None
     bags = next((end for end in ends.values() if isinstance(end, Bags) and end.dtype), None)
     offsets = math.prod(index_map.inputs["offsets"].shape) if bags else 0
-    threads = max(table.total if strict else 0, offsets)
+    threads = max(table.total if ids else 0, offsets)
     if not threads:
         return None
 
     site = table.kernel("check_links")
     k = site.k
-    flag, raised = k.buffer(FLAG, writable=True), k.constant(1, U32)
     with k.when(k.item < k.size(table.total)):
-        for side, end in strict.items():
+        for side, end in ids.items():
             stored = site.scalar(end.name, site.link(k.item), k.fixed(0))
-            flag.store(raised, when=~named_row(k, end, stored, site.rows(side).to(I64))[1])
+            k.report(~named_row(k, end, stored, site.rows(side).to(I64))[1])
     if bags:
         with k.when(k.item < k.size(offsets)):
             entries = k.size(index_map.inputs["offsets"].shape[-1])
@@ -39,15 +40,7 @@ def link_check(table: TableOperands, *, holds_last: bool = False) -> Check | Non
             )
             misses_start = bag.eq(0) & here.ne(0)
             last, count = here.to(I64), site.count.to(I64)
-            misses_end = bag.eq(entries - 1) & (last > count if bags.open_ended else last.ne(count))
-            flag.store(raised, when=(here < earlier) | misses_start | misses_end)
-
-    refusal = next(
-        (
-            f'invalid="{end.invalid}" cannot report a bad id while a CUDA graph is being captured. '
-            'Pass invalid="skip".'
-            for end in strict.values()
-        ),
-        None,
-    )
-    return Check(k.launch_items(threads), refusal, holds_last)
+            may_end_early = bags.open_ended or index_map.check == "trap"  # as PyTorch's GPU kernels allow
+            misses_end = bag.eq(entries - 1) & (last > count if may_end_early else last.ne(count))
+            k.report((here < earlier) | misses_start | misses_end)
+    return Check(k.launch_items(threads), index_map.check == "wait", holds_last)

@@ -178,14 +178,13 @@ class Site:
         return self.pointer(name, place, row).load(self.view(name).type, when=when)
 
     def offset(self, place: LinkIndex, bag: Value, when: Condition = True) -> Value:
-        """Held to the links that exist, so that no offsets can lead outside an array."""
+        """Held to the links that exist, with the first at 0 and the last at their end, whatever is stored."""
         k = self.k
         side: Side = "source" if isinstance(self.index_map.source, Bags) else "target"
-        is_stored = bag < self.rows(side) if self.index_map.is_open_ended else None
-        stored = self.scalar("offsets", place, bag, when if is_stored is None else both(when, is_stored))
+        is_inner = bag < self.rows(side)
+        stored = self.scalar("offsets", place, bag, both(when, is_inner, bag > 0))
         wide = k.maximum(stored.to(I64), 0).view(U64) if stored.type.is_signed else stored.to(U64)
-        held = k.as_index(k.minimum(wide, self.count.to(U64)))
-        return held if is_stored is None else k.select(is_stored, held, self.count)
+        return k.select(is_inner, k.as_index(k.minimum(wide, self.count.to(U64))), self.count)
 
     def row(self, side: Side, place: LinkIndex, when: Condition) -> tuple[Value, Condition]:
         """A link's row at one end, and whether it has one. If not, the row is 0."""

@@ -21,9 +21,12 @@ from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
 from poolkit.formulas.emitter import ScalarType, Value
 from poolkit.formulas.reductions import State
 from poolkit.spec.index_map import Bags
+from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter
 
-PIECES_IN_A_PIECE = 32
+PIECES_IN_A_PIECE = 32  # or more, where that spares a level
+MOST_LAUNCHES = 8  # of a sorted scatter
+CLEARED_BY_A_THREAD = 4  # vectors
 LOADS_IN_FLIGHT = 8
 SHORT_RUN_LOADS = 4  # most sorted runs are a link or two, and unused loads still take registers
 
@@ -33,6 +36,7 @@ class Runs(ABC):
 
     piece: int  # links
     most_pieces: int  # that one thread may have to fold, before there is a further level
+    most_levels = 3
     longest: int
     loads_in_flight: int
 
@@ -106,7 +110,9 @@ class SortedRuns(Runs):
             row, exists = site.row("target", link, True)
             return k.where(exists, link.batch_number * site.rows("target") + row, k.size(self._rows))
 
-        self._sorted = sort_by_key(program, table.setting, table.total, self._rows + 1, key_of)
+        self._first_launch = len(program.launches)
+        self._sorted = sort_by_key(program, table.setting, table.total, self._rows, key_of)
+        self.most_levels = max(MOST_LAUNCHES - (len(program.launches) - self._first_launch) - 1, 2)
 
     def link_at(self, site: Site, place: Value) -> Value:
         return self._sorted.number(site.k, place)
@@ -118,20 +124,35 @@ class SortedRuns(Runs):
     def claim(
         self, program: GpuProgram, problem: GatherScatter, lanes: int
     ) -> tuple[Site, int, Value, Value, Value]:
-        if problem.accumulates and len(problem.outputs) == 1 and self._rows > self._table.total:
-            return self.claim_by_link(lanes)
-        ty = self._sorted.type
-        starts = program.temporary("starts", (self._rows + 1) * ty.size)
-        k = self._table.kernel("find_runs").k
-        k.exit_unless(k.item <= k.size(self._rows))
-        start = k.search(
-            k.fixed(0), k.size(self._table.total), lambda place: self._sorted.key(k, place) < k.item
+        if self._rows <= self._table.total:
+            return self._claim_by_row(program, lanes)
+        if not problem.accumulates or len(problem.outputs) > 1:
+            _add_clearing(program, self._table, problem, lanes)
+        return self.claim_by_link(lanes)
+
+    def _claim_by_row(self, program: GpuProgram, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+        """Runs are long, so few links would have work. The two at a run's ends tell its row where it is."""
+        ty, key = self._sorted.type, self._sorted.key
+        bounds = program.temporary("bounds", 2 * ty.size * self._rows)
+        k = self._table.kernel("clear_bounds").k
+        nowhere = [k.constant(0, ty)] * 2
+        k.buffer(bounds, writable=True).at(k.item, 2 * ty.size).store_run(
+            nowhere, when=k.item < k.size(self._rows)
         )
-        k.buffer(starts, writable=True).at(k.item, ty.size).store(start.to(ty))
-        program.launches.append(k.launch_items(self._rows + 1))
+        program.launches.insert(self._first_launch, k.launch_items(self._rows))  # to go along with the sort
+
+        k = self._table.kernel("mark_runs").k
+        place, total = k.item, k.size(self._table.total)
+        k.exit_unless(place < total)
+        row = key(k, place)
+        k.exit_unless(row < k.size(self._rows))
+        own = k.buffer(bounds, writable=True).at(row, 2 * ty.size)
+        own.store(place.to(ty), when=row.ne(key(k, place - 1, when=place > 0)))
+        own.at(1, ty.size).store((place + 1).to(ty), when=row.ne(key(k, place + 1, when=place + 1 < total)))
+        program.launches.append(k.launch_items(self._table.total))
 
         site, threads, row = _row_threads(self._table, "fold_rows", self._rows, lanes)
-        begin, end = site.k.buffer(starts).at(row, ty.size).load_run(ty, 2)
+        begin, end = site.k.buffer(bounds).at(row, 2 * ty.size).load_run(ty, 2)
         return site, threads, row, site.k.as_index(begin), site.k.as_index(end)
 
     def bounds(self, site: Site, row: Value) -> tuple[Value, Value]:
@@ -152,6 +173,22 @@ class SortedRuns(Runs):
             stride.set(2 * stride.get())
         low, high = begin + (stride.get() >> 1) + 1, k.minimum(begin + stride.get(), total)
         return site, threads, row, begin, k.search(low, high, lambda place: key(k, place).eq(row))
+
+
+def _add_clearing(program: GpuProgram, table: TableOperands, problem: GatherScatter, lanes: int) -> None:
+    """Write every row as one without links."""
+    rows = table.rows("target")
+    items = rows * math.prod(table.vectors(lanes))
+    site = table.kernel("clear_rows", items)
+    k, accumulator, total = site.k, RowAccumulator(site, problem), site.k.size(items)
+    for turn in range(CLEARED_BY_A_THREAD):
+        item = (k.block_number * CLEARED_BY_A_THREAD + turn) * k.threads + k.thread.to(k.index)
+        k.exit_unless(item < total)
+        batch, row = site.unbatch(site.take_columns(item, rows, lanes), site.rows("target"))
+        place = site.in_batch(batch)
+        accumulator.start()
+        accumulator.finish(place, row, accumulator.read_old(place, row, False))
+    program.launches.append(k.launch(ceil_div(items, k.threads * CLEARED_BY_A_THREAD)))
 
 
 class NoRuns(BagRuns):
@@ -206,9 +243,11 @@ class RunReduction:
         self._levels: list[_Level] = []
 
     def _add_levels(self) -> None:
-        runs, links = self._runs, 1
+        runs, links, pieces = self._runs, 1, PIECES_IN_A_PIECE
+        while runs.longest > runs.piece * pieces ** (runs.most_levels - 1) * runs.most_pieces:
+            pieces *= 2
         while runs.longest // links > (runs.most_pieces if self._levels else 2 * runs.piece):
-            members = PIECES_IN_A_PIECE if self._levels else runs.piece
+            members = pieces if self._levels else runs.piece
             links *= members
             self._add_level(members, links)
         self._program.schedule = {

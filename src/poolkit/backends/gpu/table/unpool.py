@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from poolkit.arrays.layout import dense_strides, memory_order
 from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.views import View, layout_of
-from poolkit.backends.gpu.program import FLAG, VECTOR_BYTES, Check, GpuProgram, Setting
+from poolkit.backends.gpu.program import VECTOR_BYTES, Check, GpuProgram, Setting
 from poolkit.backends.gpu.table.gather_scatter import scatter
 from poolkit.formulas.emitter import I64, U32, U64, ScalarType, Value, storage
 from poolkit.spec.dtypes import INT64, UINT32
@@ -31,7 +31,7 @@ class _Placer:
         self._values, self._cells = math.prod(problem.shape), math.prod(problem.full_shape)
         self._strides = dict(setting.strides)
         self.program = program
-        if self._values:
+        if self._values and problem.check != "none":
             program.check = self._check()
         if isinstance(problem, Unpool) and self._cells:
             if problem.reduce == "sum":
@@ -81,8 +81,8 @@ class _Placer:
         k, place = self._kernel("check_indices", self._problem.shape, "indices")
         index, is_placed = self._index(k, place)
         is_bad = ~is_placed & index.ne(-1) if self._problem.index.family == "signed" else ~is_placed
-        k.buffer(FLAG, writable=True).store(k.constant(1, U32), when=is_bad)
-        return Check(k.launch_items(self._values))
+        k.report(is_bad)
+        return Check(k.launch_items(self._values), self._problem.check == "wait")
 
     def _find_writers(self) -> str:
         """A temporary with the number of each cell's last value, or 0."""
