@@ -88,7 +88,7 @@ def test_an_allocation_past_the_devices_limit_is_refused(queue):
 
 def test_limits_come_from_the_device():
     device = SimpleNamespace(max_work_group_size=192, max_work_item_sizes=[192, 1, 1], local_mem_size=16384)
-    assert opencl.limits_of(device) == Limits(128, 16384 - opencl.RESERVED_LOCAL_BYTES)
+    assert opencl.limits_of(device) == Limits(128, 16384 - opencl.RESERVED_LOCAL_BYTES, 0)
 
 
 def test_a_block_shrinks_until_the_devices_compiler_accepts_it(queue, runtime, monkeypatch):
