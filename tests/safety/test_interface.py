@@ -14,7 +14,9 @@ COMPAT = [f"poolkit.compat.{name}" for name in ("mocha", "onednn", "paddle", "ti
 # Each with a module that it needs.
 MODULES = {
     **dict.fromkeys(["poolkit", "poolkit.cache", "poolkit.optim", "poolkit.post", *COMPAT], "numpy"),
-    **dict.fromkeys(["poolkit.torch", "poolkit.torch.functional", "poolkit.torch.nn"], "torch.nn"),
+    **dict.fromkeys(
+        ["poolkit.torch", "poolkit.torch.functional", "poolkit.torch.nn", "poolkit.torch.optim"], "torch.nn"
+    ),
     **dict.fromkeys(["poolkit.onnx", "poolkit.onnx.backend"], "onnx.helper"),
 }
 

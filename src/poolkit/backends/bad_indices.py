@@ -44,7 +44,7 @@ def check_links(index_map: IndexMap, arrays: Mapping[str, NDArray[Any]], first: 
     if "offsets" in index_map.inputs:
         for position in np.ndindex(index_map.batch):
             offsets, count = arrays["offsets"][position], index_map.count
-            _check_offsets(np.append(offsets, count) if index_map.is_open_ended else offsets, count)
+            check_offsets(np.append(offsets, count) if index_map.is_open_ended else offsets, count)
     for end in (index_map.source, index_map.target):
         if isinstance(end, Ids) and end.invalid != "skip":
             _check_ids(arrays[end.name], end, first)
@@ -58,7 +58,7 @@ def named_rows(ids: NDArray[Any], end: Ids) -> NDArray[Any]:
     return np.where((rows >= 0) & (rows < end.rows) & (rows != end.ignored), rows, -1)
 
 
-def _check_offsets(offsets: NDArray[Any], count: int) -> None:
+def check_offsets(offsets: NDArray[Any], count: int) -> None:
     falls = np.flatnonzero(offsets[1:] < offsets[:-1])
     if offsets[0] != 0:
         fault = f"offsets[0] is {offsets[0]}"

@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("poolkit.torch needs PyTorch: pip install 'poolkit[torch]'") from error
 
 from poolkit.frameworks.torch import operators as _operators  # noqa: F401  (exported programs name them)
-from poolkit.torch import functional, nn
+from poolkit.torch import functional, nn, optim
 from poolkit.torch._convert import convert, revert
 
-__all__ = ["convert", "functional", "nn", "revert"]
+__all__ = ["convert", "functional", "nn", "optim", "revert"]

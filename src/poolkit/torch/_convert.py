@@ -33,7 +33,7 @@ class StandIn(NamedTuple):
 
 
 _PYTORCH_CLASSES: dict[type, type[Module]] = {
-    getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__
+    getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__ if hasattr(torch.nn, name)
 }
 # By the class's `forward`, which also finds the subclasses that parametrisation and FSDP make.
 _STAND_INS: dict[Forward, StandIn] = {

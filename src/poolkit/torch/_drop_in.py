@@ -99,3 +99,7 @@ def are_plain(arguments: Iterable[Any]) -> bool:
 def _has_cuda_back_end() -> bool:
     """ROCm's tensors also call themselves CUDA tensors, and the back end's packages are an extra."""
     return torch.version.hip is None and all(map(importlib.util.find_spec, ("cuda", "cuda.bindings")))
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and _has_cuda_back_end())

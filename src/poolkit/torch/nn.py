@@ -1,6 +1,7 @@
 """Stand-ins for the pooling and embedding layers of `torch.nn`.
 
 Each is a subclass that replaces `forward` alone, which `convert` lends to PyTorch's own layers.
+`EmbeddingBagCollection` alone has no namesake there.
 
 >>> MaxPool1d(2)(torch.tensor([[1.0, 5.0, 2.0, 3.0]]))
 tensor([[5., 3.]])
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from poolkit.torch import functional
+from poolkit.torch._collection import EmbeddingBagCollection
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -27,6 +29,7 @@ __all__ = [
     "AvgPool3d",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
     "LPPool1d",
     "LPPool2d",
     "LPPool3d",
