@@ -17,23 +17,29 @@ from poolkit.backends.cpu.window.rank.large.tiling import Tiling
 from poolkit.formulas.emitter import U32
 from poolkit.formulas.ranks import Quantile
 from poolkit.spec.problem import Strides
-from poolkit.spec.sizes import ceil_div, power_of_two_at_least, round_up
+from poolkit.spec.sizes import ceil_div, power_of_two_at_least
 from poolkit.spec.window import Pool
 
 ENOUGH_TASKS = 128
 MOST_SET_BYTES = 16 << 20  # for the columns of a tile
 BYTES_PER_CYCLE = 4  # the runtime counts time in bytes moved
 
+REASONS = {
+    "sorted windows": "each lane keeps the window of a stretch of a series sorted",
+    "histograms": "bytes are counted in a histogram for each column",
+    "ranks by columns": "each tile is sorted once, and a box holds what its rows and columns share",
+    "ranks by chords": "each tile is sorted once, and ranks enter and leave at the ends of a window's chords",
+}
+
 
 class Method(NamedTuple):
     name: str
-    reason: str
     tiling: Tiling
     emit: Callable[[VectorEmitter, Any], None]
     signature: object
     buffers: Mapping[str, int]
-    parameters: Mapping[str, int]
     task_cycles: float  # measured on Zen 3
+    parameters: Mapping[str, int] = {}
     tiles_per_task: int = 1
 
     @property
@@ -60,35 +66,19 @@ def methods(problem: Pool, strides: Mapping[str, Strides], target: Target) -> li
 
 
 def kernel_for(method: Method, target: Target) -> Kernel:
-    tiling = method.tiling
-    parameters, scratch = tiling.parameters(method.buffers)
+    name, tiling = method.name, method.tiling
+    words, scratch = tiling.parameters(method.buffers, method.tiles_per_task)
+    words |= method.parameters
     # Tasks of several tiles find out for themselves that a batch is smaller than planned.
-    tasks = parameters["tiles"] if method.tiles_per_task == 1 else method.tasks
+    tasks = words["tiles"] if method.tiles_per_task == 1 else method.tasks
     cost = method.tasks * method.task_cycles * BYTES_PER_CYCLE
-    launch = KernelLaunch(
-        method.emit,
-        method.signature,
-        {**parameters, **method.parameters},
-        target,
-        tasks,
-        cost,
-        scratch,
-        title=method.name,
-    )
-    schedule = {
-        "tile": tuple(cut.length for cut in tiling.cuts),
-        "tasks": method.tasks,
-        "scratch bytes": scratch,
-    }
-    return kernel_of(tiling.nest.problem, method.name, method.reason, [launch], schedule)
+    launch = KernelLaunch(method.emit, method.signature, words, target, tasks, cost, scratch, title=name)
+    schedule = {"tile": tuple(cut.length for cut in tiling.cuts), "tasks": method.tasks, "scratch": scratch}
+    return kernel_of(tiling.nest.problem, name, REASONS[name], [launch], schedule)
 
 
 def _is_plain_box(tiling: Tiling) -> bool:
     return tiling.chords is None and not tiling.signature.pooling.reports_winner
-
-
-def _found(tiling: Tiling, size: int) -> dict[str, int]:
-    return dict.fromkeys(("low values", "high values"), tiling.cuts[-1].outputs * size)
 
 
 def _series(whole: Tiling, target: Target) -> Iterator[Method]:
@@ -96,31 +86,16 @@ def _series(whole: Tiling, target: Target) -> Iterator[Method]:
         return
     window, size, vector = whole.taps, whole.nest.pool.source.size, target.vector_bytes
     lanes = vector // size
-    for outputs in {window, 4 * window, max(512, 16 * window)}:
+    for outputs in (window, 4 * window, max(512, 16 * window)):
         tiling = whole.with_lengths([window - 1 + outputs])
-        pitch = round_up(tiling.cells, 16) + 16
-        buffers = _found(tiling, vector) | dict.fromkeys(
-            ("counts0", "counts1", "low", "high"), 4 * lanes * pitch
-        )
-        buffers |= {
-            "keys": (window + pitch) * vector,
-            "ordered": (window + series.UNROLL + 1) * vector,
-            "irregular": pitch,
+        steps = window + tiling.cells + 16
+        buffers = {
+            "keys": steps * vector,
+            "ordered": (window + 2 * series.UNROLL) * vector,
+            "irregular": steps,
         }
-        buffers |= dict.fromkeys(("low values", "high values"), pitch * vector)
-        cycles = tiling.cells * (window * (1.2 + 0.4 * (size == 8)) + 4 + 5 * lanes) + 300 * lanes
-        reason = f"{lanes} stretches at a time each keep their window sorted"
-        yield Method(
-            "sorted windows",
-            reason,
-            tiling,
-            series.emit,
-            tiling.signature,
-            buffers,
-            {"pitch": pitch},
-            cycles,
-            lanes,
-        )
+        cycles = tiling.cells * (window * (2.2 if size == 8 else 1.6) + 4 + 7 * lanes) + 300 * lanes
+        yield Method("sorted windows", tiling, series.emit, tiling.signature, buffers, cycles, {}, lanes)
 
 
 def _histograms(whole: Tiling, target: Target) -> Iterator[Method]:
@@ -128,25 +103,19 @@ def _histograms(whole: Tiling, target: Target) -> Iterator[Method]:
         return
     counter, bins = counter_type(whole.taps), histograms.BINS
     *outer, width = (cut.axis.window for cut in whole.cuts)
+    groups, column_bytes = ceil_div(width, histograms.GROUP), bins * counter.size
+    unrolled = groups if groups <= histograms.MOST_UNROLLED_GROUPS else None
+    signature = histograms.HistogramSignature(whole.signature, counter, unrolled)
     for scale in (1, 2, 4):
         lengths = [scale * max(n, 32 if len(outer) == 1 else 8) + n - 1 for n in outer]
         tiling = whole.with_lengths([*lengths, max(128, scale * width) + width - 1])
         columns = tiling.cuts[-1].length | 1  # or every coarse bin would fall on the same places in the cache
-        buffers = Histograms.buffers(counter, bins, columns) | _found(tiling, 1)
-        buffers["fine"] = (bins * columns + 16) * bins * counter.size
-        registers = width * bins * counter.size / target.vector_bytes
-        cycles = 2 * tiling.cells + 5 * _column_updates(tiling) + tiling.outputs * (7 + 0.55 * registers)
-        signature = histograms.HistogramSignature(tiling.signature, counter)
-        reason = "bytes are counted in a histogram for each column"
+        buffers = Histograms.buffers(counter, bins, columns) | {"masks": histograms.GROUP * column_bytes}
+        buffers["fine"] = (bins * columns + histograms.GROUP) * column_bytes
+        adding = 0.6 * groups * histograms.GROUP * column_bytes / target.vector_bytes
+        cycles = 2 * tiling.cells + 7 * _column_updates(tiling) + tiling.outputs * (9 + adding)
         yield Method(
-            "histograms",
-            reason,
-            tiling,
-            histograms.emit,
-            signature,
-            buffers,
-            {"fine columns": columns},
-            cycles,
+            "histograms", tiling, histograms.emit, signature, buffers, cycles, {"fine columns": columns}
         )
 
 
@@ -156,55 +125,36 @@ def _column_updates(tiling: Tiling) -> int:
 
 
 def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
-    source, counter = whole.nest.pool.source, counter_type(whole.taps)
-    least = max(power_of_two_at_least(whole.cells), ordinals.fewest_cells(target))
-    for cells in (least << doublings for doublings in range(8) if least << doublings <= ordinals.MOST_CELLS):
-        tiling, word = whole.within(cells), ordinals.word_type(source, cells)
-        if tiling.cells > cells or (tiling.cells <= cells // 2 and cells > least):
-            continue
-        row = tiling.cuts[-1]
-        bins = 32 if cells <= 4096 * counter.size else 64
-        words = max(cells // (64 * bins), 1)
-        set_bytes, registers = 8 * words * bins, bins * counter.size / target.vector_bytes
-        buffers = ordinals.buffers(source, cells) | _found(tiling, source.size)
-        buffers |= {
-            "moving set": set_bytes,
-            "lefts": 8 * words,
-            "low cells": 4 * row.outputs,
-            "high cells": 4 * row.outputs,
-        }
-        stages = math.log2(cells) ** 2 / target.vector_bytes
-        cycles = cells * (3 + stages * (0.9 if word == U32 else 2.5)) + tiling.outputs * (
-            10 + registers + 1.6 * words
-        )
-        options = {
-            False: tiling.outputs
-            * (tiling.taps / row.outputs + 2 * tiling.chord_count * row.step)
-            * (2 + registers / 2)
-        }
-        sets = row.outputs * (set_bytes + 64)
-        if tiling.chords is None and len(tiling.cuts) > 1 and sets <= MOST_SET_BYTES:
-            options[True] = (
-                4 * tiling.cells
-                + sets / 16
-                + _column_updates(tiling) * (4 + 1.5 * registers)
-                + tiling.outputs * registers
-            )
-        for by_columns, moving in options.items():
-            unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None
-            signature = bitsets.BitsetSignature(tiling.signature, word, counter, bins, unrolled, by_columns)
-            own = Histograms.buffers(counter, bins, row.length * by_columns) | {
-                "column sets": sets * by_columns
-            }
-            name = f"ranks by {'columns' if by_columns else 'chords'}"
-            reason = "each tile is sorted once, and a window is a set of its ranks"
-            yield Method(
-                name,
-                reason,
-                tiling,
-                bitsets.emit,
-                signature,
-                buffers | own,
-                {"bin words": words},
-                cycles + moving,
-            )
+    cells = least = max(power_of_two_at_least(whole.cells), ordinals.fewest_cells(target))
+    while cells <= min(128 * least, ordinals.MOST_CELLS):
+        tiling = whole.within(cells)
+        if tiling.cells <= cells and (2 * tiling.cells > cells or cells == least):
+            yield from _bitsets_of(tiling, cells, target)
+        cells *= 2
+
+
+def _bitsets_of(tiling: Tiling, cells: int, target: Target) -> Iterator[Method]:
+    """For tiles that are padded to this power of two."""
+    source, counter, row = tiling.nest.pool.source, counter_type(tiling.taps), tiling.cuts[-1]
+    word, bins = (
+        ordinals.word_type(source, cells),
+        int(__import__("os").environ.get("BINS", 0)) or (32 if cells <= 4096 * counter.size else 64),
+    )
+    words = max(cells // (64 * bins), 1)
+    set_bytes, registers = 8 * words * bins, bins * counter.size / target.vector_bytes
+    sorting = cells * (3 + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9))
+    searching = tiling.outputs * (10 + registers + 1.8 * words)
+
+    def method(by_columns: bool, moving: float) -> Method:
+        unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None
+        signature = bitsets.BitsetSignature(tiling.signature, word, counter, bins, unrolled, by_columns)
+        buffers = ordinals.buffers(source, cells) | Histograms.buffers(counter, bins, row.length * by_columns)
+        buffers |= {"moving set": set_bytes, "column sets": sets * by_columns}
+        name, cycles = f"ranks by {'columns' if by_columns else 'chords'}", sorting + searching + moving
+        return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})
+
+    sets = row.outputs * (set_bytes + 64)
+    moves = tiling.outputs * (tiling.taps / row.outputs + 2 * tiling.chord_count * row.step)
+    yield method(False, moves * (3 + registers / 2))
+    if tiling.chords is None and len(tiling.cuts) > 1 and sets <= MOST_SET_BYTES:
+        yield method(True, 4 * tiling.cells + sets / 16 + _column_updates(tiling) * (4 + 1.5 * registers))

@@ -27,16 +27,20 @@ def sort(k: VectorEmitter, words: Array, vectors: Value) -> None:
 
     def sweep(network: Sequence[tuple[int, int]], distance: Value, run: Value) -> None:
         """Every second run is to descend, so its groups are taken backwards."""
-        with k.loop(0, vectors >> 3, entered=True) as group:
-            first = group + (group & -distance) * (GROUP - 1)
-            descends = (first & run).ne(0)
-            start = words + (first + k.select(descends, distance * (GROUP - 1), 0)) * lanes
-            places = [start + k.select(descends, -distance, distance) * (n * lanes) for n in range(GROUP)]
-            held = [place.load(0, lanes) for place in places]
-            for a, b in network:
-                held[a], held[b] = k.minimum(held[a], held[b]), k.maximum(held[a], held[b])
-            for place, vector in zip(places, held, strict=True):
-                place[0] = vector
+        skipped = distance * (GROUP - 1) | run  # the bits that a group's first vector does not count through
+        with k.loop(0, k.minimum(run + 1, vectors), run, entered=True) as odd:
+            step = k.select(odd.eq(0), distance, -distance) * lanes
+            start = words + k.select(odd.eq(0), 0, skipped) * lanes
+            first = k.variable(k.index(0))
+            with k.forever():
+                places = [start + first.get() * lanes + step * n for n in range(GROUP)]
+                held = [place.load(0, lanes) for place in places]
+                for a, b in network:
+                    held[a], held[b] = k.minimum(held[a], held[b]), k.maximum(held[a], held[b])
+                for place, vector in zip(places, held, strict=True):
+                    place[0] = vector
+                first.set(((first.get() | skipped) + 1) & ~skipped)
+                k.break_if(first.get() >= vectors)
 
     def merge(run: Value) -> None:
         distance = k.variable(run)

@@ -9,20 +9,20 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
-from poolkit.backends.cpu.window.rank.large.tile import Array, Row, Tile
-from poolkit.formulas.emitter import I8, I16, I32, I64, ScalarType, Value
+from poolkit.backends.cpu.window.rank.large.tile import Array, Row, Side, Tile
+from poolkit.formulas.emitter import I32, I64, U8, U16, U32, ScalarType, Value
 
 
 def counter_type(taps: int) -> ScalarType:
-    return next(ty for ty in (I8, I16, I32) if taps < 1 << ty.bits)
+    return next(ty for ty in (U8, U16, U32) if taps < 1 << ty.bits)
 
 
 class Histograms:
-    """Lane b counts the cells in bins below b. Those of windows start from the lowest signed number."""
+    """Lane b counts the cells in bins below b."""
 
     def __init__(self, k: VectorEmitter, counter: ScalarType, bins: int) -> None:
         self.k, self.counter, self.bins = k, counter, bins
-        self.empty = k.splat(k.constant(-(1 << (counter.bits - 1)), counter), bins)
+        self.empty = k.splat(k.constant(0, counter), bins)
         self._steps, self._columns = (Array.named(k, name, counter) for name in ("steps", "columns"))
         self._spilled = Array(k, k.stack(bins * counter.size), counter)
         with k.loop(0, bins, entered=True) as number:
@@ -37,14 +37,14 @@ class Histograms:
         return self._steps.load(number.to(I64) * self.bins, self.bins)
 
     def bin_of(self, window: Value, rank: Value) -> Value:
-        above = window > (rank.to(self.counter) ^ self.k.lane(self.empty, 0))
-        return self.bins - 1 - self.k.count_lanes(above)
+        return self.k.count_lanes(window <= rank.to(self.counter)) - 1
 
-    def locate(self, window: Value, rank: Value) -> tuple[Value, Value]:
-        """The bin that holds a rank, and the rank within that bin."""
-        number = self.bin_of(window, rank)
+    def locate(self, window: Value, side: Side, output: Value) -> None:
+        """Note the bin that holds a window's rank in "places", and the rank within that bin in "lefts"."""
+        rank = side.array("ranks", I32)[output]
+        side.array("places", I32)[output] = number = self.bin_of(window, rank)
         self._spilled[0] = window
-        return number, rank.to(I64) - self._spilled[number].to(I64) - (1 << (self.counter.bits - 1))
+        side.array("lefts", I32)[output] = rank - self._spilled[number].to(I32)
 
     @contextlib.contextmanager
     def rows(
@@ -66,13 +66,12 @@ class Histograms:
                 ranges: list[tuple[Index, Index]] = [(entered.get(), top + down.window)]
                 with k.loops(ranges + [(0, axis.window) for axis in planes], entered=True) as (row, *taps):
                     entering = corner + tile.offset(taps) + row * width
+                    leaving = entering - down.window * width
                     for is_full in k.branches(row >= down.window):
                         with k.loop(0, width, entered=True) as column:
                             counts = self._column(column) + self.of_one(move(entering + column, column, 1))
                             if is_full:
-                                counts -= self.of_one(
-                                    move(entering - down.window * width + column, column, -1)
-                                )
+                                counts -= self.of_one(move(leaving + column, column, -1))
                             self._columns[column * self.bins] = counts
                 entered.set(top + down.window)
                 yield Row([*places, output], corner + top * width)
@@ -80,9 +79,7 @@ class Histograms:
     def _column(self, column: Value) -> Value:
         return self._columns.load(column * self.bins, self.bins)
 
-    @contextlib.contextmanager
-    def windows(self, tile: Tile) -> Iterator[tuple[Value, Value]]:
-        """Loop over the outputs of a row, with the histogram of each."""
+    def locate_row(self, tile: Tile, side: Side) -> None:
         k, axis = self.k, tile.inner
         window = k.variable(self.empty)
         with k.loop(0, axis.window - axis.step) as column:
@@ -90,6 +87,6 @@ class Histograms:
         with k.loop(0, axis.outputs, entered=True) as output:
             with k.loop(0, axis.step, entered=True) as column:
                 window.set(window.get() + self._column(axis.window - axis.step + output * axis.step + column))
-            yield output, window.get()
+            self.locate(window.get(), side, output)
             with k.loop(0, axis.step, entered=True) as column:
                 window.set(window.get() - self._column(output * axis.step + column))

@@ -10,19 +10,21 @@ from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.rank.large.columns import Histograms
-from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Tile
+from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Side, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
-from poolkit.formulas.emitter import I64, U8, ScalarType, Value
+from poolkit.formulas.emitter import I32, I64, U8, ScalarType, Value
 from poolkit.formulas.ranks import from_key, key_type
 
 BINS = 16
-_REGISTERS = 4  # of columns, added at a time
+GROUP = 8  # columns that are added at a time
+MOST_UNROLLED_GROUPS = 3
 
 
 @dataclass(frozen=True)
 class HistogramSignature:
     tile: TileSignature
     counter: ScalarType
+    groups: int | None  # across a window, unless there are too many to unroll
 
 
 def emit(k: VectorEmitter, signature: HistogramSignature) -> None:
@@ -30,64 +32,68 @@ def emit(k: VectorEmitter, signature: HistogramSignature) -> None:
     with k.loop(k.begin, k.end) as task:
         tile = Tile(k, signature.tile, task)
         with k.when(tile.has_outputs):
-            _emit_tile(k, tile, histograms)
+            _emit_tile(k, signature, tile, histograms)
 
 
-def _emit_tile(k: VectorEmitter, tile: Tile, histograms: Histograms) -> None:
-    source, counter, axis = tile.pooling.source, histograms.counter, tile.inner
+def _emit_tile(k: VectorEmitter, signature: HistogramSignature, tile: Tile, histograms: Histograms) -> None:
+    source, counter, axis = tile.pooling.source, signature.counter, tile.inner
     keys, sign = Array(k, tile.values.address, U8), 128 * key_type(source).is_signed
-    fine, plane = Array.named(k, "fine", counter), k.parameter("fine columns") * BINS
-    found = [
-        Array.named(k, f"{side} values", U8)
-        for side in ("low", "high")[: 1 + tile.pooling.formula.interpolates]
-    ]
+    fine, pitch = Array.named(k, "fine", counter), k.parameter("fine columns")
 
     def move(cell: Value, column: Value, sign: int) -> Value:
         key = keys[cell].to(I64)
-        counts, change = fine + column * BINS + (key >> 4) * plane, histograms.of_one(key & 15)
+        counts, change = fine + column * BINS + (key & -BINS) * pitch, histograms.of_one(key & (BINS - 1))
         counts[0] = counts.load(0, BINS) + change if sign > 0 else counts.load(0, BINS) - change
         return key >> 4
 
-    def search(output: Value, coarse: Value, rank: Value) -> Value:
-        number, left = histograms.locate(coarse, rank)
-        window = _added(k, fine + output * axis.step * BINS + number * plane, axis.window)
-        return number * BINS + histograms.bin_of(histograms.empty + window, left)
+    def found(side: Side, output: Value) -> Found:
+        key = side.array("places", I32).load(output, tile.lanes).to(U8) ^ sign
+        return Found(from_key(key.view(key_type(source)), source))
 
     tile.read()
     with k.loop(0, tile.cells, k.target.vector_bytes, entered=True) as cell:
         keys[cell] = tile.keys(cell, k.target.vector_bytes)[0].view(U8) ^ sign
-    with histograms.rows(tile, lambda: fine.fill(BINS * plane, k.constant(0, counter)), move) as row:
-        has_pairs = tile.rank_row(row)
-        with histograms.windows(tile) as (output, coarse):
-            found[0][output] = search(output, coarse, tile.low[output])
-            if len(found) > 1:
-                with k.when(has_pairs):
-                    found[1][output] = search(output, coarse, tile.high[output])
-
-        def elements(output: Value) -> list[Found]:
-            sides = [side.load(output, tile.lanes) for side in found]
-            picked = (k.select(has_pairs, side, sides[0]) ^ sign for side in sides)
-            return [Found(from_key(key.view(key_type(source)), source)) for key in picked]
-
-        tile.write_row(row, elements)
+    columns = _Columns(k, signature, axis.window)
+    with histograms.rows(tile, lambda: fine.fill(BINS * BINS * pitch, k.constant(0, counter)), move) as row:
+        tile.rank_row(row)
+        for side in tile.sides():
+            histograms.locate_row(tile, side)
+            places, lefts = side.array("places", I32), side.array("lefts", I32)
+            with k.loop(0, axis.outputs, entered=True) as output:
+                lowest = places[output].to(I64) * BINS
+                window = columns.added(fine + output * axis.step * BINS + lowest * pitch)
+                places[output] = lowest + histograms.bin_of(window, lefts[output])
+        tile.write_row(row, found)
 
 
-def _added(k: VectorEmitter, columns: Array, count: Value) -> Value:
-    """The sum of `count` histograms."""
-    ty = columns.type
-    lanes = max(k.target.vector_bytes // ty.size, BINS)
-    group = _REGISTERS * lanes
-    whole = (count * BINS - 1) & -group
-    total = k.variable(k.constant(0, ty), lanes)
-    for first in range(0, group, lanes):  # the last group, which may be partial
-        wanted = k.vector([lane // BINS for lane in range(first, first + lanes)], ty) < (
-            count - whole // BINS
-        ).to(ty)
-        total.set(
-            total.get() + ((columns + first).load(whole, lanes) & k.select(wanted, -1, k.constant(0, ty)))
-        )
-    with k.loop(0, whole, group) as at:
-        parts = [(columns + first).load(at, lanes) for first in range(0, group, lanes)]
-        total.set(total.get() + sum(parts[1:], parts[0]))
-    parts = [k.shuffle(total.get(), range(first, first + BINS)) for first in range(0, lanes, BINS)]
+class _Columns:
+    """Adds up the histograms across a window, in groups of which the last is masked."""
+
+    def __init__(self, k: VectorEmitter, signature: HistogramSignature, window: Value) -> None:
+        self._k, self._groups, ty = k, signature.groups, signature.counter
+        self._lanes = max(k.target.vector_bytes // ty.size, BINS)
+        self._last = k.index((self._groups - 1) * GROUP) if self._groups else (window - 1) & -GROUP
+        # Through memory, or LLVM would compare again for each window.
+        self._masks = Array.named(k, "masks", ty)
+        with k.loop(0, GROUP, entered=True) as column:
+            self._masks[column * BINS] = k.splat((self._last + column - window) >> 63, BINS)
+        self._held = self._group(self._masks)
+
+    def _group(self, first: Array) -> list[Value]:
+        return [first.load(at, self._lanes) for at in range(0, GROUP * BINS, self._lanes)]
+
+    def added(self, columns: Array) -> Value:
+        k = self._k
+        last = zip(self._group(columns + self._last * BINS), self._held, strict=True)
+        total = k.variable(_sum([counts & mask for counts, mask in last]))
+        if self._groups:
+            for group in range(self._groups - 1):
+                total.set(total.get() + _sum(self._group(columns + group * GROUP * BINS)))
+        else:
+            with k.loop(0, self._last * BINS, GROUP * BINS, entered=True) as first:
+                total.set(total.get() + _sum(self._group(columns + first)))
+        return _sum([k.shuffle(total.get(), range(at, at + BINS)) for at in range(0, self._lanes, BINS)])
+
+
+def _sum(parts: list[Value]) -> Value:
     return sum(parts[1:], parts[0])

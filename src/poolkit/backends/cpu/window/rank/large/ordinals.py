@@ -28,7 +28,7 @@ def fewest_cells(target: Target) -> int:
 
 def buffers(source: DType, cells: int) -> dict[str, int]:
     """For tiles of up to `cells`, a power of two."""
-    sizes = {"words": cells * word_type(source, cells).size, "ranks": 4 * cells, "flags": cells}
+    sizes = {"words": cells * word_type(source, cells).size, "ordinals": 4 * cells, "flags": cells}
     return sizes | {"values": cells * source.size, "keys": 8 * cells * (source.size == 8)}
 
 
@@ -37,7 +37,7 @@ class Ordinals:
         self.k, self._tile, self._word = k, tile, word
         self._lanes = k.target.vector_bytes // word.size
         self._words, self._keys = Array.named(k, "words", word), Array.named(k, "keys", U64)
-        self.ranks = Array.named(k, "ranks", U32)  # by cell
+        self.ranks = Array.named(k, "ordinals", U32)  # by cell
         self._cell_bits = 64 - k.count_bits("leading", k.maximum(tile.cells, fewest_cells(k.target)) - 1)
         self._count = k.index(1) << self._cell_bits
         self._vector_bits = self._cell_bits - (self._lanes.bit_length() - 1)

@@ -6,7 +6,7 @@ One pass over the window takes out the element that leaves and puts in the one t
 from __future__ import annotations
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Row, Tile
+from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Row, Side, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
 from poolkit.formulas.emitter import I32, I64, U8, Value
 from poolkit.formulas.ranks import from_key, highest_key, key_type
@@ -20,16 +20,12 @@ def emit(k: VectorEmitter, signature: TileSignature) -> None:
     sign = (not key_type(source).is_signed) << (ty.bits - 1)
     lanes, highest = k.target.vector_bytes // ty.size, k.constant(highest_key(ty), ty)
     dim = signature.cuts[0][0]
-    window, outputs, pitch = (
-        k.parameter(f"window{dim}"),
-        k.parameter(f"tile.outputs{dim}"),
-        k.parameter("pitch"),
-    )
+    window, outputs = k.parameter(f"window{dim}"), k.parameter(f"tile.outputs{dim}")
     # These hold a vector a step. The keys follow a window of highest ones, which are the first to leave.
     leaving, ordered = Array.named(k, "keys", ty), Array.named(k, "ordered", ty)
     entering, irregular = leaving + window * lanes, Array.named(k, "irregular", U8)
-    sides = ("low", "high")[: 1 + signature.pooling.formula.interpolates]
-    found, row = [Array.named(k, f"{side} values", ty) for side in sides], Row((), k.index(0))
+    sides, row = [Side(k, 0), Side(k, 1)][: 1 + signature.pooling.formula.interpolates], Row((), k.index(0))
+    pitch = k.parameter("side") // lanes
 
     with k.loop(k.begin, k.end) as task:
         first = task * lanes
@@ -46,7 +42,7 @@ def emit(k: VectorEmitter, signature: TileSignature) -> None:
                     keys = tile.keys(cell, tile.lanes)[0].view(ty) ^ sign
                     for at in range(tile.lanes):
                         (entering + lane + cell * lanes)[at * lanes] = k.lane(keys, at)
-                with k.loop(0, tile.inner.outputs, tile.lanes, entered=True) as output:
+                with k.when(tile.is_flagged), k.loop(0, tile.inner.outputs, tile.lanes) as output:
                     irregular[output] = irregular.load(output, tile.lanes) | tile.is_irregular(output).to(U8)
 
         usual = Tile(k, signature, first).usual_ranks
@@ -58,29 +54,27 @@ def emit(k: VectorEmitter, signature: TileSignature) -> None:
             with k.when(output >= 0):
                 for is_irregular in k.branches(irregular[output].ne(0)):
                     if not is_irregular:
-                        for into, rank in zip(found, usual, strict=False):
-                            into[output * lanes] = ordered.load(rank.to(I64) * lanes, lanes)
+                        for side, rank in zip(sides, usual, strict=False):
+                            side.array("found", ty)[output * lanes] = ordered.load(
+                                rank.to(I64) * lanes, lanes
+                            )
                         continue
                     with k.loop(0, used, entered=True) as lane:
-                        for into, side in zip(found, sides, strict=True):
+                        for side in sides:
                             # A lane past its last output has no rank.
-                            rank = k.clamp(
-                                Array.named(k, side, I32)[lane * pitch + output].to(I64), 0, window
-                            )
-                            into[output * lanes + lane] = ordered[rank * lanes + lane]
+                            rank = k.clamp(side.array("ranks", I32)[lane * pitch + output].to(I64), 0, window)
+                            side.array("found", ty)[output * lanes + lane] = ordered[rank * lanes + lane]
 
         with k.loop(0, used) as lane:
             tile = Tile(k, signature, first + lane, lane * pitch)
 
-            def elements(output: Value, lane: Value = lane, count: int = tile.lanes) -> list[Found]:
-                keys = (
-                    k.join([(side + lane + output * lanes)[at * lanes] for at in range(count)])
-                    for side in found
-                )
-                return [Found(from_key((key ^ sign).view(key_type(source)), source)) for key in keys]
+            def found(side: Side, output: Value) -> Found:
+                keys = side.array("found", ty) + lane + output * lanes
+                key = k.join([keys[at * lanes] for at in range(tile.lanes)]) ^ sign
+                return Found(from_key(key.view(key_type(source)), source))
 
             with k.when(tile.has_outputs):
-                tile.write_row(row, elements)
+                tile.write_row(row, found)
 
 
 def _replace(k: VectorEmitter, ordered: Array, window: Value, old: Value, new: Value) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.window.rank.large.tiling import CHORD_FIELD_BITS, TileSignature
 from poolkit.formulas.convert import narrow
-from poolkit.formulas.emitter import F64, I32, I64, U8, U32, ScalarType, Value, storage
+from poolkit.formulas.emitter import F64, I32, I64, TRUTH, U8, U32, ScalarType, Value, storage
 from poolkit.formulas.ranks import Picked, finish_ranked, highest_key, quantile_ranks, tie_key, to_key
 from poolkit.formulas.reductions import is_nan
 from poolkit.formulas.windows import source_position, tap_numbers
@@ -100,6 +100,18 @@ class Row(NamedTuple):
     first: Value  # the cell at which its first window starts
 
 
+@dataclass(frozen=True)
+class Side:
+    """The lower or the higher of the two order statistics that a quantile lies between."""
+
+    k: VectorEmitter
+    number: Index  # 0 or 1
+
+    def array(self, name: str, ty: ScalarType) -> Array:
+        """What is known of it, for each output of a row."""
+        return Array.named(self.k, name, ty) + self.k.parameter("side") * self.number
+
+
 class Found(NamedTuple):
     """An order statistic of each window in a vector."""
 
@@ -148,16 +160,14 @@ class Tile:
         self.cells = self.pitches[0] * self.axes[0].length
         self.values = Array.named(k, "values", storage(self.pooling.source))
         self.flags = Array.named(k, "flags", U8)
-        self.low, self.high = (
-            Array.named(k, name, I32) + slot for name in ("low", "high")
-        )  # ranks, by output
+        self._slot = slot
         self._chords = Array.named(k, "chords", U32)
 
         source = self.pooling.source
         counted = [ABSENT] + [NAN] * (source.is_float and not self.pooling.skipna)
         counted += [NEGATIVE] * (source.is_float and self.pooling.reports_winner)
         self._counts = {bit: Array.named(k, f"counts{bit}", I32) + slot for bit in counted}
-        self._seen, self._has_pairs = k.variable(k.constant(0, U8)), k.variable(k.index(0).ne(0))
+        self._seen, self._has_pairs = k.variable(k.constant(0, U8)), k.variable(k.constant(True, TRUTH))
 
     @property
     def has_outputs(self) -> Value:
@@ -197,8 +207,13 @@ class Tile:
             self._copy_row("x", sources, self.values + first)
             if self.pooling.where:
                 self._copy_row("where", sources, self._mask)
-            with k.loop(0, self.inner.length, 2 * self.lanes, entered=True) as column:
-                seen.set(seen.get() | self._flag_cells(cells, column, first))
+            is_cut = self.inner.data[1] - self.inner.data[0] < self.inner.length
+            is_cut |= self.inner.present[1] < self.inner.length
+            for axis, cell in zip(self.outer, cells, strict=True):
+                is_cut |= ~(_inside(cell, axis.data) & _inside(cell, axis.present))
+            for is_at_edge in k.branches(is_cut):
+                with k.loop(0, self.inner.length, 2 * self.lanes, entered=True) as column:
+                    seen.set(seen.get() | self._flag_cells(cells if is_at_edge else None, column, first))
         self._seen.set(k.or_lanes(seen.get()))
         if self.signature.has_footprint:
             self._list_chords()
@@ -223,6 +238,8 @@ class Tile:
                 if is_dense:
                     cell = k.minimum(cell, end - lanes)
                     into[cell] = k.load(start + cell * ty.size, ty, lanes)
+                    if self.outer:  # the processor does not foresee short rows: ask for the next tile's
+                        k.prefetch(start + (cell + axis.outputs * axis.step) * ty.size, level=2)
                 else:
                     into[cell] = k.load(start + cell * step, ty)
         if axis.edge in REPEATING:
@@ -230,18 +247,19 @@ class Tile:
                 cell = k.select(number < end, number - (end - begin), number)
                 into[cell] = k.load(row + axis.source(cell) * stride, ty)
 
-    def _flag_cells(self, outer: Sequence[Value], column: Value, first: Value) -> Value:
-        """Set a vector of flags, and return those that must be counted."""
+    def _flag_cells(self, outer: Sequence[Value] | None, column: Value, first: Value) -> Value:
+        """Set a vector of flags, and return those that must be counted. `outer` places a row at an edge."""
         k, source, lanes = self.k, self.pooling.source, 2 * self.lanes
-        columns = column.to(I32) + k.vector(range(lanes), I32)
-        x, is_real = self.values.load(first + column, lanes), columns < self.inner.length.to(I32)
-        present, constant = _inside(columns, self.inner.present), None
-        for axis, cell in zip(self.axes, (*outer, columns), strict=True):
-            present &= _inside(cell, axis.present)
-            if axis.edge == "constant":
-                constant = (
-                    ~_inside(cell, axis.data) if constant is None else constant | ~_inside(cell, axis.data)
-                )
+        x, constant = self.values.load(first + column, lanes), None
+        present = is_real = k.splat(k.constant(True, TRUTH), lanes)
+        if outer is not None:
+            columns = column.to(I32) + k.vector(range(lanes), I32)
+            is_real = columns < self.inner.length.to(I32)
+            for axis, cell in zip(self.axes, (*outer, columns), strict=True):
+                present &= _inside(cell, axis.present)
+                if axis.edge == "constant":
+                    is_off = ~_inside(cell, axis.data)
+                    constant = is_off if constant is None else constant | is_off
         if self.pooling.where:
             unmasked = self._mask.load(column, lanes).ne(0)
             present &= unmasked if constant is None else unmasked | constant
@@ -347,40 +365,54 @@ class Tile:
         """Whether each of a vector of windows lacks an element."""
         return self._counts[ABSENT].load(output, self.lanes).ne(0)
 
-    def rank_row(self, row: Row) -> Value:
-        """Fill `low` and `high`, and tell whether they differ anywhere. Rows must come in order."""
+    def rank_row(self, row: Row) -> None:
+        """Fill each side's "ranks". Rows must come in order."""
         k, outputs, seen = self.k, self.inner.outputs, self._seen.get()
-        is_first = row.first.eq(0)
-        for bit, counts in self._counts.items():
-            for is_seen in k.branches(has_flag(seen, bit)):
-                if is_seen:
+        ranks = [Side(k, number).array("ranks", I32) + self._slot for number in range(2)]
+        with k.when(row.first.eq(0)):
+            for counts in self._counts.values():
+                counts.fill(outputs, k.constant(0, I32))
+            for array, rank in zip(ranks, usual := self.usual_ranks, strict=True):
+                array.fill(outputs, rank)
+            self._has_pairs.set(usual[0].ne(usual[1]))
+        with k.when(self.is_flagged):
+            for bit in self._counts:
+                with k.when(has_flag(seen, bit)):
                     self._count_row(bit, row.first)
-                else:
-                    with k.when(is_first):
-                        counts.fill(outputs, k.constant(0, I32))
-        with k.when(is_first | seen.ne(0)):
             differs = k.variable(k.constant(0, I32), self.lanes)
             with k.loop(0, outputs, self.lanes, entered=True) as output:
                 count, has_nan = self._count(output)
                 low, high, _ = quantile_ranks(k, self.pooling, self._arguments, count)
                 if has_nan is not None and self.pooling.reports_winner:
                     low, high = (k.select(has_nan, count - 1, rank) for rank in (low, high))
-                self.low[output], self.high[output] = low, high
+                ranks[0][output], ranks[1][output] = low, high
                 differs.set(differs.get() | k.select(self._is_output(output), low ^ high, 0))
             self._has_pairs.set(k.any(differs.get().ne(0)))
-        return self._has_pairs.get()
+
+    @property
+    def is_flagged(self) -> Value:
+        """Whether any cell has a flag that is counted."""
+        return self._seen.get().ne(0)
+
+    def sides(self) -> Iterator[Side]:
+        """Emits a loop's body for the lower side, and for the higher in rows where that differs."""
+        yield Side(self.k, 0)
+        if self.pooling.formula.interpolates:
+            with self.k.when(self._has_pairs.get()):
+                yield Side(self.k, 1)
 
     def _is_output(self, output: Value) -> Value:
         return self.k.vector(range(self.lanes), I32) < (self.inner.outputs - output).to(I32)
 
     # Writing
 
-    def write_row(self, row: Row, found: Callable[[Value], Sequence[Found]]) -> None:
-        """`found` gives the low order statistics from an output on, and the high ones if they are used."""
+    def write_row(self, row: Row, found: Callable[[Side, Value], Found]) -> None:
+        """`found` gives a vector of order statistics, from an output on."""
         k, axis, lanes = self.k, self.inner, self.lanes
         places = [
             each.first_output + at * each.phases for each, at in zip(self.outer, row.outputs, strict=True)
         ]
+        sides = [Side(k, 0), Side(k, self._has_pairs.get().to(I64))][: 1 + self.pooling.formula.interpolates]
         with k.loop(0, axis.outputs, lanes, entered=True) as output:
 
             def transfer(name: str, value: Value | None = None) -> Value:
@@ -403,7 +435,9 @@ class Tile:
                             k.store(start + lane * step, held[lane])
                 return held.load(0, lanes) if value is None else value
 
-            for name, value in self._finish(row, output, found(output), transfer).items():
+            for name, value in self._finish(
+                row, output, [found(side, output) for side in sides], transfer
+            ).items():
                 transfer(name, k.splat(value, lanes))
 
     def _finish(

@@ -154,8 +154,8 @@ class Tiling:
             self.chords is not None,
         )
 
-    def parameters(self, buffers: Mapping[str, int]) -> tuple[dict[str, int], int]:
-        """All that `Tile` reads, and the scratch that it needs with these further buffers, given in bytes."""
+    def parameters(self, buffers: Mapping[str, int], tiles: int) -> tuple[dict[str, int], int]:
+        """All that `Tile` reads, and the scratch that it needs for `tiles` at once and further buffers."""
         nest, pool, row = self.nest, self.nest.pool, self.cuts[-1]
         words = nest.parameters(WindowSignature.of(pool))
         words |= {"tiles": nest.with_batch(self.tiles), "taps": self.taps, "chords": self.chord_count}
@@ -168,13 +168,16 @@ class Tiling:
             packed = (self.chords << CHORD_FIELD_BITS * np.arange(4)).sum(1).tolist()
             kept = next(count for count in _CHORD_CLASSES if len(packed) <= count)
             words |= {f"chord{n}": word for n, word in enumerate(packed + [0] * (kept - len(packed)))}
+        words["side"] = side = (round_up(row.length, 16) + 16) * tiles
         own = {
             "values": self.cells * pool.source.size,
             "flags": self.cells,
             "mask": row.length * nest.dtypes.get("where", pool.source).size,
             "chords": 8 * self.chord_count,
             **{f"sums{flag}": 4 * (self.cells + row.length) for flag in range(3)},
-            **dict.fromkeys(("counts0", "counts1", "counts2", "low", "high"), 4 * row.length),
+            **dict.fromkeys(("counts0", "counts1", "counts2"), 4 * side),
+            **dict.fromkeys(("ranks", "places", "lefts", "cells"), 2 * 4 * side),
+            **dict.fromkeys(("found", "bits"), 2 * 8 * side),
         }
         size = 0
         for name, count in {**own, **buffers}.items():
