@@ -188,10 +188,6 @@ class VectorEmitter(Emitter):
         """A number from the job's record, where any float is a float64."""
         return self._argument("%parameters", self._positions[name], ty)
 
-    def parameter_after(self, name: str, places: Value) -> Value:
-        """One of a run of integer parameters."""
-        return self.load(Pointer(self, _ADDRESS, "%parameters") + (places + self._positions[name]) * 8, I64)
-
     # Arithmetic
 
     def constant(self, number: float, ty: ScalarType) -> Value:
@@ -229,10 +225,12 @@ class VectorEmitter(Emitter):
             test = f"icmp {'' if operator in ('==', '!=') else 's' if a.type.is_signed else 'u'}{predicate}"
         return self.emit(TRUTH, a.lanes, f"{test} {typed(a)}, {b.text}")
 
-    def choose(self, condition: Value, a: Value, b: Value) -> Value:
+    def choose(self, condition: Value, a: Value, b: Value, *, unpredictable: bool = False) -> Value:
+        """Unless told that the condition is `unpredictable`, LLVM may branch on one lane."""
         lanes = max(condition.lanes, a.lanes, b.lanes)
         a, b = self.splat(a, lanes), self.splat(b, lanes)
-        return self.emit(a.type, lanes, f"select {typed(condition)}, {typed(a)}, {typed(b)}")
+        hint = ", !unpredictable !{}" * unpredictable
+        return self.emit(a.type, lanes, f"select {typed(condition)}, {typed(a)}, {typed(b)}{hint}")
 
     def cast(self, value: Value, ty: ScalarType) -> Value:
         old = value.type

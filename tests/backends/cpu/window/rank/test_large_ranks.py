@@ -98,6 +98,7 @@ CASES = {
     "holes": (COLUMNS, median(holed(noise((60, 70), "float32")), (17, 18), skipna=True, min_count=200)),
     "volume": (COLUMNS, median(noise((12, 20, 24), "int32"), (5, 4, 5), q=0.25, stride=(2, 1, 3))),
     "winners": (COLUMNS, median(np.asfortranarray(ties((40, 50))), (7, 9), skipna=True, **PICKED)),
+    "gradient": (COLUMNS, median(holed(ties((40, 50)), 0.002), (8, 9), ("x",), edge="constant", cval=1)),
     "masked": (COLUMNS, median(ties((30, 50), "int16"), (9, 9), where=np.arange(50) % 23 > 11, dilation=2)),
     "long series": (CHORDS, median(noise((5000,), "float64"), 301, q=0.1, padding="causal")),
     "close doubles": (CHORDS, median(CLOSE, 200, **PICKED)),

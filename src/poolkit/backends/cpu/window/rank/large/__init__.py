@@ -10,6 +10,7 @@ from poolkit.backends.base import Declined, Kernel
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
+from poolkit.backends.cpu.window import footprint
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.large import bitsets, histograms, ordinals, series
 from poolkit.backends.cpu.window.rank.large.columns import Histograms, counter_type
@@ -72,7 +73,11 @@ def kernel_for(method: Method, target: Target) -> Kernel:
     # Tasks of several tiles find out for themselves that a batch is smaller than planned.
     tasks = words["tiles"] if method.tiles_per_task == 1 else method.tasks
     cost = method.tasks * method.task_cycles * BYTES_PER_CYCLE
-    launch = KernelLaunch(method.emit, method.signature, words, target, tasks, cost, scratch, title=name)
+    operands = [
+        *range(len(tiling.nest.dtypes)),
+        None if tiling.chords is None else footprint.words(tiling.chords),
+    ]
+    launch = KernelLaunch(method.emit, method.signature, words, target, tasks, cost, scratch, operands, name)
     schedule = {"tile": tuple(cut.length for cut in tiling.cuts), "tasks": method.tasks, "scratch": scratch}
     return kernel_of(tiling.nest.problem, name, REASONS[name], [launch], schedule)
 
@@ -136,13 +141,13 @@ def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
 def _bitsets_of(tiling: Tiling, cells: int, target: Target) -> Iterator[Method]:
     """For tiles that are padded to this power of two."""
     source, counter, row = tiling.nest.pool.source, counter_type(tiling.taps), tiling.cuts[-1]
-    word, bins = (
-        ordinals.word_type(source, cells),
-        int(__import__("os").environ.get("BINS", 0)) or (32 if cells <= 4096 * counter.size else 64),
-    )
+    word, bins = ordinals.word_type(source, cells), 32 if cells <= 4096 * counter.size else 64
     words = max(cells // (64 * bins), 1)
     set_bytes, registers = 8 * words * bins, bins * counter.size / target.vector_bytes
-    sorting = cells * (3 + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9))
+    spill = max(math.log2(cells * word.size / (8 << 10)), 0)  # the first cache holds the smallest tiles whole
+    sorting = cells * (
+        3 + 2 * spill + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9)
+    )
     searching = tiling.outputs * (10 + registers + 1.8 * words)
 
     def method(by_columns: bool, moving: float) -> Method:

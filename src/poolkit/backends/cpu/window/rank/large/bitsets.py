@@ -19,7 +19,7 @@ from poolkit.backends.cpu.window.rank.large.columns import Histograms
 from poolkit.backends.cpu.window.rank.large.ordinals import Ordinals
 from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Row, Side, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
-from poolkit.formulas.emitter import I32, I64, U32, U64, ScalarType, Value
+from poolkit.formulas.emitter import I32, I64, U64, ScalarType, Value
 
 MOST_UNROLLED_WORDS = 8
 
@@ -174,14 +174,13 @@ class _Search:
 
         found = k.index(0)
         if words != 1:
-            # The last rank that is not negative is the least of them all, taken as unsigned.
-            state = k.variable((ranks[output], ranks[output].view(U32), k.constant(0, I32)))
+            state = k.variable((ranks[output], ranks[output], k.constant(0, I32)))
             unrolled = words or MOST_UNROLLED_WORDS
             with k.loop(0, self.words, unrolled, entered=True) as group:
                 left, least, excess = state.get()
                 for at in range(unrolled - bool(words)):
                     left -= k.count_bits("set", word(group + at)).to(I32)
-                    least, excess = k.minimum(least, left.view(U32)), excess + (left >> 31)
+                    least, excess = k.choose(left < 0, least, left, unpredictable=True), excess + (left >> 31)
                 state.set((left, least, excess))
             _, least, excess = state.get()
             found = self.words - bool(words) + excess.to(I64)

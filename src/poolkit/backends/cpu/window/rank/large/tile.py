@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
-from poolkit.backends.cpu.window.rank.large.tiling import CHORD_FIELD_BITS, TileSignature
-from poolkit.formulas.convert import narrow
-from poolkit.formulas.emitter import F64, I32, I64, TRUTH, U8, U32, ScalarType, Value, storage
+from poolkit.backends.cpu.window.footprint import read_row
+from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
+from poolkit.formulas.emitter import I32, I64, TRUTH, U8, U32, ScalarType, Value, storage
 from poolkit.formulas.ranks import Picked, finish_ranked, highest_key, quantile_ranks, tie_key, to_key
 from poolkit.formulas.reductions import is_nan
-from poolkit.formulas.windows import source_position, tap_numbers
+from poolkit.formulas.windows import padding_element, source_position, tap_numbers
 from poolkit.spec.axis import REPEATING, Edge
 from poolkit.spec.dtypes import BOOL
 
@@ -265,12 +265,9 @@ class Tile:
             present &= unmasked if constant is None else unmasked | constant
         truths = {}
         if constant is not None:
-            cval = (
-                narrow(k, k.parameter("cval", F64), source)
-                if source.is_float
-                else k.parameter("cval", x.type)
+            self.values[first + column] = x = k.select(
+                constant, padding_element(k, self.pooling, self._arguments), x
             )
-            self.values[first + column] = x = k.select(constant, cval, x)
             truths[CONSTANT] = constant
         if self.pooling.skipna:
             present &= ~is_nan(x, source)
@@ -297,9 +294,8 @@ class Tile:
     def _list_chords(self) -> None:
         k = self.k
         with k.loop(0, k.parameter("chords"), entered=True) as number:
-            word = k.parameter_after("chord0", number)
-            *places, length = ((word >> CHORD_FIELD_BITS * n) & (2**CHORD_FIELD_BITS - 1) for n in range(4))
-            start = self.offset(places[-len(self.axes) :])
+            *places, length = read_row(k, k.operand(len(self._dtypes)), number, len(self.axes) + 1)
+            start = self.offset(places)
             self._chords[2 * number], self._chords[2 * number + 1] = start, start + length
 
     @contextlib.contextmanager

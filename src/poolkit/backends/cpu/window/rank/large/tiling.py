@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from poolkit.backends.base import Declined
-from poolkit.backends.cpu.program import Varying, as_word
+from poolkit.backends.cpu.window.footprint import ranked_mask
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.formulas.signature import WindowSignature
 from poolkit.spec.axis import Axis, Edge
@@ -18,8 +18,6 @@ from poolkit.spec.dtypes import DType
 from poolkit.spec.footprint import chords
 from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
 
-CHORD_FIELD_BITS = 16  # a parameter holds a chord's plane, row, column and length
-_CHORD_CLASSES = (128, 1536)  # parameters kept for chords, so that footprints share kernels
 _OVERRUN = 4 * CACHE_LINE  # vector loops run past the end of a buffer
 
 
@@ -72,7 +70,7 @@ class TileSignature:
 class Tiling:
     nest: Nest
     cuts: tuple[Cut, ...]  # one to three
-    chords: NDArray[np.int64] | None  # of a footprint: plane, row, column and length
+    chords: NDArray[np.int64] | None  # of a footprint: each one's first tap, then its length
 
     @classmethod
     def of(cls, nest: Nest) -> Tiling:
@@ -88,16 +86,9 @@ class Tiling:
             raise Declined(f"tiles have up to 3 axes, and the window has {len(cuts)}")
         if any(cut.axis.adaptive or cut.step > cut.axis.window or not cut.axis.size for cut in cuts):
             raise Declined("tiles are for equal windows with no gaps between them")
-        if not (footprint := pool.geometry.footprint):
+        if not pool.geometry.footprint:
             return cls(nest, cuts, None)
-        shape = [dims[number].axis.window for number in in_tap_order]
-        if [n for n in shape if n > 1] != [n for n in footprint.shape if n > 1]:
-            raise Declined("the footprint covers several axes whole")
-        mask = footprint.mask.reshape(shape).transpose([in_tap_order.index(number) for number in order])
-        runs = chords(mask[(None,) * (3 - mask.ndim)])
-        if len(runs) > _CHORD_CLASSES[-1] or max(shape) >> CHORD_FIELD_BITS:
-            raise Declined(f"a footprint of {len(runs)} chords is too much for a kernel's parameters")
-        return cls(nest, cuts, runs)
+        return cls(nest, cuts, chords(ranked_mask(nest).transpose([in_tap_order.index(n) for n in order])))
 
     @property
     def taps(self) -> int:
@@ -162,12 +153,6 @@ class Tiling:
         words |= {f"tiles{number}": count for number, count in enumerate(self._counts)}
         for cut in self.cuts:
             words |= {f"tile.{name}{cut.dim}": getattr(cut, name) for name in ("outputs", "phases", "step")}
-        if pool.geometry.has_constant_edge:
-            words["cval"] = Varying(as_word(pool.constants["cval"]), "cval")
-        if self.chords is not None:
-            packed = (self.chords << CHORD_FIELD_BITS * np.arange(4)).sum(1).tolist()
-            kept = next(count for count in _CHORD_CLASSES if len(packed) <= count)
-            words |= {f"chord{n}": word for n, word in enumerate(packed + [0] * (kept - len(packed)))}
         words["side"] = side = (round_up(row.length, 16) + 16) * tiles
         own = {
             "values": self.cells * pool.source.size,
