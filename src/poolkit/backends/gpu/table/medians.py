@@ -12,7 +12,7 @@ from typing import cast
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.blocks import merge_team
 from poolkit.backends.gpu.codegen.emitter import StateVariable, both
-from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.program import WARP, GpuProgram, Setting
 from poolkit.backends.gpu.table.gather_scatter import begin_table
 from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.runs import BagRuns, Runs, SortedRuns
@@ -28,7 +28,6 @@ from poolkit.spec.table import GatherScatter
 DIGIT_BITS = 2  # three counters stay in registers, and halve the passes
 LINKS_PER_MEMBER = 4  # on average, to repay a team's barriers
 BUSY_THREADS = 1 << 16  # fill any device, so that teams would gain nothing
-WARP = 32
 
 
 def add_medians(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
@@ -146,7 +145,9 @@ class _Team:
         """The key of a rank, among keys that lie less than 2 ** bits above `lowest`."""
         k, found = self.k, self.k.variable(self.k.constant(lowest, self.type))
         with k.loop(0, k.constant(bits, I32), DIGIT_BITS) as done:
-            step = k.constant(1, self.type) << (bits - DIGIT_BITS - done).to(self.type)
+            # By way of the unsigned type, since the bars wrap around and a loop's index promises not to.
+            step = k.constant(1, self.type.unsigned) << (bits - DIGIT_BITS - done).to(self.type.unsigned)
+            step = step.view(self.type)
             bars = [found.get() + step * digit for digit in range(1, 1 << DIGIT_BITS)]
             counts = self.sum(
                 lambda *link: tuple((key(*link) < bar).to(self.type) for bar in bars), len(bars)
