@@ -234,6 +234,10 @@ def _filled_in(rng, case, result_shape, features, differentiable):
         options["p"] = pick(rng, [2, 2, 1, 3, 0.5, math.inf])
     if case.op in ("var_pool", "std_pool"):
         options["ddof"] = pick(rng, [0, 0, 1, 2])
+    if "weights" in features:
+        case.op, options["weights"] = "avg_pool", abs(broadcasting(case.x.shape, pick(rng, TYPES)))
+        for name in ("return_indices", "divisor", "p", "ddof"):
+            options.pop(name, None)
     if "constants" in features:  # which of two zeros wins is not promised here
         floats = [0.25, -1.5] if plain or differentiable else [0.25, -1.5, math.nan]
         options["cval"] = pick(rng, floats if dtype_of(source).is_float else [0, 1])

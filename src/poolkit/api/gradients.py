@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from poolkit.api.coercion import as_array, as_zero_filled, spec_of
+from poolkit.api.other_types import complex_vjp, kind_of
 from poolkit.api.public import describe_call, freeze_footprint
-from poolkit.dispatch.call import Call, dispatch
+from poolkit.dispatch.call import dispatch
 from poolkit.dispatch.frameworks import Binding, bind_to, framework_of, solve_with
+from poolkit.frameworks import OPERATIONS
 from poolkit.frameworks.derivatives import Derivative
-from poolkit.spec.problem import SEED, Order, Problem
+from poolkit.spec.problem import SEED, Order, Problem, Shape
 
 
 def vjp(
@@ -33,7 +35,9 @@ def vjp(
     return dispatch(_describe, (op, wrt, *args), kwargs)  # type: ignore[no-any-return]
 
 
-def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) -> Call:
+def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kind_of(args[0] if args else kwargs.get("x", kwargs.get("table"))) and op in OPERATIONS.values():
+        return complex_vjp(vjp, op, wrt, args, kwargs)
     call = describe_call(op, *args, **kwargs)
     if not call.operands:
         raise TypeError(f"vjp: {op.__name__} has no gradient. Pass the forward function.")
@@ -47,6 +51,15 @@ def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) ->
     names = [call.operands[argument] for argument in arguments]
     bind = functools.partial(_bind, names, is_single, set(call.problem.outputs), call.present)
     return replace(call, problem=call.problem.recording(names), bind=bind, present=tuple)
+
+
+def _unbroadcast(gradient: Any, shape: Shape) -> Any:
+    """Summed along the axes on which its argument was repeated."""
+    if tuple(gradient.shape) == shape:
+        return gradient
+    own = (1,) * (len(gradient.shape) - len(shape)) + shape
+    axes = [number for number, size in enumerate(own) if size == 1]
+    return OPERATIONS["sum_pool"](gradient, axes=axes, keepdims=False).reshape(shape)
 
 
 def _bind(
@@ -88,6 +101,7 @@ def _bind(
         for name in returned & needed:  # the caller may change a result in place
             saved[name] = as_array(framework.copy(saved[name]), "a result")
         result_shape, forms = tuple(made[0].shape), [(array.shape, array.dtype) for array in saved.values()]
+        shapes = [tuple(operands[name].shape) for name in names]
 
         def backward(grad: Any) -> Any:
             grad = as_zero_filled(grad, "grad")
@@ -101,6 +115,7 @@ def _bind(
                 )
             sources = saved | {SEED: grad}
             gradients = [each.take(arguments, [sources[n] for n in each.sources]) for each in derivatives]
+            gradients = [_unbroadcast(*pair) for pair in zip(gradients, shapes, strict=True)]
             return gradients[0] if is_single else tuple(gradients)
 
         return present(outputs), backward

@@ -122,12 +122,14 @@ def avg_pool(
     post: Sequence[PostOp] = (),
     out: Any = None,
     divisor: str | float = "valid",
+    weights: Any = None,
 ) -> Call:
     """The mean of each window. Arguments are as for `max_pool`, and:
 
     Args:
         divisor: "valid" counts the elements present, "padded" the taps on the data and its padding,
             and "window" all taps. Or a number.
+        weights: They broadcast to `x`. The result is then sum(w x) / sum(w) over the elements present.
 
     >>> pk.avg_pool([3.0, 6.0, 9.0, 12.0], 3, stride=2, padding=1, ceil_mode=True).tolist()
     [4.5, 9.0, 12.0]
@@ -404,6 +406,7 @@ def adaptive_avg_pool(
     post: Sequence[PostOp] = (),
     out: Any = None,
     divisor: str | float = "valid",
+    weights: Any = None,
 ) -> Call:
     """`avg_pool` with the windows of `adaptive_max_pool`.
 

@@ -22,6 +22,7 @@ from poolkit.api.coercion import (
 )
 from poolkit.dispatch.call import Call
 from poolkit.formulas.ranks import InterpolatedQuantile, Mode, OrderStatistic
+from poolkit.formulas.weighted import WeightedMean
 from poolkit.spec.arguments import (
     adaptive_geometry,
     check_constant,
@@ -31,7 +32,7 @@ from poolkit.spec.arguments import (
     pooled_axes,
     sliding_geometry,
 )
-from poolkit.spec.dtypes import INT64, DType, argmax_dtype, dtype_of
+from poolkit.spec.dtypes import FLOAT64, INT64, DType, argmax_dtype, dtype_of
 from poolkit.spec.post import PostOp
 from poolkit.spec.problem import ArraySpec, Shape
 from poolkit.spec.reduction import ReductionTraits
@@ -59,6 +60,7 @@ def describe_pool(
     q: Any = 0.5,
     method: str = "linear",
     cval: Any = 0,
+    weights: Any = None,
     **placement: Any,
 ) -> Call:
     x = as_maskable(x, "x")
@@ -80,6 +82,12 @@ def describe_pool(
     if is_lazily_masked:
         x, shown = lazy_masks().getdata(x), ~lazy_masks().getmaskarray(x)
         where = shown if where is None else shown & (where != 0)
+    if weights is not None:
+        if not (isinstance(divisor, str) and divisor == "valid"):
+            raise ValueError(
+                f"weights divide by their own sum, not by divisor={divisor!r}. Leave divisor out."
+            )
+        reduction, weights = WeightedMean, as_zero_filled(weights, "weights")
     post = checked_post(post)
     post_arrays = [as_array(y, f"the operand of {step}") for step in post for y in step.operands]
     if return_indices not in (False, True, "window"):
@@ -96,6 +104,7 @@ def describe_pool(
         q=_quantile(q),
         method=method,
         where=None if where is None else spec_of(where, "where"),
+        weights=None if weights is None else broadcasting(weights, "weights", shape),
         skipna=bool(skipna),
         min_count=integer(min_count, "min_count", 0),
         fill=None if fill is None else checked_fill(fill, result),
@@ -117,12 +126,14 @@ def describe_pool(
     if problem.updates and out is None:
         raise ValueError("post.accumulate adds the old contents of out. Pass out=.")
     if is_masked_array or is_lazily_masked:
-        problem = replace(problem, counts=problem.count_dtype)
+        problem = replace(problem, counts=problem.count_dtype, slopes=problem.weights and FLOAT64)
 
     def present(outputs: Sequence[Any]) -> Any:
         pooled = outputs[0]
         if is_masked_array or is_lazily_masked:
             short = outputs[-1] < max(problem.min_count, 1)
+            if problem.weights:
+                short |= outputs[list(problem.outputs).index("scales")] == 0
             if is_lazily_masked:
                 pooled = lazy_masks().masked_array(pooled, short)
             elif is_masked(pooled):
@@ -133,8 +144,10 @@ def describe_pool(
             pooled.mask = False  # the old mask would hide new values
         return (pooled, outputs[1]) if return_indices else pooled
 
-    inputs = (x, *(() if where is None else (where,)), *post_arrays)
-    return Call(problem, inputs, out, present, {"x": "x"})
+    inputs = (x, *(each for each in (where, weights) if each is not None), *post_arrays)
+    return Call(
+        problem, inputs, out, present, {name: name for name in ("x", "weights") if name in problem.inputs}
+    )
 
 
 def _trimmed(pool: Pool) -> Pool:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 from numpy import ndarray
 
 from poolkit.api.coercion import as_out
+from poolkit.api.other_types import call_other, kind_of, plain_arguments
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import framework_of
 from poolkit.frameworks import OPERATIONS
@@ -28,10 +29,12 @@ def public(describe: Callable[P, Call], complete: Complete | None = None) -> Cal
     first = describe.__code__.co_varnames[0]
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        """The `Call`. A labelled array has no key, so it always comes here, and is answered at once."""
+        """The `Call`. Labelled arrays, complex numbers and times always come here, and are answered."""
         try:
-            if library_of(type(args[0] if args else kwargs.get(first))):
+            if library_of(type(data := args[0] if args else kwargs.get(first))):
                 return call_labelled(operation, args, kwargs)
+            if kind_of(data):
+                return call_other(operation, args, kwargs)
             call = describe(*args, **kwargs)
             call.out = None if call.out is None else as_out(call.out)
             call.bind = call.bind or framework_of(call.arrays).bind
@@ -68,6 +71,8 @@ def freeze_footprint(kwargs: dict[str, Any]) -> None:
 def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
     if not isinstance(op, Hashable) or op not in _descriptions:
         raise TypeError(f"op must be one of poolkit's functions, such as poolkit.max_pool, not {op!r}.")
-    if library := library_of(type(args[0] if args else kwargs.get("x", kwargs.get("table")))):
+    if library := library_of(type(data := args[0] if args else kwargs.get("x", kwargs.get("table")))):
         raise TypeError(f"vjp and explain take bare arrays, not labelled ones. Pass {library.BARE}.")
+    if kind_of(data):
+        return _descriptions[op](**plain_arguments(op, args, kwargs))
     return _descriptions[op](*args, **kwargs)

@@ -73,6 +73,14 @@ class WindowReduction(ReductionTraits, ABC):
     def value(self, k: Emitter, window: Folded) -> Value:
         """The last step, in whichever type holds the result without a further rounding."""
 
+    def weighed(self, k: Emitter, state: State, read: Reader) -> State:
+        """The state of an element, given what else its tap can `read`."""
+        return state
+
+    def is_empty(self, window: Folded) -> Value | None:
+        """Whether a window gives `fill` although it has enough elements. None for never."""
+        return None
+
     def stored_value(self, k: Emitter, window: Folded) -> Value:
         return narrow(k, self.value(k, window), window.signature.result)
 
@@ -88,6 +96,11 @@ class WindowReduction(ReductionTraits, ABC):
         It must be finite where those are all 0, which is how Dask marks a short window.
         """
         raise NotImplementedError(f"{type(self).__name__} has no derivative")
+
+    def shared(
+        self, k: Emitter, signature: WindowSignature, arguments: Arguments, term: Value, read: Reader
+    ) -> Value:
+        return term * self.share(k, signature, arguments, term.type, read)
 
 
 class Selection(ReductionTraits):

@@ -45,6 +45,8 @@ def lift_tap(
     reduction: Reduction,
     read: Reader,
     position: Value | None,
+    *,
+    is_padding: bool = False,
 ) -> State:
     """The state of one tap that geometry says is present. `position` is its tap number, if one is tracked."""
     x = read("x")
@@ -59,6 +61,7 @@ def lift_tap(
         else:
             present = both(present, beats)
     state = reduction.lift(k, x, position)
+    state = state if is_padding else signature.formula.weighed(k, state, read)
     return state if present is None else reduction.only(k, present, state)
 
 
@@ -71,9 +74,9 @@ def padding_element(k: Emitter, signature: WindowSignature, arguments: Arguments
 def lift_padding(
     k: Emitter, signature: WindowSignature, arguments: Arguments, reduction: Reduction, position: Value | None
 ) -> State:
-    """The state of one tap on constant padding, which no mask hides."""
+    """The state of one tap on constant padding, which has no mask or weight."""
     operands = {"x": padding_element(k, signature, arguments), "where": k.constant(1, U8)}
-    return lift_tap(k, signature, arguments, reduction, operands.__getitem__, position)
+    return lift_tap(k, signature, arguments, reduction, operands.__getitem__, position, is_padding=True)
 
 
 def with_padding(
@@ -128,6 +131,8 @@ def finish_window(
         divisor = count if signature.divisor == "valid" else taps(signature.divisor)
 
     window = Folded(signature, arguments, reduction, state, count, divisor)
+    if is_short is not None and (is_empty := signature.formula.is_empty(window)) is not None:
+        is_short |= is_empty
     if signature.post:
         x = signature.formula.value(k, window).to(signature.work)
         if is_short is not None:
@@ -231,7 +236,7 @@ def apply_share(
 ) -> Value:
     """A tap's part in a derivative. `read` gives its element "x", and what its window saved."""
     formula = signature.formula
-    return term * formula.share(k, signature, arguments, term.type, read) if formula.shares_vary else term
+    return formula.shared(k, signature, arguments, term, read) if formula.shares_vary else term
 
 
 def tangent_term(

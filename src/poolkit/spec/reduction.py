@@ -34,6 +34,7 @@ class ReductionTraits:
     has_derivative: ClassVar[bool] = True
     is_linear: ClassVar[bool] = False  # the result is the sum of the elements, perhaps divided
     shares_vary: ClassVar[bool] = True  # derivatives read the elements, as neither of those two kinds do
+    is_curved: ClassVar[bool] = True  # where shares vary, they do so with x, and not with weights alone
     divides: ClassVar[bool] = False  # by the problem's `divisor`
     needs_count: ClassVar[bool] = False  # its last step reads the number of elements
     zero_is_neutral: ClassVar[bool] = False  # an absent tap may be read as an element of 0

@@ -16,11 +16,11 @@ from poolkit.spec.reduction import ReductionTraits, reduction_named
 
 Divisor = Literal["valid", "padded", "window"] | float
 
-_SOURCE_SIDE = frozenset({"x", "where", "dx"})
+_SOURCE_SIDE = frozenset({"x", "where", "weights", "dx"})
 
 
 class WindowProblem(Problem):
-    """Operands named x, where and dx line up with the source; all others with the result."""
+    """Operands named x, where, weights and dx line up with the source; all others with the result."""
 
     geometry: Geometry
 
@@ -68,6 +68,7 @@ class Pool(WindowProblem):
     q: float = 0.5
     method: str = "linear"  # of a quantile, by NumPy's name
     cval: float = field(default=0, compare=False)  # what constant padding holds; it fits the source's type
+    weights: ArraySpec | None = None  # of a weighted average; constant padding weighs 1
     _fill_text: str = field(init=False, repr=False)  # compares where numbers would not: NaN and -0.0
 
     def __post_init__(self) -> None:
@@ -105,7 +106,8 @@ class Pool(WindowProblem):
 
     @property
     def has_short_windows(self) -> bool:
-        return self.min_count > (0 if self.is_masked else self.geometry.fewest_taps)
+        fewest = 0 if self.is_masked else self.geometry.fewest_taps
+        return self.min_count > fewest or self.weights is not None
 
     @property
     def fill_value(self) -> float:
@@ -125,6 +127,8 @@ class Pool(WindowProblem):
         inputs = {"x": ArraySpec(self.geometry.shape, self.source)}
         if self.where is not None:
             inputs["where"] = self.where
+        if self.weights is not None:
+            inputs["weights"] = self.weights
         return inputs | {f"post{number}": spec for number, spec in enumerate(self.post_arrays)}
 
     @property
@@ -179,6 +183,7 @@ class Pool(WindowProblem):
 
             changes["geometry"] = replace(geometry, shape=(batch, *geometry.shape[1:]))
             changes["where"] = self.where and resized(self.where, len(geometry.shape))
+            changes["weights"] = self.weights and resized(self.weights, len(geometry.shape))
             changes["post_arrays"] = tuple(
                 resized(spec, len(geometry.result_axes)) for spec in self.post_arrays
             )
@@ -199,6 +204,7 @@ class Pool(WindowProblem):
             self,
             geometry=self.geometry.batched(count),
             where=self.where and self.where.batched(count),
+            weights=self.weights and self.weights.batched(count),
             post_arrays=tuple(spec.batched(count) for spec in self.post_arrays),
         )
 
@@ -216,6 +222,7 @@ class Pool(WindowProblem):
         needed = {
             "x": self.skipna or self.reduction.shares_vary,
             "where": self.where is not None,
+            "weights": self.weights is not None,
             "out": self.reduction.shares_vary and self.slopes is None,
             **dict.fromkeys(self.records, True),
             "counts": is_irregular and (counts_matter or self.counts is not None),
@@ -234,10 +241,14 @@ class Pool(WindowProblem):
             return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps), slopes=slopes)
         pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
         if self.reduction.needs_records(self):
-            return replace(pool, slopes=work_dtype(self.source, self.result))
+            weights = self.weights.dtype if self.weights else self.source
+            return replace(pool, slopes=work_dtype(self.source, self.result, weights))
         return pool
 
     def gradient(self, name: str, seed: DType) -> Step:
+        if name == "weights" and self.weights:  # it has the shape of x, whatever their own
+            result = self.weights.dtype if self.weights.dtype.is_float else mean_dtype(seed)
+            return Step(PoolGradient(replace(self, op="avg_by_weights"), seed, result), (SEED, *self.saved))
         result = self.source if self.source.is_float else mean_dtype(seed)
         return Step(PoolGradient(self, seed, result), (SEED, *self.saved))
 
@@ -291,12 +302,16 @@ class PoolDerivative(WindowProblem):
         return replace(self, pool=self.pool.batched(count))
 
     @property
+    def _is_curved(self) -> bool:
+        return self.pool.reduction.shares_vary and self.pool.reduction.is_curved
+
+    @property
     def differentiable(self) -> tuple[str, ...]:
         seed = next(iter(self.inputs))
-        return (seed, "x", "out") if self.pool.reduction.shares_vary else (seed,)
+        return (seed, "x", "out") if self._is_curved else (seed,)
 
     def recording(self, names: Collection[str]) -> Self:
-        if self.pool.reduction.shares_vary and {"x", "out"} & set(names):
+        if self._is_curved and {"x", "out"} & set(names):
             raise TypeError(
                 f"{self.pool.op}_pool has no second derivative. "
                 f"Write it as {self.pool.reduction.spelled_out}."

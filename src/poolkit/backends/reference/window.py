@@ -60,6 +60,11 @@ def pool(problem: Pool, arrays: Arrays) -> None:
         elif problem.op in ("var", "std"):
             block |= _spreads(problem, exact(stored), present)
             values = block["out"]
+        elif problem.op == "weighted_avg":
+            weights = np.where(present, _weights(given, rows, taps), 0)
+            terms = np.where(present, weights * exact(stored).astype(np.float64), 0)
+            block["totals"], block["scales"] = terms.sum(-1), weights.sum(-1)
+            values, is_short = block["totals"] / block["scales"], is_short | (block["scales"] == 0)
         elif problem.op in ("sum", "avg"):
             terms = np.where(present, summable(stored), 0)
             values = _totals(problem, terms, _divisors(problem, taps, counts))
@@ -123,6 +128,10 @@ def _elements(problem: Pool, given: Arrays, rows: slice, taps: Taps) -> Array:
     if not problem.geometry.has_constant_edge:
         return stored
     return np.where(taps.constant, rounded(np.array([problem.cval]), problem.source), stored)
+
+
+def _weights(given: Arrays, rows: slice, taps: Taps) -> Array:
+    return np.where(taps.constant, 1, exact(_listed(given["weights"][rows], taps)).astype(np.float64))
 
 
 def _present(problem: Pool, given: Arrays, rows: slice, taps: Taps) -> Array:
@@ -213,7 +222,13 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
         if forward.op == "quantile":
             lower, upper, t = (given[name][rows, outputs, None] for name in forward.saved)
             is_lower, is_upper = (taps.numbers == each.astype(np.int64) for each in (lower, upper))
-            yield rows, outputs, taps, taps.present & ~taps.constant & (is_lower | is_upper), np.where(is_upper, t, 1 - t)
+            yield (
+                rows,
+                outputs,
+                taps,
+                taps.present & ~taps.constant & (is_lower | is_upper),
+                np.where(is_upper, t, 1 - t),
+            )
             continue
         present = _present(forward, given, rows, taps)
         counts = present.sum(-1)
@@ -223,6 +238,11 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
             pivots, offsets, scales = (given[name][rows, outputs, None] for name in forward.records)
             deviations = _distances(exact(_listed(given["x"][rows], taps)), pivots) - offsets
             shares = np.where(scales == 0, 0, deviations / scales)
+        elif forward.op in ("weighted_avg", "avg_by_weights"):
+            totals, scales = (given[name][rows, outputs, None].astype(np.float64) for name in forward.records)
+            deviations = exact(_listed(given["x"][rows], taps)).astype(np.float64) - totals / scales
+            own = _weights(given, rows, taps) if forward.op == "weighted_avg" else deviations
+            shares, present = own / scales, present & (scales != 0)
         elif forward.op == "lp":
             x = exact(_listed(given["x"][rows], taps)).astype(np.float64)
             scales = exact(given["scales" if forward.slopes else "out"][rows, outputs, None])

@@ -101,6 +101,7 @@ def local_pool(pool: Pool, tile: Sequence[Part], arrays: dict[str, Array], **cha
             tuple(part.size for part in tile), pool.geometry.axes, windows, footprint=pool.geometry.footprint
         ),
         where=spec("where", pool.where.dtype) if pool.where and "where" in arrays else None,
+        weights=pool.weights and spec("weights", pool.weights.dtype),
         post_arrays=tuple(spec(f"post{n}", each.dtype) for n, each in enumerate(pool.post_arrays)),
     )
 

@@ -23,6 +23,7 @@ from poolkit.frameworks.weighted_mean import Operations, is_weighted_mean, weigh
 from poolkit.spec.dtypes import dtype_of
 from poolkit.spec.problem import SEED, Problem, Step
 from poolkit.spec.table import GatherScatter
+from poolkit.spec.window import Pool
 
 poolkit_p = Primitive("poolkit")
 poolkit_p.multiple_results = True
@@ -93,7 +94,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, problem: Problem, b
 
 
 def _jvp_of_quotient(
-    fold: GatherScatter, backend: str, primals: Sequence[Any], tangents: Sequence[Any]
+    fold: GatherScatter | Pool, backend: str, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> Any:
     operations = Operations(
         solve=lambda part, inputs: bind(part, backend, inputs)[0],

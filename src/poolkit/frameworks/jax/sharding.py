@@ -150,6 +150,7 @@ def _resized(problem: Problem, shapes: Mapping[str, Shape]) -> Problem:
             pool,
             geometry=replace(pool.geometry, shape=shapes[source]),
             where=pool.where and resized("where", pool.where),
+            weights=pool.weights and resized("weights", pool.weights),
             post_arrays=tuple(resized(f"post{n}", spec) for n, spec in enumerate(pool.post_arrays)),
         )
 

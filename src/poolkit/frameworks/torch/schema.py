@@ -92,7 +92,18 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             op=_Field(
                 "reduction",
                 words=_words(
-                    "max", "min", "sum", "avg", "lp", "var", "std", "quantile", "order_statistic", "mode"
+                    "max",
+                    "min",
+                    "sum",
+                    "avg",
+                    "weighted_avg",
+                    "avg_by_weights",
+                    "lp",
+                    "var",
+                    "std",
+                    "quantile",
+                    "order_statistic",
+                    "mode",
                 ),
             ),
             source="source",
@@ -113,6 +124,7 @@ _RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
             slopes=_Field("slopes", None),
             ddof=_Field("ddof", 0),
             cval=_Field("cval", 0),
+            weights=_Field("weights", None),
             q=_Field("q", 0.5),
             method=_Field("method", "linear", _words("linear", "lower", "higher", "nearest", "midpoint")),
         ),

@@ -142,7 +142,7 @@ class Elements(Source):
 
     def __init__(self, method: Method) -> None:
         self._method = method
-        self.operands = ["x", "where"] if method.pool.where else ["x"]
+        self.operands = [name for name in method.pool.inputs if not Pool.is_pooled(name)]
 
     def filler(self, a: Arithmetic) -> float:
         pool = self._method.pool

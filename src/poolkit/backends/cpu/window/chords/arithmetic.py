@@ -117,20 +117,29 @@ class Tangent(Arithmetic):
 
 
 class SharedTangent(Tangent):
-    """Where shares vary, an entry is one tap's seed, its element, and whether it is present."""
+    """Where shares vary, an entry is one tap: its seed, whether it is present, its element and weight."""
 
     has_states = False
 
+    @property
+    def _names(self) -> list[str]:
+        return [name for name in ("x", "weights") if name in self.dtypes]
+
     def lift(self, read: Reader) -> State:
         present = is_unmasked(self.k, self.signature, read)
-        return *super().lift(read), read("x"), self.k.constant(1, U8) if present is None else present.to(U8)
+        flag = self.k.constant(1, U8) if present is None else present.to(U8)
+        return *super().lift(read), flag, *map(read, self._names)
 
     def absent(self) -> State:
-        return tuple(self.k.constant(0, ty) for ty in (self.type, storage(self.signature.source), U8))
+        types = self.type, U8, *(storage(self.dtypes[name]) for name in self._names)
+        return tuple(self.k.constant(0, ty) for ty in types)
 
     def state(self, entry: State, tap_number: Value, read: Reader) -> State:
-        dx, x, present = entry
-        term = apply_share(self.k, self.signature, self.arguments, dx, lambda n: x if n == "x" else read(n))
+        dx, present, *operands = entry
+        own = dict(zip(self._names, operands, strict=True))
+        term = apply_share(
+            self.k, self.signature, self.arguments, dx, lambda n: own[n] if n in own else read(n)
+        )
         return (self.k.select(present.ne(0), term, 0),)
 
 

@@ -156,10 +156,10 @@ class RowGradient(StepCode[Backward]):
         k = self.k
 
         def read_tap(name: str) -> Value:
-            if name != "x":
+            if WindowProblem.is_pooled(name):
                 return read(name)
             cells = range(phase, self.lanes.cells * self.phases, self.phases)
-            return self.lanes.pick(k, self.source_reader(target.pointers)("x"), cells)
+            return self.lanes.pick(k, self.source_reader(target.pointers)(name), cells)
 
         term = apply_share(k, self.signature, self.nest.arguments, term, read_tap)
         # AVX-512 can mask an addition, and LLVM sees one only in adding the true neutral number.

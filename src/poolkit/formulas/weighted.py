@@ -1,0 +1,114 @@
+"""The weighted average of a window: sum(w x) / sum(w)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from poolkit.formulas.catalog import Folded, Folding, WindowReduction
+from poolkit.formulas.convert import widen
+from poolkit.formulas.emitter import F64, Emitter, Value, storage
+from poolkit.formulas.reductions import Reduction, State
+from poolkit.spec.dtypes import FLOAT64, DType
+from poolkit.spec.reduction import Partial
+
+if TYPE_CHECKING:
+    from poolkit.formulas.signature import Arguments, WindowSignature
+    from poolkit.formulas.windows import Reader
+    from poolkit.spec.window import Pool
+
+
+@dataclass(frozen=True)
+class WeightedTotal(Reduction):
+    """The sum of the weighted elements, and that of the weights. An element is lifted with weight 1."""
+
+    dtype: DType
+
+    def start(self, k: Emitter) -> State:
+        return k.constant(0, F64), k.constant(0, F64)
+
+    def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
+        return widen(k, stored, self.dtype, F64), k.constant(1, F64)
+
+    def merge(self, k: Emitter, earlier: State, later: State) -> State:
+        return earlier[0] + later[0], earlier[1] + later[1]
+
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return tuple(part * count.to(F64) for part in element)
+
+
+@dataclass(frozen=True)
+class WeightedMean(WindowReduction):
+    """An element's share is its weight over the window's. Weights that sum to 0 leave a window empty."""
+
+    window_op = "weighted_avg"
+    is_curved = False
+
+    weights: DType
+
+    @classmethod
+    def of(cls, pool: Pool) -> Self:
+        assert pool.weights
+        return cls(pool.weights.dtype)
+
+    @classmethod
+    def default_fill(cls, result: DType) -> float:
+        return math.nan if result.is_float else 0
+
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+        return WeightedTotal(signature.source)
+
+    def weighed(self, k: Emitter, state: State, read: Reader) -> State:
+        weight = widen(k, read("weights"), self.weights, F64)
+        return (*state[:-2], state[-2] * weight, weight)
+
+    def is_empty(self, window: Folded) -> Value:
+        return window.state[1].eq(0)
+
+    def value(self, k: Emitter, window: Folded) -> Value:
+        return window.state[0] / window.state[1]
+
+    @classmethod
+    def records(cls, source: DType, work: DType) -> dict[str, DType]:
+        return {"totals": work, "scales": work}
+
+    def record(self, k: Emitter, window: Folded) -> dict[str, Value]:
+        assert window.signature.slopes
+        total, scale = (part.to(storage(window.signature.slopes)) for part in window.state)
+        return {"totals": total, "scales": scale}
+
+    def shared(
+        self, k: Emitter, signature: WindowSignature, arguments: Arguments, term: Value, read: Reader
+    ) -> Value:
+        """An empty window passes nothing on, not even the NaN that its own result has probably led to."""
+        scale = read("scales")
+        return k.select(scale.eq(0), 0, term * (self._numerator(k, signature, read) / scale).to(term.type))
+
+    def _numerator(self, k: Emitter, signature: WindowSignature, read: Reader) -> Value:
+        return widen(k, read("weights"), self.weights, read("scales").type)
+
+    @classmethod
+    def partial(cls, pool: Pool) -> dict[str, Any]:
+        return {"slopes": FLOAT64}
+
+    @classmethod
+    def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:
+        return {name: a[name] + b[name] for name in ("totals", "scales")}
+
+    @classmethod
+    def conclude(cls, pool: Pool, whole: Partial) -> Partial:
+        is_empty = whole["scales"] == 0
+        return {**whole, "out": np.where(is_empty, pool.fill_value, whole["totals"] / whole["scales"])}
+
+
+class MeanByWeights(WeightedMean):
+    """The same average as a function of its weights, whose gradient has the shape of x."""
+
+    window_op = "avg_by_weights"
+
+    def _numerator(self, k: Emitter, signature: WindowSignature, read: Reader) -> Value:
+        scale = read("scales")
+        return widen(k, read("x"), signature.source, scale.type) - read("totals") / scale
