@@ -156,7 +156,7 @@ def test_what_cannot_work_raises():
         pk.gather(torch.ones(4), torch.zeros(1, dtype=torch.long, device="meta"))
     with pytest.raises(TypeError, match="dense"):
         pk.max_pool(torch.ones(4).to_sparse(), 2)
-    with pytest.raises(TypeError, match=r"unsupported type torch\.complex64"):
+    with pytest.raises(TypeError, match="which has no max"):
         pk.max_pool(torch.ones(4, dtype=torch.complex64), 2)
     with pytest.raises(RuntimeError, match=r"torch\.export"):
         torch.jit.trace(lambda x: pk.max_pool(x, 2), torch.ones(4))
