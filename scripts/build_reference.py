@@ -15,6 +15,7 @@ MODULES = (
     "poolkit.post",
     "poolkit.cache",
     "poolkit.torch",
+    "poolkit.jax",
     "poolkit.onnx.backend",
     *(f"poolkit.compat.{name}" for name in ("torch7", "mocha", "paddle", "tiny_dnn", "onednn")),
 )

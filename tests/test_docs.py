@@ -16,9 +16,8 @@ import poolkit as pk
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [path for path in sorted(ROOT.glob("src/**/*.py")) if ">>> " in path.read_text("utf-8")]
-OPTIONAL = (
-    "torch|jax|onnx|onnxscript|onnxruntime|dask|distributed|zarr|xarray|pandas|pyopencl|scipy|skimage|cv2|PIL"
-)
+OPTIONAL = "torch|torch_geometric|jax|onnx|onnxscript|onnxruntime|dask|distributed|zarr|xarray|pandas"
+OPTIONAL += "|pyopencl|scipy|skimage|cv2|PIL"
 
 
 def python_blocks(page):

@@ -18,6 +18,7 @@ from poolkit.api.pool import (
     unpool,
     var_pool,
 )
+from poolkit.api.softmax import segment_softmax
 from poolkit.api.table import gather, gather_pool, scatter, segment_pool
 from poolkit.arrays.recycling import release_memory, set_recycling
 from poolkit.backends.choice import use_backend
@@ -44,6 +45,7 @@ __all__ = [
     "release_memory",
     "scatter",
     "segment_pool",
+    "segment_softmax",
     "set_num_threads",
     "set_recycling",
     "std_pool",

@@ -11,14 +11,19 @@ pytest.importorskip("torch")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def run(script, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [script])
+def run(script, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
     runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     return capsys.readouterr().out
 
 
 def test_training_gives_the_same_losses(monkeypatch, capsys):
     assert run("train.py", monkeypatch, capsys).count("The losses agree") == 2
+
+
+def test_graph_networks_give_the_same_losses(monkeypatch, capsys):
+    pytest.importorskip("torch_geometric")
+    assert run("graphs.py", monkeypatch, capsys, "--nodes=500").count("The losses agree") == 3
 
 
 @pytest.mark.slow  # downloads 100 MB of weights

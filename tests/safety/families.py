@@ -175,7 +175,15 @@ FAMILIES = {
         ),
     ),
     "heads": Family(("grouped scatter", "row products"), lambda n: attention(3, n)),
-    "heads of whole vectors": Family(("grouped scatter", "row products"), lambda n: attention(n, 8)),
+    "heads of whole vectors": Family(("grouped scatter", "row products"), lambda n: attention(n // 2, 16)),
+    "softmax": Family(
+        ("grouped scatter", "copy rows"),
+        lambda n: table("segment_softmax", "x", x=data(50, n), segments=ids(50, 7)),
+    ),
+    "softmax of runs": Family(
+        ("bags", "copy rows"),
+        lambda n: table("segment_softmax", x=data(50, n), offsets=np.array([0, 3, 3, 50])),
+    ),
     "scatter": Family(
         ("grouped scatter",),
         lambda n: table("scatter", table=data(20_000, n), ids=ids(9000, 20_000), rows=data(9000, n)),

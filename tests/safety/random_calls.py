@@ -42,6 +42,7 @@ class CallGenerator:
             + [self.wide, self.wide, self.whole, self.adaptive, self.unpool]
         )
         makers += [self.gather, self.scatter, self.scatter, self.bags, self.bags, self.segments]
+        makers += [self.softmax]
         makers += [self.optimiser_step] * 2
         case = self.kind.choice(makers)()
         case.seed_layout = self.layout()
@@ -331,6 +332,19 @@ class CallGenerator:
         options["count"] = self.each.choice([1, 3, 40])
         segments = self.ids((count,), options["count"], options["invalid"])
         return self.folding("segment_pool", "x", around(rows), (count,), segments=segments, **options)
+
+    def softmax(self):
+        options, _, count, around = self.table()
+        del options["invalid"]
+        if self.rarely(0.5):
+            options["offsets"] = self.offsets(count)
+        else:
+            options["count"] = self.each.choice([1, 3, 40])
+            options["segments"] = self.ids((count,), options["count"], "raise")
+        x = self.array(around(count), self.kind.choice(FLOATS))
+        case = self.table_case("segment_softmax", "x", x=x, **options)
+        case.wrt *= not dtype_of(x.dtype).is_narrow_float  # a rounded result would magnify its last bit
+        return case
 
     def folding(self, function, source, shape, links, **options):
         name, reduce = self.kind.choice(TYPES), self.kind.choice(["sum", "mean", "max", "min"])

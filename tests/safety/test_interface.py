@@ -17,6 +17,7 @@ MODULES = {
     **dict.fromkeys(
         ["poolkit.torch", "poolkit.torch.functional", "poolkit.torch.nn", "poolkit.torch.optim"], "torch.nn"
     ),
+    "poolkit.jax": "jax.numpy",
     **dict.fromkeys(["poolkit.onnx", "poolkit.onnx.backend"], "onnx.helper"),
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 from poolkit.api.coercion import as_array, as_zero_filled, spec_of
 from poolkit.api.other_types import complex_vjp, kind_of
 from poolkit.api.public import describe_call, freeze_footprint
+from poolkit.api.softmax import bind_softmax_vjp, segment_softmax
 from poolkit.dispatch.call import dispatch
 from poolkit.dispatch.frameworks import Binding, bind_to, framework_of, solve_with
 from poolkit.frameworks import OPERATIONS
@@ -49,6 +50,12 @@ def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) ->
                 f"vjp: wrt={argument!r} has no gradient here. Choose from {list(call.operands)}."
             )
     names = [call.operands[argument] for argument in arguments]
+    if op is segment_softmax:  # several problems, with one gradient for them all
+        return replace(
+            call,
+            bind=functools.partial(bind_softmax_vjp, gradients=None if is_single else len(names)),
+            present=tuple,
+        )
     bind = functools.partial(_bind, names, is_single, set(call.problem.outputs), call.present)
     return replace(call, problem=call.problem.recording(names), bind=bind, present=tuple)
 

@@ -68,7 +68,7 @@ def scatter(
         rows: An array shaped like `gather(table, ids, axis=axis)`, or one number for all of it.
         reduce: "sum"; "max" or "min", where the old row takes part and wins ties; or "set", where the
             last id wins.
-        scale: A number that multiplies every row, such as minus a learning rate.
+        scale: A number that multiplies every row, such as minus a learning rate. JAX may trace it.
         offsets: Bags of ids, as for `gather_pool`. `rows[b]` then goes to every id of bag b.
         weights: A further factor for each id, as for `gather_pool`.
 

@@ -124,10 +124,19 @@ def describe_scatter(
     weights, weight_dtype, index_map = _weights(weights, index_map, reduce)
     if weights is not None:
         operands["weights"] = "weights"
+    if is_jax_scale := type(scale).__module__.startswith("jax") and getattr(scale, "shape", None) == ():
+        # It may be traced, and only an operand can be.
+        weights = (
+            scale.__array_namespace__().broadcast_to(scale, shape) if weights is None else scale * weights
+        )
+        weight_dtype, scale = spec_of(weights, "scale").dtype, 1
+        operands.pop("weights", None)
     problem = GatherScatter(
         index_map, reduce, found.dtype, table.dtype, weight_dtype, _scale(scale), accumulates=True
     )
-    return Call(problem, _given(rows, weights, offsets, ids), table.array, operands=operands)
+    return Call(
+        problem, _given(rows, weights, offsets, ids), table.array, operands=operands, read_values=is_jax_scale
+    )
 
 
 def describe_gather_pool(

@@ -56,6 +56,13 @@ class BoundForward(Bound):
         return getattr(self.__wrapped__, name)
 
 
+class CompiledForward(BoundForward):
+    """For layers of other libraries, whose `forward` Dynamo does compile when it meets one by itself."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.layer(), *args, **kwargs)
+
+
 # After a graph break, Dynamo leaves PyTorch's own layers uncompiled. It would compile this one frame for
 # every layer, up to its limit. `torch.compiler.disable` would import the compiler, and break the graph.
 _SKIP = eval_frame._FrameAction.SKIP

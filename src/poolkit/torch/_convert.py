@@ -6,6 +6,7 @@ Pickles of converted models hold the names of the functions here and of the `Bou
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,9 +15,10 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from poolkit.backends.choice import chosen_backend
+from poolkit.system.critical import import_module
 from poolkit.torch import nn
-from poolkit.torch._bound import Bound, BoundForward, unbind
-from poolkit.torch._crossover import lookup_gains, pool_gains
+from poolkit.torch._bound import Bound, BoundForward, CompiledForward, unbind
+from poolkit.torch._crossover import graph_gains, lookup_gains, pool_gains
 from poolkit.torch._drop_in import is_watched
 
 Model = TypeVar("Model", bound=Module)
@@ -26,15 +28,17 @@ _log = logging.getLogger("poolkit.torch")
 
 
 class StandIn(NamedTuple):
-    """All that `convert` knows of a kind of layer. Both take the layer and the arguments of its `forward`."""
+    """All that `convert` knows of a kind of layer. The first two take the layer and `forward`'s arguments."""
 
     forward: Forward  # gives any call's result, through the layer's own library where poolkit cannot
     gains: Callable[..., bool]  # whether a call is large enough to be quicker that way
+    reason_to_leave: Callable[[Module], str | None] = lambda layer: None
 
 
 _PYTORCH_CLASSES: dict[type, type[Module]] = {
     getattr(nn, name): getattr(torch.nn, name) for name in nn.__all__ if hasattr(torch.nn, name)
 }
+_PYTORCH_LAYERS = tuple(_PYTORCH_CLASSES.values())
 # By the class's `forward`, which also finds the subclasses that parametrisation and FSDP make.
 _STAND_INS: dict[Forward, StandIn] = {
     theirs.forward: StandIn(vars(ours)["forward"], lookup_gains if ours is nn.Embedding else pool_gains)
@@ -43,8 +47,9 @@ _STAND_INS: dict[Forward, StandIn] = {
 
 
 def convert(model: Model) -> Model:
-    """Make the model's pooling and embedding layers run on poolkit, in place, and return it.
+    """Make the model's pooling, embedding and graph layers run on poolkit, in place, and return it.
 
+    The graph layers are PyTorch Geometric's GCNConv, SAGEConv, GraphConv, GINConv and GATConv.
     Each layer keeps its class, parameters and hooks. One with a `forward` of its own is left alone.
     The logger `poolkit.torch` says, at INFO, which layers were switched and which were left.
 
@@ -54,6 +59,7 @@ def convert(model: Model) -> Model:
     (True, tensor([[5.]]))
     """
     count = 0
+    _learn_graph_layers()
     for name, layer in _layers("convert", model):
         if reason := _reason_to_leave(layer):
             _log.info("left %s (%s): %s", name, type(layer).__name__, reason)
@@ -84,6 +90,14 @@ def revert(model: Model) -> Model:
     return model
 
 
+def _learn_graph_layers() -> None:
+    """There can be none unless the user has imported PyTorch Geometric, which takes seconds."""
+    if sys.modules.get("torch_geometric"):
+        graphs = import_module("poolkit.torch._graphs")
+        for theirs, ours in graphs.FORWARDS.items():
+            _STAND_INS.setdefault(theirs, StandIn(ours, graph_gains, graphs.reason_to_leave))
+
+
 def _layers(caller: str, model: Module) -> Iterator[tuple[str, Module]]:
     if not isinstance(model, Module):
         raise TypeError(f"{caller}: model is a {type(model).__name__}. Pass a torch.nn.Module.")
@@ -99,7 +113,11 @@ def _reason_to_leave(layer: Module) -> str | None:
     kind = type(layer)
     if kind.forward in _STAND_INS:
         is_wrapped = not isinstance(vars(layer).get("forward"), Bound | None)
-        return "another tool has replaced its forward" if is_wrapped else None
+        return (
+            "another tool has replaced its forward"
+            if is_wrapped
+            else _STAND_INS[kind.forward].reason_to_leave(layer)
+        )
     if issubclass(kind, tuple(_PYTORCH_CLASSES)):
         return "it is poolkit's already"
     if any(vars(base).get("forward") in _STAND_INS for base in kind.__mro__):
@@ -110,7 +128,9 @@ def _reason_to_leave(layer: Module) -> str | None:
 def _switch(layer: Module) -> Module:
     # Copying the attributes would leave the copy's methods bound to this layer, so copies are made here too.
     vars(layer).update(
-        forward=BoundForward(_forward, layer),
+        forward=(BoundForward if issubclass(type(layer), _PYTORCH_LAYERS) else CompiledForward)(
+            _forward, layer
+        ),
         __reduce_ex__=Bound(_reduce, layer),
         _replicate_for_data_parallel=Bound(_replicate, layer),
     )
@@ -131,6 +151,7 @@ def _reduce(layer: Module, protocol: int) -> tuple[Any, ...]:
 
 
 def _new_switched(kind: type[Module]) -> Module:
+    _learn_graph_layers()
     return _switch(kind.__new__(kind))
 
 

@@ -31,3 +31,8 @@ def lookup_gains(layer: Any, input: Any) -> bool:
         return reads >= _LOOKUP
     weight = layer._parameters.get("weight")  # `layer.weight` would compute a parametrised one
     return reads >= _LOOKUP or type(weight) is not torch.nn.Parameter or weight.requires_grad
+
+
+def graph_gains(layer: Any, *_: Any, **__: Any) -> bool:
+    """PyTorch Geometric's own way is through Python too, and the longer."""
+    return True

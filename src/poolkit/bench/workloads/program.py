@@ -38,6 +38,18 @@ class Model(ProcessWorkload):
 
 
 @dataclass(frozen=True)
+class GraphModel(Model):
+    """Two layers on `size` nodes. Each step has other edges, up to `batch` of them."""
+
+    width: int = 128
+
+    def scaled(self, factor: float) -> Self:
+        return replace(
+            self, batch=scaled_length(self.batch, factor, 256), size=scaled_length(self.size, factor, 64)
+        )
+
+
+@dataclass(frozen=True)
 class FirstResult(ProcessWorkload):
     """From a new interpreter's first import to its first result, with a warm disk cache."""
 

@@ -14,6 +14,7 @@ import numpy as np
 from poolkit.backends.choice import chosen_backend
 from poolkit.dispatch.frameworks import bind_to
 from poolkit.frameworks import host
+from poolkit.frameworks.elementwise import Elementwise
 from poolkit.frameworks.immutable import check_out
 from poolkit.frameworks.jax import primitive
 from poolkit.frameworks.jax.narrowing import narrowed, narrowed_array
@@ -35,6 +36,11 @@ def solve(problem: Problem, inputs: Sequence[Any], out: Any = None, order: Order
 
 
 bind = functools.partial(bind_to, solve)
+elementwise = Elementwise(
+    jnp.exp,
+    lambda array, dtype: array.astype(jax.dtypes.canonicalize_dtype(dtype.numpy)),
+    jax.lax.stop_gradient,
+)
 
 
 def layout_reader(kind: type) -> Callable[[Any], tuple[Any, ...]] | None:

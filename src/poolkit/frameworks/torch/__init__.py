@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from poolkit.dispatch.frameworks import Bind, Binding, bind_to
+from poolkit.frameworks.elementwise import Elementwise
 from poolkit.frameworks.torch import autograd, direct, operators
 from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
 from poolkit.frameworks.torch.direct import current_mode, is_transformed, order_of
@@ -24,6 +25,9 @@ from poolkit.spec.problem import Order, Problem
 __all__ = ["beyond_dlpack", "bind", "copy", "current_mode", "layout_reader", "order_of"]
 
 beyond_dlpack = (Tensor.is_neg, operator.attrgetter("requires_grad"))
+elementwise = Elementwise(
+    torch.exp, lambda tensor, dtype: tensor.to(direct.TORCH_TYPES[dtype]), Tensor.detach
+)
 
 
 def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
