@@ -137,6 +137,17 @@ FAMILIES = {
         ("chords", "scatter"),
         lambda n: pool("max", data(40, n), edge="constant", cval=8, backward=True, **WIDE),
     ),
+    "rolling median": Family(
+        ("sorted windows",), lambda n: pool("median", data(n + 3000), window=40, stride=1, padding="causal")
+    ),
+    "large median of bytes": Family(
+        ("histograms",), lambda n: pool("median", data(40, n, dtype="uint8"), **WIDE)
+    ),
+    "large median": Family(("ranks by columns",), lambda n: pool("median", data(40, n), skipna=True, **WIDE)),
+    "long quantile": Family(
+        ("ranks by chords",),
+        lambda n: pool("quantile", data(n + 900, dtype="float64"), window=301, stride=1, q=0.1),
+    ),
     "tangent": Family(("direct",), lambda n: Tangent("max_pool", {"x": data(2, 5, n), **STEM})),
     "unpool": Family(
         ("unpool", "unpool_gradient"),

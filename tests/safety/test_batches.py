@@ -29,6 +29,8 @@ CALLS = {
     "large, wide rows": lambda n: pool("avg", data(n, 8, 140), backward=True, **WIDE),
     "large, small planes": lambda n: pool("max", data(n, 14, 14), backward=True, **WIDE),
     "large, channels last": lambda n: pool("max", data(n, 8, 8, 16), backward=True, **LAST, **WIDE),
+    "large median": lambda n: pool("median", data(n, 8, 20), **WIDE),
+    "rolling median": lambda n: pool("median", data(n, 200), window=(30,), stride=1, padding="causal"),
     "unpool": lambda n: unpool(n, 3, 5, axis=2),
     "unpool, channels last": lambda n: unpool(n, 5, 3, axis=1),
 }

@@ -17,6 +17,7 @@ Call = Callable[[], Any]
 
 _SHORTEST_SAMPLE = 2e-4  # shorter calls are timed in batches, so that reading the clock does not count
 _SLOW_CALL = 0.25  # a longer call is timed once
+_VERY_SLOW_CALL = 0.5
 _FEWEST_SAMPLES = 3
 # A short call stops early, with this many samples over this share of its time: the sweep has hundreds.
 _ENOUGH_SAMPLES, _LEAST_SHARE = 40, 1 / 8
@@ -69,6 +70,22 @@ class Trial:
             return found
         finally:
             gc.enable()
+
+
+def without_warm_up(name: str, call: Call, read: Callable[[Any], Array] = np.asarray, **rest: Any) -> Trial:
+    """For a call that compiles and caches nothing: if it is very slow, the checked call is the timed one."""
+    taken: list[float] = []
+
+    def checked() -> Any:
+        start = time.perf_counter()
+        result = call()
+        taken[:] = [time.perf_counter() - start]
+        return result
+
+    def clock(_: Call, repeats: int) -> float:
+        return taken[0] * repeats if taken and taken[0] > _VERY_SLOW_CALL else wall_clock(call, repeats)
+
+    return Trial(name, checked, read, clock, **rest)
 
 
 def fastest(trials: Iterable[Trial], seconds: float) -> tuple[Trial, list[float]]:

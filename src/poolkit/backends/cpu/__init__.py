@@ -20,6 +20,7 @@ FAMILIES: list[tuple[str, type, str]] = [
     ("chords", WindowProblem, "window.chords.prepare"),
     ("large windows", WindowProblem, "window.separable.prepare"),
     ("direct", WindowProblem, "window.direct.prepare"),
+    ("long ranks", Pool, "window.rank.large.prepare_long"),
     ("selection network", Pool, "window.rank.columns.prepare"),
     ("sorted runs", Pool, "window.rank.tap_rows.prepare_runs"),
     ("sorted taps", Pool, "window.rank.tap_rows.prepare_sorted"),

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from poolkit.bench.peers import Options, shapes
-from poolkit.bench.trial import Skipped, Trial
+from poolkit.bench.trial import Skipped, Trial, without_warm_up
 from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.filters import Filter
 
@@ -61,7 +61,7 @@ def diplib(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     diplib.SetNumberOfThreads(options.threads)
     kernel = diplib.Kernel(list(work.window[::-1]), "rectangular")
     call = partial(diplib.PercentileFilter, diplib.Image(arrays["x"], None), 100 * work.q, kernel)
-    yield Trial("PercentileFilter", call, work.delayed, interior_only=True)
+    yield without_warm_up("PercentileFilter", call, work.delayed, interior_only=True)
 
 
 def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
@@ -83,7 +83,7 @@ def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     def call() -> Any:
         return ranked(rank) * (1 - fraction) + ranked(rank + 1) * fraction if fraction else ranked(rank)
 
-    yield Trial("rank_filter", call, work.delayed, interior_only=True)
+    yield without_warm_up("rank_filter", call, work.delayed, interior_only=True)
 
 
 def bottleneck(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
@@ -100,7 +100,7 @@ def bottleneck(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial
     def row_by_row() -> Array:
         return np.stack([bottleneck.nanmedian(row.reshape(len(row), -1), 1) for row in _windows(work, x)])
 
-    yield Trial("nanmedian of each window", row_by_row)
+    yield without_warm_up("nanmedian of each window", row_by_row)
 
 
 def numbagg(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:

@@ -21,6 +21,12 @@ from poolkit.spec.problem import Strides
 from poolkit.spec.sizes import ceil_div, power_of_two_at_least
 from poolkit.spec.window import Pool
 
+# Measured crossovers with the sorting networks, by element size. Those fill more lanes with smaller elements.
+LEAST_SERIES_TAPS = {1: 66, 2: 66, 4: 24, 8: 12}
+LEAST_BOX_TAPS = {1: 101, 2: 101, 4: 100, 8: 49}
+LEAST_TRACKED_TAPS = 32  # with winners
+LEAST_OVERLAP = 3  # windows over an element
+
 ENOUGH_TASKS = 128
 MOST_SET_BYTES = 16 << 20  # for the columns of a tile
 BYTES_PER_CYCLE = 4  # the runtime counts time in bytes moved
@@ -53,7 +59,22 @@ class Method(NamedTuple):
         return self.tasks * self.task_cycles * max(ENOUGH_TASKS / self.tasks, 1) ** 0.15
 
 
+def prepare_long(problem: Pool, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    """`prepare`, for the windows that a sorting network could take too, if these kernels are faster."""
+    geometry = problem.geometry
+    axes = [axis for axis in geometry.windows if axis.window > 1]
+    least = (LEAST_SERIES_TAPS if len(axes) == 1 else LEAST_BOX_TAPS)[problem.source.size]
+    if geometry.taps < (LEAST_TRACKED_TAPS if problem.indices or problem.argmax else least):
+        raise Declined(f"a sorting network is faster for {geometry.taps} taps")
+    if geometry.footprint or any(axis.stride > 1 for axis in axes):
+        raise Declined("a sorting network is faster for footprints and strides, if there is one")
+    return prepare(problem, strides, target)
+
+
 def prepare(problem: Pool, strides: Mapping[str, Strides], target: Target) -> Kernel:
+    overlap = math.prod(min(axis.window / axis.stride, axis.outputs) for axis in problem.geometry.windows)
+    if overlap < LEAST_OVERLAP:
+        raise Declined(f"{overlap:.3g} windows over each element share too little work")
     return kernel_for(min(methods(problem, strides, target), key=lambda method: method.rating), target)
 
 
@@ -140,7 +161,8 @@ def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
 
 def _bitsets_of(tiling: Tiling, cells: int, target: Target) -> Iterator[Method]:
     """For tiles that are padded to this power of two."""
-    source, counter, row = tiling.nest.pool.source, counter_type(tiling.taps), tiling.cuts[-1]
+    pool = tiling.nest.pool
+    source, counter, row = pool.source, counter_type(tiling.taps), tiling.cuts[-1]
     word, bins = ordinals.word_type(source, cells), 32 if cells <= 4096 * counter.size else 64
     words = max(cells // (64 * bins), 1)
     set_bytes, registers = 8 * words * bins, bins * counter.size / target.vector_bytes
@@ -148,7 +170,8 @@ def _bitsets_of(tiling: Tiling, cells: int, target: Target) -> Iterator[Method]:
     sorting = cells * (
         3 + 2 * spill + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9)
     )
-    searching = tiling.outputs * (10 + registers + 1.8 * words)
+    sides = 1 + (pool.reduction.interpolates and (pool.is_masked or (tiling.taps - 1) * pool.q % 1 > 0))
+    searching = tiling.outputs * (sides * (13 + registers + 1.8 * words) + 5)
 
     def method(by_columns: bool, moving: float) -> Method:
         unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
@@ -479,9 +479,7 @@ class Tile:
         return self.k.select((bits << 1).eq(0), zero, bits).view(value.type)
 
     def _coordinates(self, cell: Value) -> list[Value]:
-        # A tile has more cells than a window has taps, so its quotients may need float64.
-        wide = replace(self.pooling, most_taps=2**31 - 1)
-        return tap_numbers(self.k, wide, cell, [axis.length.to(I32) for axis in self.axes], I32)
+        return tap_numbers(self.k, self.pooling, cell, [axis.length.to(I32) for axis in self.axes], I32)
 
     def _tap_number(self, distance: Value) -> Value:
         number = self.k.constant(0, I32)

@@ -137,7 +137,7 @@ class Tiling:
     @property
     def signature(self) -> TileSignature:
         return TileSignature(
-            WindowSignature.of(self.nest.pool),
+            replace(WindowSignature.of(self.nest.pool), most_taps=2**31 - 1),  # one class serves all
             tuple(self.nest.dtypes.items()),
             len(self.nest.dims),
             tuple((cut.dim, cut.axis.edge) for cut in self.cuts),
