@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import operator
 import re
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,23 @@ from typing import Any
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = (
     "poolkit",
+    "poolkit.optim",
     "poolkit.post",
     "poolkit.cache",
     "poolkit.torch",
+    "poolkit.torch.optim",
     "poolkit.jax",
     "poolkit.onnx.backend",
     *(f"poolkit.compat.{name}" for name in ("torch7", "mocha", "paddle", "tiny_dnn", "onednn")),
 )
+
+
+# Classes are listed by name, with the methods to describe. Other layers are PyTorch's, and so are their docs.
+CLASSES = {
+    "poolkit.optim": {"SGD": ("step", "state_dict", "load_state_dict"), "Adagrad": (), "Adam": ()},
+    "poolkit.torch": {"nn.EmbeddingBagCollection": ("forward",)},
+    "poolkit.torch.optim": {"SGD": (), "Adagrad": (), "SparseAdam": ()},
+}
 
 
 def _signature(function: Any) -> str:
@@ -59,6 +71,13 @@ def _public_functions(module: Any) -> dict[str, Any]:
     return {name: members[name] for name in sorted(members, key=place) if not name.startswith("_")}
 
 
+def _classes(module: Any) -> Iterator[tuple[str, Any]]:
+    for name, methods in CLASSES.get(module.__name__, {}).items():
+        yield name, (kind := operator.attrgetter(name)(module))
+        for method in methods:
+            yield f"{name}.{method}", types.MethodType(getattr(kind, method), kind)  # without `self`
+
+
 def reference() -> str:
     parts = [
         "# Reference",
@@ -66,7 +85,7 @@ def reference() -> str:
     ]
     for module in map(importlib.import_module, MODULES):
         parts += [f"## `{module.__name__}`", *_markdown(module)]
-        for name, function in _public_functions(module).items():
+        for name, function in (*_public_functions(module).items(), *_classes(module)):
             parts += [f"### `{name}`", f"`{name}{_signature(function)}`", *_markdown(function)]
     return "\n\n".join(parts) + "\n"
 

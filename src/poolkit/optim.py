@@ -1,5 +1,7 @@
 """Optimisers for embedding tables. A step reads and writes only the rows that its ids name, each once.
 
+All three have the methods shown for `SGD`, and the attributes `table`, `lr`, `steps` and `state`.
+
 >>> table = np.zeros((3, 2))
 >>> pk.optim.SGD(table, lr=0.5).step([2, 0, 2], [[1.0, 2.0], [4.0, 4.0], [1.0, 0.0]])
 >>> table.tolist()
@@ -26,7 +28,7 @@ __all__ = ["SGD", "Adagrad", "Adam"]
 
 
 class Optimizer:
-    """`table`, `lr`, the count of `steps` and the arrays in `state` are its attributes."""
+    """Keeps the state of one rule for one table."""
 
     def __init__(self, rule: str, table: Any, lr: float) -> None:
         self._rule, self.table = rule, checked_table(table, rule)

@@ -12,7 +12,7 @@ from poolkit.bench.sections import BenchRow, Section
 from poolkit.bench.trial import Skipped, wall_clock
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
-from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model
+from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
 from poolkit.bench.workloads.window import Window
@@ -42,14 +42,17 @@ SPECTRA = Filter("median", (6, 80), (1, 9))
 ROLLING = Filter("median", (200,), (6,), "float64", "causal")
 DECILE = Filter("quantile", (200,), (21,), "float64", "causal", q=0.1)
 LABELS = Filter("mode", (12, 12, 12), (2, 2, 2), "uint32", 0, 2)
-MODELS = [Model("vgg", 1, 32), Model("unet3d", 1, 8), Model("dlrm", 4, 32)]
+MODELS = [Model("vgg", 1, 32), Model("unet3d", 1, 8)]
+FUSED = [Recommender(op, True, 2, 50, 8, 4) for op in ("sgd", "adagrad", "rowwise_adagrad")]
+RECOMMENDERS = [Recommender(op, False, 2, 50, 8, 4) for op in ("sgd", "adagrad", "adam")]
 ROWS = {
     "poolkit": [*TRAINED, replace(BINS, post=True), *TABLES, *MISSING],
-    "poolkit-torch": [*TRAINED, *MODELS],
+    "poolkit-torch": [*TRAINED, *MODELS, *FUSED, *RECOMMENDERS],
     "poolkit-jax": TRAINED,
     "poolkit-dask": [BINS],
     "poolkit-opencl": [TRAINED[0], TABLES[0]],
-    "torch": [*TRAINED, BYTES, replace(SERIES, layout="last"), *TABLES, *MISSING[:2]],
+    "torch": [*TRAINED, BYTES, replace(SERIES, layout="last"), *TABLES, *MISSING[:2], RECOMMENDERS[2]],
+    "fbgemm": FUSED,
     "onednn": [replace(STEM, train=True), BOX, SERIES],
     "onnxruntime": [STEM, BOX, BYTES],
     "openvino": [STEM, BOX, BYTES],

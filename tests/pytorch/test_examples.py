@@ -26,6 +26,11 @@ def test_graph_networks_give_the_same_losses(monkeypatch, capsys):
     assert run("graphs.py", monkeypatch, capsys, "--nodes=500").count("The losses agree") == 3
 
 
+def test_a_recommender_gives_the_same_losses(monkeypatch, capsys):
+    small = "--tables=2", "--rows=1000", "--samples=64", "--steps=20"
+    assert "The losses agree" in run("recommender.py", monkeypatch, capsys, *small)
+
+
 @pytest.mark.slow  # downloads 100 MB of weights
 def test_resnet50_gives_the_same_logits(monkeypatch, capsys):
     pytest.importorskip("transformers")

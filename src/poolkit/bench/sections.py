@@ -17,7 +17,7 @@ from poolkit.backends.cpu.target import host_targets
 from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.missing import Missing
-from poolkit.bench.workloads.program import ColdCalls, FirstResult, GraphModel, Model
+from poolkit.bench.workloads.program import ColdCalls, FirstResult, GraphModel, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
 from poolkit.bench.workloads.window import Window
@@ -197,6 +197,8 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
         Section("dask", _named(science, "bin_4x4", "volume_pyramid"), ("poolkit-dask", "dask")),
         Section("models", _listed_rows("models", Model), ("poolkit-torch", "torch")),
         Section("graphs", _listed_rows("graphs", GraphModel), ("poolkit-pyg", "pyg", "pyg-csr")),
+        Section("embeddings", _listed_rows("embeddings", Recommender), ("poolkit-torch", "fbgemm")),
+        Section("recommenders", _listed_rows("recommenders", Recommender), ("poolkit-torch", "torch")),
         Section("compiled", _listed_rows("compiled", Model), ("poolkit-torch", "torch")),
         Section("sweep", tuple(_sweep_rows()), (*ours, "torch")),
         Section("tenfold", usual + tenfold, ours),

@@ -53,6 +53,7 @@ class Peer:
 _DISTRIBUTIONS = {
     "cv2": ("opencv-python-headless", "opencv-python"),
     "skimage": ("scikit-image",),
+    "fbgemm_gpu": ("fbgemm-gpu-cpu",),
     "cupy": ("cupy", "cupy-cuda12x", "cupy-cuda13x"),
 }
 _ON_CPU = {"JAX_PLATFORMS": "cpu"}
@@ -70,6 +71,7 @@ PEERS = {
     "pyg": Peer("graphs:on_edge_list", ("torch", "torch_geometric")),
     "pyg-csr": Peer("graphs:on_csr", ("torch", "torch_geometric")),
     "onednn": Peer("pytorch:blocked", ("torch",), has_own_layout=True),
+    "fbgemm": Peer("recommenders:fbgemm", ("fbgemm_gpu", "torch")),
     "onnxruntime": Peer("onnx_runtime:trials", ("onnxruntime", "onnx"), {"ORT_DISABLE_TELEMETRY": "1"}),
     "openvino": Peer("open_vino:trials", ("openvino",)),
     "jax": Peer("xla:trials", ("jax",), _ON_CPU),

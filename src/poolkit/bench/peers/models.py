@@ -63,27 +63,6 @@ def _unet3d(work: Model) -> Example:
     return UNet3d(), (torch.randn(work.batch, 1, *space),), torch.randint(2, (work.batch, *space))
 
 
-class Dlrm(nn.Module):
-    TABLES, WIDTH, BAG, FEATURES = 8, 64, 20, 13
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()
-        bags = (nn.EmbeddingBag(rows, self.WIDTH, mode="sum", sparse=True) for _ in range(self.TABLES))
-        self.bags = nn.ModuleList(bags)
-        self.bottom = nn.Sequential(nn.Linear(self.FEATURES, 256), nn.ReLU(), nn.Linear(256, self.WIDTH))
-        self.top = nn.Sequential(nn.Linear((self.TABLES + 1) ** 2, 256), nn.ReLU(), nn.Linear(256, 2))
-
-    def forward(self, dense: Tensor, ids: Tensor) -> Any:
-        pooled = (bag(own) for bag, own in zip(self.bags, ids, strict=True))
-        features = torch.stack([self.bottom(dense), *pooled], 1)
-        return self.top((features @ features.mT).flatten(1) / (self.WIDTH * self.BAG))
-
-
-def _dlrm(work: Model) -> Example:
-    ids = torch.randint(work.size, (Dlrm.TABLES, work.batch, Dlrm.BAG))
-    return Dlrm(work.size), (torch.randn(work.batch, Dlrm.FEATURES), ids), torch.randint(2, (work.batch,))
-
-
 class BertEmbeddings(nn.Module):
     WIDTH, TOKENS = 768, 128
 
@@ -111,7 +90,7 @@ def _typical_steps(step: Call, repeats: int) -> float:
     return statistics.median(wall_clock(step, repeats) for _ in range(5))
 
 
-_EXAMPLES = {"vgg": _vgg, "cnn": _cnn, "unet3d": _unet3d, "dlrm": _dlrm, "bert": _bert}
+_EXAMPLES = {"vgg": _vgg, "cnn": _cnn, "unet3d": _unet3d, "bert": _bert}
 
 
 def trial(work: Model, convert: bool) -> Trial:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from poolkit.bench.peers import Options, direct, models, startup
+from poolkit.bench.peers import Options, direct, models, recommenders, startup
 from poolkit.bench.trial import Call, Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays, Workload
 from poolkit.bench.workloads.missing import Missing
-from poolkit.bench.workloads.program import Model
+from poolkit.bench.workloads.program import Model, Recommender
 from poolkit.bench.workloads.table import STEP_SCALE, Table
 from poolkit.bench.workloads.window import Window
 
@@ -190,6 +190,8 @@ def trials(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
         yield from table_trials(work, tensors(arrays))
     elif isinstance(work, Missing):
         yield from _missing_trials(work, tensors(arrays))
+    elif isinstance(work, Recommender):
+        yield recommenders.pytorch(work)
     elif isinstance(work, Model):
         yield models.trial(work, convert=False)
     else:
@@ -219,10 +221,13 @@ def blocked(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
         )
 
 
-def through_poolkit(work: Window | Model, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def through_poolkit(work: Window | Model | Recommender, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import poolkit.torch
 
     torch.set_num_threads(options.threads)
+    if isinstance(work, Recommender):
+        yield recommenders.through_poolkit(work)
+        return
     if isinstance(work, Model):
         yield models.trial(work, convert=True)
         return

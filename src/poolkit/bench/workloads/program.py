@@ -24,7 +24,7 @@ class ProcessWorkload:
 
 @dataclass(frozen=True)
 class Model(ProcessWorkload):
-    """One training step. `size` is an image's or volume's side, or the rows of each embedding table."""
+    """One training step. `size` is an image's or volume's side, or the rows of an embedding table."""
 
     op: str
     batch: int
@@ -47,6 +47,22 @@ class GraphModel(Model):
         return replace(
             self, batch=scaled_length(self.batch, factor, 256), size=scaled_length(self.size, factor, 64)
         )
+
+
+@dataclass(frozen=True)
+class Recommender(ProcessWorkload):
+    """A training step of embedding tables under the optimiser `op`, with new ids and counts every time."""
+
+    op: str
+    fused: bool = False  # the tables alone, updated by their backward pass; or else a whole model
+    tables: int = 26
+    rows: int = 100_000
+    width: int = 32
+    batch: int = 2048
+    longest: int = 19  # of the bags, which have at least one id
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, rows=scaled_length(self.rows, factor), batch=scaled_length(self.batch, factor))
 
 
 @dataclass(frozen=True)
