@@ -55,6 +55,15 @@ def exp(k: Emitter, x: Value) -> Value:
     return _scale(k, _expm1_near_zero(k, rest) + 1, twos)
 
 
+def decay(k: Emitter, x: Value) -> Value:
+    """exp(-|x|), but 0 well before it is subnormal, since arithmetic on those is many times slower."""
+    limit = 0.75 * exponent_bias(float_dtype(x.type)) * math.log(2)
+    is_negligible = abs(x) > limit
+    twos, rest = _reduce(k, k.select(is_negligible, 0, -abs(x)))
+    power = _power_of_two(twos)
+    return k.select(is_negligible, 0, _fma(k, _expm1_near_zero(k, rest), power, power))
+
+
 def expm1(k: Emitter, x: Value) -> Value:
     """exp(x) - 1, accurate near 0."""
     twos, rest = _reduce(k, clamp(k, x, -40, _EXP_LIMIT[x.type]))

@@ -111,9 +111,9 @@ class DeviationSignature(VarianceSignature):
         return deviation, freedom * deviation
 
 
-def _decay(k: Emitter, x: Value, peak: Value) -> Value:
-    """exp(-|x - peak|), which is 1 for two equal infinities."""
-    return elementary.exp(k, k.select(x.eq(peak), 0, -abs(x - peak)))
+def _gap(k: Emitter, x: Value, peak: Value) -> Value:
+    """x - peak, which is 0 for two equal infinities."""
+    return k.select(x.eq(peak), 0, x - peak)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class LogSumExpSignature(StatisticSignature):
 
     def _merged(self, k: Emitter, earlier: State, later: State) -> tuple[State, Value]:
         """With what rounding took from the mass."""
-        rises, decay = later[0] > earlier[0], _decay(k, later[0], earlier[0])
+        rises, decay = later[0] > earlier[0], elementary.decay(k, _gap(k, later[0], earlier[0]))
         old, new = earlier[1] * k.select(rises, decay, 1), later[1] * k.select(rises, 1, decay)
         counts = (a + b for a, b in zip(earlier[2:], later[2:], strict=True))
         return (k.select(rises, later[0], earlier[0]), old + new, *counts), (old - (old + new)) + new
@@ -156,7 +156,8 @@ class LogSumExpSignature(StatisticSignature):
         k: Emitter, term: Value, factors: Sequence[MaskOrDivisor], read: Reader, number: Value
     ) -> Value:
         peak = read("peaks")
-        return term * (_decay(k, _element(k, factors, read, peak.type), peak) / read("masses")).to(term.type)
+        share = elementary.exp(k, _gap(k, _element(k, factors, read, peak.type), peak)) / read("masses")
+        return term * share.to(term.type)
 
 
 class Keyed(NamedTuple):
