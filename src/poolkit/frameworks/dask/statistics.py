@@ -45,7 +45,7 @@ def _spread(problem: GatherScatter, part: Rows, targets: Array) -> Rows:
     for name in part.keys() - {"target"}:
         shape, dtype = part[name].shape, np.int64 if name == "counts" else part[name].dtype
         spread[name] = np.zeros((*shape[:axis], len(targets), *shape[axis + 1 :]), dtype)
-        spread[name][(*[slice(None)] * axis, places)] = part[name]
+        np.moveaxis(spread[name], axis, 0)[places] = np.moveaxis(part[name], axis, 0)
     return spread
 
 

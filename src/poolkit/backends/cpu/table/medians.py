@@ -22,6 +22,7 @@ from poolkit.backends.cpu.table.selecting import HISTOGRAM_BYTES, select_in_lane
 from poolkit.backends.cpu.table.stages import Stages
 from poolkit.backends.cpu.target import Target
 from poolkit.formulas.emitter import TRUTH, Value
+from poolkit.formulas.reductions import State
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.table_statistics import Keyed, MedianSignature
 from poolkit.spec.index_map import Ids
@@ -179,7 +180,7 @@ class _Run:
         if lanes == 1:
             return self._from_lists(columns)
         length, keys = self.end - self.begin, k.scratch + HISTOGRAM_BYTES
-        found = k.variable((k.constant(0, ty),) * 4, lanes)
+        found = k.variable(tuple([k.constant(0, ty)] * 4), lanes)
         for is_short in k.branches(length <= LANE_LINKS * lanes * ty.size // k.target.vector_bytes):
             if is_short:
                 count, has_nan = self._collect(
@@ -218,11 +219,11 @@ class _Run:
         """The numbers of the middle elements' links; or twice that of the last NaN."""
         k, formula, ty, lanes = self.frame.k, self.formula, self.formula.key_type, self.frame.signature.lanes
         middles = [formula.tied(k, key) for key in middles]
-        ties = k.variable(formula.middle_ranks(k, count))  # that come before the one sought
+        ties = k.variable(cast(State, formula.middle_ranks(k, count)))  # that come before the one sought
         with self._elements(columns) as (_, _, keyed):
             key = formula.tied(k, keyed.key)
             ties.set(tuple(n - (key < each).to(ty) for n, each in zip(ties.get(), middles, strict=True)))
-        found = k.variable((k.constant(-1, ty),) * 2, lanes)
+        found = k.variable(tuple(k.constant(-1, ty) for _ in middles), lanes)
         with self._elements(columns) as (_, number, keyed):
             hits = [formula.tied(k, keyed.key).eq(each) & keyed.is_present.ne(0) for each in middles]
             wins = [

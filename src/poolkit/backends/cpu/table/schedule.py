@@ -151,7 +151,7 @@ class LinkGrouping:
         """Without slots, every link is sorted."""
         row_bits = max(rows - 1, 1).bit_length()
         bucket_bits = min(
-            floor_log2(min(links // BUCKET_LINKS, chunk_links // 16)), MOST_BUCKET_BITS, row_bits - 1
+            floor_log2(min(links // BUCKET_LINKS, chunk_links // 16)), MOST_BUCKET_BITS, row_bits
         )
         passes = ceil_div(row_bits - bucket_bits, _clamp(floor_log2(links >> bucket_bits), DIGIT_BITS))
         return cls(
@@ -164,6 +164,6 @@ class LinkGrouping:
             chunks=ceil_div(links, chunk_links),
             link_bits=max(links - 1, 1).bit_length(),
             bucket_bits=bucket_bits,
-            digit_bits=ceil_div(row_bits - bucket_bits, passes),
+            digit_bits=ceil_div(row_bits - bucket_bits, max(passes, 1)),  # none if each row has a bucket
             passes=passes,
         )
