@@ -13,12 +13,12 @@ from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window import footprint
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.large import bitsets, histograms, ordinals, series
-from poolkit.backends.cpu.window.rank.large.columns import Histograms, counter_type
+from poolkit.backends.cpu.window.rank.large.columns import Counters
 from poolkit.backends.cpu.window.rank.large.tiling import Tiling
 from poolkit.formulas.emitter import U32
 from poolkit.formulas.ranks import Quantile
 from poolkit.spec.problem import Strides
-from poolkit.spec.sizes import ceil_div, power_of_two_at_least
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_least
 from poolkit.spec.window import Pool
 
 # Measured crossovers with the sorting networks, by element size. Those fill more lanes with smaller elements.
@@ -127,19 +127,21 @@ def _series(whole: Tiling, target: Target) -> Iterator[Method]:
 def _histograms(whole: Tiling, target: Target) -> Iterator[Method]:
     if len(whole.cuts) == 1 or whole.nest.pool.source.size > 1 or not _is_plain_box(whole):
         return
-    counter, bins = counter_type(whole.taps), histograms.BINS
     *outer, width = (cut.axis.window for cut in whole.cuts)
-    groups, column_bytes = ceil_div(width, histograms.GROUP), bins * counter.size
-    unrolled = groups if groups <= histograms.MOST_UNROLLED_GROUPS else None
-    signature = histograms.HistogramSignature(whole.signature, counter, unrolled)
+    counters = Counters.of(histograms.BINS, math.prod(outer), whole.taps)
+    is_narrow = counters.window.size == 1 and width <= histograms.NARROW < 2 * width
+    signature = histograms.HistogramSignature(whole.signature, counters, is_narrow)
     for scale in (1, 2, 4):
         lengths = [scale * max(n, 32 if len(outer) == 1 else 8) + n - 1 for n in outer]
         tiling = whole.with_lengths([*lengths, max(128, scale * width) + width - 1])
-        columns = tiling.cuts[-1].length | 1  # or every coarse bin would fall on the same places in the cache
-        buffers = Histograms.buffers(counter, bins, columns) | {"masks": histograms.GROUP * column_bytes}
-        buffers["fine"] = (bins * columns + histograms.GROUP) * column_bytes
-        adding = 0.6 * groups * histograms.GROUP * column_bytes / target.vector_bytes
-        cycles = 2 * tiling.cells + 7 * _column_updates(tiling) + tiling.outputs * (9 + adding)
+        if tiling.cells > ordinals.MOST_CELLS:
+            return
+        # An odd number, or every coarse bin would fall on the same places in the cache.
+        columns = (tiling.cuts[-1].length + histograms.NARROW // 2) | 1
+        counts = columns * counters.bins**2
+        buffers = {"fine": counts * counters.column.size, "fine sums": counts * counters.window.size}
+        buffers |= counters.buffers(columns)
+        cycles = (2 if is_narrow else 8) * tiling.cells + 8 * _column_updates(tiling) + 14 * tiling.outputs
         yield Method(
             "histograms", tiling, histograms.emit, signature, buffers, cycles, {"fine columns": columns}
         )
@@ -155,34 +157,38 @@ def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
     while cells <= min(128 * least, ordinals.MOST_CELLS):
         tiling = whole.within(cells)
         if tiling.cells <= cells and (2 * tiling.cells > cells or cells == least):
-            yield from _bitsets_of(tiling, cells, target)
+            yield _bitset(tiling, cells, target, by_columns=False)
+            has_columns = tiling.chords is None and len(tiling.cuts) > 1
+            if has_columns and tiling.cuts[-1].outputs * cells // 8 <= MOST_SET_BYTES:
+                yield _bitset(tiling, cells, target, by_columns=True)
         cells *= 2
 
 
-def _bitsets_of(tiling: Tiling, cells: int, target: Target) -> Iterator[Method]:
+def _bitset(tiling: Tiling, cells: int, target: Target, *, by_columns: bool) -> Method:
     """For tiles that are padded to this power of two."""
-    pool = tiling.nest.pool
-    source, counter, row = pool.source, counter_type(tiling.taps), tiling.cuts[-1]
-    word, bins = ordinals.word_type(source, cells), 32 if cells <= 4096 * counter.size else 64
-    words = max(cells // (64 * bins), 1)
-    set_bytes, registers = 8 * words * bins, bins * counter.size / target.vector_bytes
-    spill = max(math.log2(cells * word.size / (8 << 10)), 0)  # the first cache holds the smallest tiles whole
-    sorting = cells * (
-        3 + 2 * spill + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9)
-    )
-    sides = 1 + (pool.reduction.interpolates and (pool.is_masked or (tiling.taps - 1) * pool.q % 1 > 0))
-    searching = tiling.outputs * (sides * (13 + registers + 1.8 * words) + 5)
+    pool, row, taps, vector = tiling.nest.pool, tiling.cuts[-1], tiling.taps, target.vector_bytes
+    bins = 32 if cells <= 8192 else 64
+    counters = Counters.of(bins, tiling.chord_count if by_columns else taps, taps)
+    word, words = ordinals.word_type(pool.source, cells), max(cells // (64 * bins), 1)
+    unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None
+    signature = bitsets.BitsetSignature(tiling.signature, word, counters, unrolled, by_columns)
+    set_bytes = 8 * words * bins
+    buffers = ordinals.buffers(pool.source, cells) | counters.buffers(row.length * by_columns)
+    buffers |= {"moving set": set_bytes, "column sets": row.outputs * (set_bytes + CACHE_LINE) * by_columns}
 
-    def method(by_columns: bool, moving: float) -> Method:
-        unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None
-        signature = bitsets.BitsetSignature(tiling.signature, word, counter, bins, unrolled, by_columns)
-        buffers = ordinals.buffers(source, cells) | Histograms.buffers(counter, bins, row.length * by_columns)
-        buffers |= {"moving set": set_bytes, "column sets": sets * by_columns}
-        name, cycles = f"ranks by {'columns' if by_columns else 'chords'}", sorting + searching + moving
-        return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})
-
-    sets = row.outputs * (set_bytes + 64)
-    moves = tiling.outputs * (tiling.taps / row.outputs + 2 * tiling.chord_count * row.step)
-    yield method(False, moves * (3 + registers / 2))
-    if tiling.chords is None and len(tiling.cuts) > 1 and sets <= MOST_SET_BYTES:
-        yield method(True, 4 * tiling.cells + sets / 16 + _column_updates(tiling) * (4 + 1.5 * registers))
+    spill = max(math.log2(cells * word.size / (8 << 10)), 0)  # the first cache holds only the smallest tiles
+    cycles = cells * (3 + 2 * spill + math.log2(cells) ** 2 / vector * (0.9 if word == U32 else 2.9))
+    sides = 1 + (pool.reduction.interpolates and (pool.is_masked or (taps - 1) * pool.q % 1 > 0))
+    cycles += tiling.outputs * (5 + sides * (13 + bins * counters.window.size / vector + 1.8 * words))
+    registers = bins * counters.column.size / vector
+    if by_columns:
+        cycles += tiling.outputs * words * min(words, 32) / 4  # large sets miss the second cache
+        cycles += (
+            4 * tiling.cells + buffers["column sets"] / 16 + _column_updates(tiling) * (4 + 1.5 * registers)
+        )
+    else:
+        cycles += (
+            tiling.outputs * (taps / row.outputs + 2 * tiling.chord_count * row.step) * (3 + registers / 2)
+        )
+    name = f"ranks by {'columns' if by_columns else 'chords'}"
+    return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.rank.large.columns import Histograms
+from poolkit.backends.cpu.window.rank.large.columns import Counters, Histograms
 from poolkit.backends.cpu.window.rank.large.ordinals import Ordinals
 from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Row, Side, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
@@ -28,14 +28,13 @@ MOST_UNROLLED_WORDS = 8
 class BitsetSignature:
     tile: TileSignature
     word: ScalarType  # what is sorted
-    counter: ScalarType
-    bins: int
+    counters: Counters
     words: int | None  # of the set, in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
     by_columns: bool
 
 
 def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
-    histograms = Histograms(k, signature.counter, signature.bins)
+    histograms = Histograms(k, signature.counters)
     with k.loop(k.begin, k.end) as task:
         tile = Tile(k, signature.tile, task)
         with k.when(tile.has_outputs):
@@ -49,7 +48,7 @@ class _Search:
         self.k, self.signature, self.histograms, self.tile = k, signature, histograms, tile
         self.ordinals = Ordinals(k, tile, signature.word)
         self.words = k.index(signature.words) if signature.words else k.parameter("bin words")
-        self.set_words = self.words * signature.bins
+        self.set_words = self.words * histograms.bins
         self.moving = Array.named(k, "moving set", U64)
 
     def run(self) -> None:

@@ -7,37 +7,47 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
 from poolkit.backends.cpu.window.rank.large.tile import Array, Row, Side, Tile
 from poolkit.formulas.emitter import I32, I64, U8, U16, U32, ScalarType, Value
 
 
-def counter_type(taps: int) -> ScalarType:
-    return next(ty for ty in (U8, U16, U32) if taps < 1 << ty.bits)
+class Counters(NamedTuple):
+    bins: int
+    column: ScalarType  # the type of a count in a column
+    window: ScalarType
+
+    @classmethod
+    def of(cls, bins: int, column_taps: int, taps: int) -> Counters:
+        return cls(
+            bins, *(next(ty for ty in (U8, U16, U32) if n < 1 << ty.bits) for n in (column_taps, taps))
+        )
+
+    def buffers(self, columns: int) -> dict[str, int]:
+        return {
+            name: n * self.bins * self.column.size for name, n in (("steps", self.bins), ("columns", columns))
+        }
 
 
 class Histograms:
     """Lane b counts the cells in bins below b."""
 
-    def __init__(self, k: VectorEmitter, counter: ScalarType, bins: int) -> None:
-        self.k, self.counter, self.bins = k, counter, bins
-        self.empty = k.splat(k.constant(0, counter), bins)
-        self._steps, self._columns = (Array.named(k, name, counter) for name in ("steps", "columns"))
-        self._spilled = Array(k, k.stack(bins * counter.size), counter)
+    def __init__(self, k: VectorEmitter, counters: Counters) -> None:
+        self.k, self.counters, (bins, column, window) = k, counters, counters
+        self.bins, self.empty = bins, k.splat(k.constant(0, window), bins)
+        self._steps, self._columns = (Array.named(k, name, column) for name in ("steps", "columns"))
+        self._spilled = Array(k, k.stack(bins * window.size), window)
         with k.loop(0, bins, entered=True) as number:
-            self._steps[number * bins] = (k.vector(range(bins), counter) > number.to(counter)).to(counter)
-
-    @staticmethod
-    def buffers(counter: ScalarType, bins: int, columns: int) -> dict[str, int]:
-        return {"steps": bins * bins * counter.size, "columns": columns * bins * counter.size}
+            self._steps[number * bins] = k.vector(range(bins), column) > number.to(column)
 
     def of_one(self, number: Value) -> Value:
         """The histogram of one cell in this bin."""
         return self._steps.load(number.to(I64) * self.bins, self.bins)
 
     def bin_of(self, window: Value, rank: Value) -> Value:
-        return self.k.count_lanes(window <= rank.to(self.counter)) - 1
+        return self.k.count_lanes(window <= rank.to(window.type)) - 1
 
     def locate(self, window: Value, side: Side, output: Value) -> None:
         """Note the bin that holds a window's rank in "places", and the rank within that bin in "lefts"."""
@@ -57,7 +67,7 @@ class Histograms:
         k, width = self.k, tile.inner.length
         *planes, down = tile.outer
         with k.loops([(0, axis.outputs) for axis in planes], entered=True) as places:
-            self._columns.fill(width * self.bins, k.constant(0, self.counter))
+            self._columns.fill(width * self.bins, k.constant(0, self.counters.column))
             clear()
             corner = tile.offset([place * axis.step for place, axis in zip(places, planes, strict=True)])
             entered = k.variable(k.index(0))
@@ -82,11 +92,15 @@ class Histograms:
     def locate_row(self, tile: Tile, side: Side) -> None:
         k, axis = self.k, tile.inner
         window = k.variable(self.empty)
+
+        def counts(column: Value) -> Value:
+            return self._column(column).to(self.counters.window)
+
         with k.loop(0, axis.window - axis.step) as column:
-            window.set(window.get() + self._column(column))
+            window.set(window.get() + counts(column))
         with k.loop(0, axis.outputs, entered=True) as output:
             with k.loop(0, axis.step, entered=True) as column:
-                window.set(window.get() + self._column(axis.window - axis.step + output * axis.step + column))
+                window.set(window.get() + counts(axis.window - axis.step + output * axis.step + column))
             self.locate(window.get(), side, output)
             with k.loop(0, axis.step, entered=True) as column:
-                window.set(window.get() - self._column(output * axis.step + column))
+                window.set(window.get() - counts(output * axis.step + column))

@@ -1,48 +1,52 @@
 """Quantiles of large boxes of bytes, from coarse and fine histograms of columns (Perreault and Hébert).
 
-Their method updates a window's fine histograms lazily, at a cost that depends on the image. This one adds up
-the one that it needs from the columns, which are side by side in memory.
+Their method updates a window's fine histograms lazily, and branches at each output. Here a narrow window adds
+up the one that it needs from its columns. Wider ones take prefix sums along the row, for those coarse bins
+that hold one of its results.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.rank.large.columns import Histograms
+from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
+from poolkit.backends.cpu.window.rank.large.columns import Counters, Histograms
 from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Side, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
-from poolkit.formulas.emitter import I32, I64, U8, ScalarType, Value
+from poolkit.formulas.emitter import I32, I64, U8, Value
 from poolkit.formulas.ranks import from_key, key_type
 
 BINS = 16
-GROUP = 8  # columns that are added at a time
-MOST_UNROLLED_GROUPS = 3
+NARROW = 16  # columns
+_UNROLL = 4
 
 
 @dataclass(frozen=True)
 class HistogramSignature:
     tile: TileSignature
-    counter: ScalarType
-    groups: int | None  # across a window, unless there are too many to unroll
+    counters: Counters
+    is_narrow: bool  # over half of NARROW wide and up to it, with counts that are bytes
 
 
 def emit(k: VectorEmitter, signature: HistogramSignature) -> None:
-    histograms = Histograms(k, signature.counter, BINS)
+    histograms = Histograms(k, signature.counters)
     with k.loop(k.begin, k.end) as task:
         tile = Tile(k, signature.tile, task)
         with k.when(tile.has_outputs):
-            _emit_tile(k, signature, tile, histograms)
+            _emit_tile(
+                k, tile, histograms, (_NarrowSums if signature.is_narrow else _PrefixSums)(tile, histograms)
+            )
 
 
-def _emit_tile(k: VectorEmitter, signature: HistogramSignature, tile: Tile, histograms: Histograms) -> None:
-    source, counter, axis = tile.pooling.source, signature.counter, tile.inner
+def _emit_tile(k: VectorEmitter, tile: Tile, histograms: Histograms, fine: _Fine) -> None:
+    source = tile.pooling.source
     keys, sign = Array(k, tile.values.address, U8), 128 * key_type(source).is_signed
-    fine, pitch = Array.named(k, "fine", counter), k.parameter("fine columns")
 
     def move(cell: Value, column: Value, sign: int) -> Value:
         key = keys[cell].to(I64)
-        counts, change = fine + column * BINS + (key & -BINS) * pitch, histograms.of_one(key & (BINS - 1))
+        counts, change = fine.columns + fine.place(key & -BINS, column), histograms.of_one(key & (BINS - 1))
         counts[0] = counts.load(0, BINS) + change if sign > 0 else counts.load(0, BINS) - change
         return key >> 4
 
@@ -53,47 +57,77 @@ def _emit_tile(k: VectorEmitter, signature: HistogramSignature, tile: Tile, hist
     tile.read()
     with k.loop(0, tile.cells, k.target.vector_bytes, entered=True) as cell:
         keys[cell] = tile.keys(cell, k.target.vector_bytes)[0].view(U8) ^ sign
-    columns = _Columns(k, signature, axis.window)
-    with histograms.rows(tile, lambda: fine.fill(BINS * BINS * pitch, k.constant(0, counter)), move) as row:
+    with histograms.rows(tile, fine.clear, move) as row:
         tile.rank_row(row)
         for side in tile.sides():
             histograms.locate_row(tile, side)
             places, lefts = side.array("places", I32), side.array("lefts", I32)
-            with k.loop(0, axis.outputs, entered=True) as output:
+            window = fine.windows(places)
+            with k.loop(0, tile.inner.outputs, entered=True) as output:
                 lowest = places[output].to(I64) * BINS
-                window = columns.added(fine + output * axis.step * BINS + lowest * pitch)
-                places[output] = lowest + histograms.bin_of(window, lefts[output])
+                counts = window(fine.place(lowest, output * tile.inner.step))
+                places[output] = lowest + histograms.bin_of(counts, lefts[output])
         tile.write_row(row, found)
 
 
-class _Columns:
-    """Adds up the histograms across a window, in groups of which the last is masked."""
+class _Fine(ABC):
+    """The fine histograms of the columns, which for each coarse bin are side by side."""
 
-    def __init__(self, k: VectorEmitter, signature: HistogramSignature, window: Value) -> None:
-        self._k, self._groups, ty = k, signature.groups, signature.counter
-        self._lanes = max(k.target.vector_bytes // ty.size, BINS)
-        self._last = k.index((self._groups - 1) * GROUP) if self._groups else (window - 1) & -GROUP
+    def __init__(self, tile: Tile, histograms: Histograms) -> None:
+        self.k, self.tile, self.counters = tile.k, tile, histograms.counters
+        self.columns = Array.named(tile.k, "fine", self.counters.column)
+
+    def place(self, lowest: Value, column: Index) -> Value:
+        """Of a column's histogram for the coarse bin that starts at this key."""
+        return lowest * self.k.parameter("fine columns") + column * BINS
+
+    def clear(self) -> None:
+        self.columns.fill(self.place(self.k.index(BINS * BINS), 0), self.k.constant(0, self.columns.type))
+
+    @abstractmethod
+    def windows(self, bins: Array) -> Callable[[Value], Value]:
+        """Given the coarse bins of a row's outputs: from the place of a first column to its window's sum."""
+
+
+class _NarrowSums(_Fine):
+    def windows(self, bins: Array) -> Callable[[Value], Value]:
+        k, lanes = self.k, self.k.target.vector_bytes
         # Through memory, or LLVM would compare again for each window.
-        self._masks = Array.named(k, "masks", ty)
-        with k.loop(0, GROUP, entered=True) as column:
-            self._masks[column * BINS] = k.splat((self._last + column - window) >> 63, BINS)
-        self._held = self._group(self._masks)
+        table = Array.named(k, "fine sums", U8)
+        for column in range(NARROW // 2, NARROW):
+            table[column * BINS] = k.splat((column - self.tile.inner.window) >> 63, BINS)
+        masks = {at: table.load(at, lanes) for at in range(NARROW // 2 * BINS, NARROW * BINS, lanes)}
 
-    def _group(self, first: Array) -> list[Value]:
-        return [first.load(at, self._lanes) for at in range(0, GROUP * BINS, self._lanes)]
+        def window(first: Value) -> Value:
+            columns = self.columns + first
+            parts = [columns.load(at, lanes) & masks.get(at, -1) for at in range(0, NARROW * BINS, lanes)]
+            total = sum(parts[1:], parts[0])
+            parts = [k.shuffle(total, range(at, at + BINS)) for at in range(0, lanes, BINS)]
+            return sum(parts[1:], parts[0])
 
-    def added(self, columns: Array) -> Value:
-        k = self._k
-        last = zip(self._group(columns + self._last * BINS), self._held, strict=True)
-        total = k.variable(_sum([counts & mask for counts, mask in last]))
-        if self._groups:
-            for group in range(self._groups - 1):
-                total.set(total.get() + _sum(self._group(columns + group * GROUP * BINS)))
-        else:
-            with k.loop(0, self._last * BINS, GROUP * BINS, entered=True) as first:
-                total.set(total.get() + _sum(self._group(columns + first)))
-        return _sum([k.shuffle(total.get(), range(at, at + BINS)) for at in range(0, self._lanes, BINS)])
+        return window
 
 
-def _sum(parts: list[Value]) -> Value:
-    return sum(parts[1:], parts[0])
+class _PrefixSums(_Fine):
+    def windows(self, bins: Array) -> Callable[[Value], Value]:
+        k, axis, sums = self.k, self.tile.inner, Array.named(self.k, "fine sums", self.counters.window)
+        wanted = k.variable(self._among(bins))
+        with k.forever():
+            first = self.place(k.count_bits("trailing", wanted.get()).to(I64) * BINS, 0)
+            total = k.variable(k.constant(0, sums.type), BINS)
+            with k.loop(first, first + (axis.length + 1) * BINS, _UNROLL * BINS, entered=True) as group:
+                for at in range(0, _UNROLL * BINS, BINS):
+                    (sums + group)[at] = total.get()
+                    total.set(total.get() + (self.columns + group).load(at, BINS).to(sums.type))
+            wanted.set(wanted.get() & (wanted.get() - 1))
+            k.break_if(wanted.get().eq(0))
+        return lambda first: (sums + axis.window * BINS).load(first, BINS) - sums.load(first, BINS)
+
+    def _among(self, bins: Array) -> Value:
+        """A bit for each bin that is named."""
+        k, lanes, outputs = self.k, self.tile.lanes, self.tile.inner.outputs
+        bins[outputs] = k.splat(bins[0], lanes)
+        bits = k.variable(k.constant(0, I32), lanes)
+        with k.loop(0, outputs, lanes, entered=True) as output:
+            bits.set(bits.get() | k.constant(1, I32) << bins.load(output, lanes))
+        return k.or_lanes(bits.get())

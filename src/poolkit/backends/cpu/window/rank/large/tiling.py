@@ -45,7 +45,8 @@ class Cut:
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.axis.outputs, self.outputs * self.phases) * self.phases
+        outputs = self.axis.outputs
+        return min(ceil_div(outputs, self.outputs * self.phases) * self.phases, outputs)
 
     def within(self, length: float) -> Cut:
         """Equal tiles, as few as are no longer than this, but of one window at least."""
