@@ -13,7 +13,7 @@ from poolkit.backends.cpu.target import current_target
 def test_demo_saves_the_photograph_beside_its_max_and_average(command):
     image = pytest.importorskip("PIL.Image")
     printed = command("demo")
-    assert printed.count("equal to the NumPy reference") == 2
+    assert printed.count("equal to NumPy's reshape and reduce") == 2
     assert "NASA, public domain" in printed
     sheet = np.asarray(image.open("poolkit-demo.png"))
     photo, largest, mean = (sheet[28:540, left : left + 512] for left in (8, 528, 1048))

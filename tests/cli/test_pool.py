@@ -45,6 +45,13 @@ def test_names_may_have_spaces_accents_and_capitals(command):
     [
         ("--op min --window 3x2 --stride 2x1", pk.min_pool, {"window": (3, 2), "stride": (2, 1)}),
         ("--op sum --window 2x2 --dilation 2", pk.sum_pool, {"window": (2, 2), "dilation": 2}),
+        ("--op std --ddof 1 --window 3x3", pk.std_pool, {"window": (3, 3), "ddof": 1}),
+        ("--op median --window 3x3", pk.median_pool, {"window": (3, 3)}),
+        (
+            "--op quantile --q 0.2 --method lower --axes 1",
+            pk.quantile_pool,
+            {"axes": 1, "q": 0.2, "method": "lower"},
+        ),
         ("--op mean --axes 1", pk.avg_pool, {"axes": 1}),
         ("--op lp --p 3 --window 5x5 --ceil-mode", pk.lp_pool, {"window": (5, 5), "p": 3, "ceil_mode": True}),
         ("--op avg --size 5x4 --dtype float64", pk.adaptive_avg_pool, {"size": (5, 4), "dtype": "float64"}),
@@ -94,7 +101,9 @@ def test_the_output_may_be_the_input_and_keeps_its_permissions(command):
         ("in.npy out.npy --window 50x50", "does not fit"),
         ("in.npy out.npy --window 2x2 --divisor 3", "--divisor goes with --op avg"),
         ("in.npy out.npy --size 2x2 --stride 2", "--size chooses the windows"),
-        ("in.npy out.png --window 2x2 --memory 1G", "stream only .npy and Zarr"),
+        ("in.npy out.npy --window 2 --axes lat", "there is no axis lat"),
+        ("in.npy out.npy --window 2x2 --op quantile", "needs --q"),
+        ("in.npy out.npy --levels 3", "--levels writes a .zarr"),
     ],
 )
 def test_a_failed_run_says_why_and_leaves_the_output_alone(refusal, line, words):
@@ -119,10 +128,9 @@ def test_it_never_unpickles(refusal):
 
 
 def test_a_failure_while_writing_leaves_the_output_alone(refusal, monkeypatch):
-    def save_half(path, array, **_):
-        path.write_bytes(b"half")
+    def fill_disk(*_):
         raise OSError(28, "No space left on device")
 
     Path("out.npy").write_bytes(b"earlier work")
-    monkeypatch.setattr(np, "save", save_half)
+    monkeypatch.setattr(os, "posix_fallocate", fill_disk, raising=False)
     assert "cannot write out.npy: No space left" in refusal("pool in.npy out.npy --window 2x2")

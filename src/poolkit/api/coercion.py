@@ -100,7 +100,7 @@ def _refuse_lost_meaning(value: Any, argument: str) -> None:
 
 
 def _data_and_mask(value: Any) -> tuple[Any, Any]:
-    if library := library_of(type(value)):  # pandas, whose NA is a mask
+    if library := library_of(value):  # pandas, whose NA is a mask
         value = library.bare(value)
     if hasattr(value, "is_null") and hasattr(value, "filter"):  # a column of Arrow or Polars
         nulls = np.asarray(value.is_null())

@@ -31,7 +31,7 @@ def public(describe: Callable[P, Call], complete: Complete | None = None) -> Cal
     def checked(*args: Any, **kwargs: Any) -> Any:
         """The `Call`. Labelled arrays, complex numbers and times always come here, and are answered."""
         try:
-            if library_of(type(data := args[0] if args else kwargs.get(first))):
+            if library_of(data := args[0] if args else kwargs.get(first)):
                 return call_labelled(operation, args, kwargs)
             if kind_of(data):
                 return call_other(operation, args, kwargs)
@@ -71,7 +71,7 @@ def freeze_footprint(kwargs: dict[str, Any]) -> None:
 def describe_call(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
     if not isinstance(op, Hashable) or op not in _descriptions:
         raise TypeError(f"op must be one of poolkit's functions, such as poolkit.max_pool, not {op!r}.")
-    if library := library_of(type(data := args[0] if args else kwargs.get("x", kwargs.get("table")))):
+    if library := library_of(data := args[0] if args else kwargs.get("x", kwargs.get("table"))):
         raise TypeError(f"vjp and explain take bare arrays, not labelled ones. Pass {library.BARE}.")
     if kind_of(data):
         return _descriptions[op](**plain_arguments(op, args, kwargs))

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import poolkit
 from poolkit.cli import bench, demo, export, info, pool
@@ -26,13 +30,45 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Terminated(BaseException):
+    """Holds the number of the signal."""
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP unwind the command as Ctrl-C does, so that its files and workers go."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
+    numbers = [
+        number for number in numbers if signal.getsignal(number) == signal.SIG_DFL
+    ]  # as not under nohup
+
+    def handle(handler: Any) -> None:
+        for number in numbers:
+            signal.signal(number, handler)
+
+    def terminate(number: int, _: object) -> None:
+        handle(signal.SIG_IGN)  # a second one must not cut the cleaning short
+        raise _Terminated(number)
+
+    handle(terminate)
+    try:
+        yield
+    finally:
+        handle(signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A failure prints one line and gives status 1; POOLKIT_DEBUG=1 shows its traceback."""
     argv = sys.argv[1:] if argv is None else argv
     arguments = _parser().parse_args(argv)
     arguments.argv = argv
     try:
-        return int(arguments.run(arguments) or 0)
+        with _unwinding_on_signals():
+            return int(arguments.run(arguments) or 0)
+    except _Terminated as signalled:
+        print("poolkit: terminated", file=sys.stderr)
+        return 128 + int(signalled.args[0])
     except KeyboardInterrupt:
         print("poolkit: interrupted", file=sys.stderr)
         return 130

@@ -1,27 +1,31 @@
-"""Pool a .npy, Zarr, PNG, JPEG or TIFF file."""
+"""Pool a .npy, Zarr, OME-Zarr, PNG, JPEG, TIFF or GeoTIFF file."""
 
 from __future__ import annotations
 
 import argparse
-import functools
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import poolkit as pk
 from poolkit.backends.choice import BACKENDS
 from poolkit.cli import files, values
-from poolkit.cli.files import IMAGE_FORMATS, InputFile
-from poolkit.spec.sizes import ceil_div
-from poolkit.system import machine
+from poolkit.cli.files import format_named
+from poolkit.cli.job import IMAGES, PICTURES, Job
+from poolkit.cli.raster import SAMPLES, Raster
+from poolkit.cli.streaming import Streamer
 
-_GEOMETRY = ("stride", "dilation", "padding", "edge", "ceil_mode")
-_OWN_OPTIONS = {"divisor": "avg", "p": "lp"}
-_USUAL_CAP = 1 << 30
+_OPS = ("max", "min", "avg", "sum", "lp", "var", "std", "median", "quantile", "mode")
+_PLACEMENT = ("stride", "dilation", "padding", "edge")
+_OWN_OPTIONS = {
+    "divisor": ("avg",),
+    "p": ("lp",),
+    "ddof": ("var", "std"),
+    "q": ("quantile",),
+    "method": ("median", "quantile"),
+}
+_MOST_LEVELS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--op",
         type=values.operation,
-        default="max",
-        choices=("max", "min", "avg", "sum", "lp"),
-        help="default: max",
+        choices=_OPS,
+        help="default: max; with --levels avg; for labels mode",
     )
     shape = parser.add_mutually_exclusive_group().add_argument
     shape("--window", type=values.integers, metavar="3x3", help="without it, all of --axes is pooled")
-    shape("--size", type=values.integers, metavar="HxW", help="adaptive max or avg pooling to this size")
+    shape("--size", type=values.integers, metavar="HxW", help="adaptive pooling to this size")
     add(
         "--axes",
-        type=values.integers,
-        metavar="0,1",
-        help="default: an image's height and width, else the last",
+        type=values.axes,
+        metavar="y,x",
+        help="names or numbers; default: the file's axes of space, else the last",
     )
     add("--stride", type=integers, help="default: the window")
     add("--dilation", type=integers)
@@ -52,8 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--edge",
         type=values.one_or_each(values.names),
-        help="omit (default), wrap, reflect, mirror or nearest",
+        help="omit (default), wrap, reflect, mirror, nearest or constant",
     )
+    add("--cval", type=values.number_or_word, help="what constant padding holds (default: 0)")
     add("--ceil-mode", action="store_true", default=None, help="keep a last, partial window")
     add(
         "--divisor",
@@ -61,121 +65,137 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of an average: valid (default), padded, window or a number",
     )
     add("--p", type=float, help="the norm of lp (default: 2)")
+    add("--q", type=float, help="which quantile, from 0 to 1")
+    add("--method", help="of a median or quantile: linear (default), lower, higher, nearest or midpoint")
+    add("--ddof", type=int, help="of var and std: the divisor is the count less this (default: 0)")
+    add("--nodata", type=values.number, help="a value that is missing, though the file does not say so")
     add("--skipna", action="store_true", default=None, help="leave NaN out")
     add("--min-count", type=int, metavar="N", help="windows with fewer elements give --fill")
     add("--fill", type=values.number_or_word)
     add("--dtype", type=values.element_type, help="the result's type, such as uint8 or float32")
+    add(
+        "--levels",
+        type=values.positive(int),
+        metavar="N",
+        help="write an OME-Zarr pyramid of N levels, the input's first",
+    )
     add("--backend", choices=tuple(BACKENDS), default="cpu")
     add("--threads", type=values.positive(int))
-    add("--memory", type=values.byte_size, metavar="512M", help="stream .npy or Zarr, holding this much data")
+    add("--memory", type=values.byte_size, metavar="512M", help="the most data to hold at once (default: 1G)")
     add(
         "--scheduler",
-        help="stream with Dask's threads, processes or synchronous scheduler, or a cluster's address",
+        default="threads",
+        help="threads (default), processes, synchronous, or a Dask cluster's address",
     )
 
 
-def _pooled_axes(source: InputFile, is_image: bool, arguments: argparse.Namespace) -> tuple[int, ...]:
-    shape, lengths = source.array.shape, arguments.window or arguments.size or ()
-    if arguments.axes:
-        return tuple(arguments.axes)
-    end = len(shape) - source.has_channels
-    if len(lengths) > end:
-        raise ValueError(f"{len(lengths)} lengths are too many for {arguments.input}, of shape {shape}")
-    if is_image and (lengths or end >= 2):
-        return tuple(range(end - max(min(2, end), len(lengths)), end))
-    if not lengths:
-        raise ValueError("give --window, --size, or the --axes to pool whole")
-    if len(lengths) == 1 < len(shape):
-        n = lengths[0]
-        raise ValueError(
-            f"{n} is ambiguous for shape {shape}: write {n}x{n} for two axes, or add --axes -1 for one"
-        )
-    return tuple(range(end - len(lengths), end))
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _operation(arguments: argparse.Namespace, axes: tuple[int, ...], dtype: Any) -> Callable[[Any], Any]:
-    names = (*_GEOMETRY, *_OWN_OPTIONS, "skipna", "min_count", "fill")
-    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    for name, op in _OWN_OPTIONS.items():
-        if name in given and arguments.op != op:
-            raise ValueError(f"--{name} goes with --op {op}, not {arguments.op}")
-    function, lengths = f"{arguments.op}_pool", arguments.window or arguments.size
-    if arguments.size:
-        if arguments.op not in ("max", "avg") or given.keys() & _GEOMETRY:
+def _job(arguments: argparse.Namespace, source: Raster, written_as: str, streamer: Streamer) -> Job:
+    has_classes = source.is_labels or (arguments.levels and source.palette is not None)
+    op = arguments.op or ("mode" if has_classes else "avg" if arguments.levels else "max")
+    options = _given(arguments, *_OWN_OPTIONS, "cval", "skipna", "min_count", "fill", "dtype")
+    for name, ops in _OWN_OPTIONS.items():
+        if name in options and op not in ops:
+            raise ValueError(f"--{name} goes with --op {' or '.join(ops)}, not {op}")
+    if op == "quantile" and "q" not in options:
+        raise ValueError("--op quantile needs --q, from 0 to 1")
+    if arguments.size and _given(arguments, *_PLACEMENT, "ceil_mode", "cval"):
+        raise ValueError("--size chooses the windows by itself; use --window instead")
+    geometry, axes = _given(arguments, "window", "size", *_PLACEMENT, "ceil_mode"), arguments.axes
+    if arguments.levels:
+        if written_as != "zarr" or _given(arguments, "size", *_PLACEMENT) or arguments.levels > _MOST_LEVELS:
             raise ValueError(
-                "--size chooses the windows by itself, for --op max or avg; use --window instead"
+                f"--levels writes a .zarr of up to {_MOST_LEVELS} levels, with windows that tile: "
+                "give at most --window and --ceil-mode"
             )
-        function = f"adaptive_{function}"
-    if lengths:
-        given["size" if arguments.size else "window"] = lengths * len(axes) if len(lengths) == 1 else lengths
-    return functools.partial(getattr(pk, function), axes=axes, dtype=dtype, **given)
+        if op in ("sum", "lp", "var", "std") and "dtype" not in options and source.values.dtype.kind != "f":
+            raise ValueError(
+                f"all levels have one type, and {source.values.dtype} may not hold a {op}. Give --dtype."
+            )
+        if len(geometry.setdefault("window", (2,))) == 1 and not axes:
+            axes = [dim for dim in source.dims if source.role(dim) in ("x", "y", "z")]
+    return Job(op, options, geometry, axes, written_as, arguments.backend, streamer).on_axes_of(source)
 
 
-def _spans(arguments: argparse.Namespace, axes: tuple[int, ...], shape: tuple[int, ...]) -> dict[int, int]:
-    """What a window covers of each pooled axis, rounded up to whole strides."""
-
-    def each(value: Any) -> Any:
-        return np.broadcast_to(value, len(axes))
-
-    if arguments.size:
-        spans = ceil_div(np.take(shape, axes), each(arguments.size))
-    else:
-        window = each(arguments.window or 1)
-        stride = each(arguments.stride or window)
-        spans = ceil_div((window - 1) * each(arguments.dilation or 1) + 1, stride) * stride
-    return {axis % len(shape): int(span) for axis, span in zip(axes, spans, strict=True)}
-
-
-def _write(path: Path, name: str, result: Any, source: InputFile) -> None:
-    if name == "npy":
-        np.save(path, np.ascontiguousarray(result), allow_pickle=False)
-    elif name == "zarr":
-        from poolkit.cli.streaming import zarr
-
-        zarr.create_array(path, data=result)
-    else:
-        from poolkit.cli import images
-
-        getattr(images, f"write_{name}")(path, images.Picture(result, source.has_channels, source.profile))
+def _as_image(source: Raster, written_as: str) -> Raster:
+    """An array that does not say where its pixels are, given that the output is an image."""
+    shape = source.values.shape
+    if len(shape) < 2 or (source.dim("x") and source.dim("y")):
+        if len(shape) != 3 or not source.dim("c") or written_as not in PICTURES or source.samples:
+            return source
+        order = sorted(range(3), key=lambda n: source.role(source.dims[n]) == "c")
+        return replace(
+            source,
+            values=source.values.transposed(order),
+            names=(*(source.dims[n] for n in order[:2]), SAMPLES),
+        )
+    if len(shape) != 3 or shape[2] > 4:
+        return replace(source, roles=dict(zip(source.dims[-2:], "yx", strict=True)))
+    return replace(
+        source,
+        names=(*source.names[:2], SAMPLES),
+        roles=dict(zip(source.dims, "yx", strict=False)),
+        colours="rgb" if shape[2] > 2 else None,
+        # In these formats a second or fourth channel can be nothing else.
+        alpha="straight" if shape[2] in (2, 4) and written_as in PICTURES else None,
+    )
 
 
-def _should_stream(source: InputFile, written_as: str, arguments: argparse.Namespace) -> bool:
-    asked = arguments.memory is not None or arguments.scheduler is not None
-    if source.format in IMAGE_FORMATS or written_as in IMAGE_FORMATS:
-        if asked:
-            raise ValueError("--memory and --scheduler stream only .npy and Zarr; an image is held whole")
-        return False
-    return bool(asked or source.format == "zarr" or source.array.nbytes > machine.usable_memory() // 4)
+def _write(output: Path, source: Raster, job: Job) -> Raster:
+    """One array."""
+    prepared, streamer, kind = job.prepared(source), job.streamer, job.written_as
+    windows = job.windows(prepared.sizes)
+    result = job.result(prepared, windows)
+    with files.replacing(output, "Zarr array" if kind == "zarr" else "file") as path:
+        if kind == "zarr" and files.is_in_group(output):
+            format_named("datasets").write_member(path, output.resolve(), prepared, result, windows, streamer)
+        elif kind == "tiff":
+            format_named("tiff").write(path, result, streamer, is_ome=output.stem.lower().endswith(".ome"))
+        elif kind in PICTURES:
+            getattr(format_named("pictures"), f"write_{kind}")(path, result, streamer)
+        else:
+            format_named("zarr_arrays" if kind == "zarr" else kind).write(path, result, streamer)
+    return result
 
 
 def run(arguments: argparse.Namespace) -> None:
-    written_as = files.output_format(arguments.output)
-    source = files.read(arguments.input)
-    array = source.array
-    is_image = source.format in IMAGE_FORMATS or written_as in IMAGE_FORMATS
-    if source.format not in IMAGE_FORMATS and is_image and array.ndim == 3 and array.shape[2] <= 4:
-        source = replace(source, has_channels=True)
-    dtype = arguments.dtype
-    if dtype is None and written_as in IMAGE_FORMATS and arguments.op == "avg" and array.dtype.kind in "iu":
-        dtype = array.dtype.newbyteorder("=")  # a picture stays a picture
-    axes = _pooled_axes(source, is_image, arguments)
-    pool = _operation(arguments, axes, dtype)
+    output, streamer = arguments.output, Streamer(arguments.memory, arguments.scheduler)
+    written_as = files.output_format(output)
+    if output.resolve() in arguments.input.resolve().parents:
+        raise ValueError(f"will not replace {output}, which holds the input")
+    source = files.read(arguments.input, streamer).hiding(arguments.nodata)
+    is_ome = written_as == "zarr" and bool(
+        arguments.levels or "ome_zarr" in source.native or output.stem.lower().endswith(".ome")
+    )
+    variables = source.native.get("variables", ())
+    is_dataset = written_as == "zarr" and variables and not is_ome
+    if len(variables) > 1 and not is_dataset:
+        raise ValueError(
+            f"{arguments.input} has the variables {', '.join(variables)}. Name the folder of one."
+        )
+    if written_as in IMAGES:
+        source = _as_image(source, written_as)
+    elif is_ome:
+        source = format_named("ome_zarr").with_roles(source)
+    job = _job(arguments, source, written_as, streamer)
     if arguments.threads:
         pk.set_num_threads(arguments.threads)
 
-    with files.replacing(arguments.output, written_as == "zarr") as path, pk.use_backend(arguments.backend):
-        if _should_stream(source, written_as, arguments):
-            from poolkit.cli.streaming import stream
-
-            memory = (
-                min(_USUAL_CAP, machine.usable_memory() // 4)
-                if arguments.memory is None
-                else arguments.memory
-            )
-            spans = functools.partial(_spans, arguments, axes, array.shape)
-            result = stream(array, path, pool, spans, memory, arguments.scheduler or "threads")
-        else:
-            result = pool(np.asarray(array))
-            _write(path, written_as, result, source)
-    ends = (arguments.input, array), (arguments.output, result)
-    print(" -> ".join(f"{name} {data.shape} {data.dtype.name}" for name, data in ends))
+    if is_ome or is_dataset:
+        with files.replacing(output, "Zarr group") as path:
+            if is_ome:
+                results = format_named("ome_zarr").write(path, job.prepared(source), job, arguments.levels)
+            else:
+                results = [format_named("datasets").write_group(path, source, job, arguments.nodata)]
+    else:
+        results = [_write(output, source, job)]
+    if written_as == "zarr":
+        format_named("zarr_arrays").refresh_groups(output.resolve())
+    shapes = ", ".join(str(result.values.shape) for result in results)
+    print(
+        f"{arguments.input} {source.values.shape} {source.values.dtype.name} -> "
+        f"{output} {shapes} {results[0].values.dtype.name}"
+    )

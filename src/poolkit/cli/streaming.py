@@ -1,171 +1,150 @@
-"""Pools an array on disk into another, a few blocks at a time, through Dask."""
+"""Reads a lazy array block by block on several workers, holding no more than a cap."""
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import contextlib
 import functools
 import math
 import multiprocessing
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import signal
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 import poolkit as pk
-from poolkit.spec.sizes import round_up
+from poolkit.cli.extras import needing
+from poolkit.cli.lazy import Lazy, Region, blocks, clipped, grown, shrunk, whole
+from poolkit.cli.pieces import stopping
+from poolkit.spec.problem import Shape
+from poolkit.spec.sizes import ceil_div, round_up
+from poolkit.system import machine
 
-try:
-    import dask
-    import dask.array
-    import dask.optimization
-    import zarr
-except ImportError as error:
-    raise ImportError(f"streaming needs {error.name}. Install poolkit with its `dask` extra.") from None
-
-__all__ = ["stream", "zarr"]
-
-_dask: Any = dask
-# A block in flight holds its chunk while it is mapped and once copied, parts of its neighbours,
-# the span that is joined from those, and its result.
-_CHUNKS_A_BLOCK = 8
-_LARGEST_CHUNK = 32 << 20  # larger ones are no faster, and make the progress bar coarse
-_BLOCKS_A_WORKER = 2
+_USUAL_CAP = 1 << 30
 
 
 @dataclass(frozen=True)
-class NpyFile:
-    """Maps a .npy file for one access at a time, so that pages once touched do not stay in the process."""
+class Streamer:
+    """Without a `cap`, the usual one is exceeded where a file's chunks or a whole picture need more."""
 
-    path: Path
-    shape: tuple[int, ...]
-    stored_dtype: np.dtype[Any]
-    offset: int
-    order: Literal["C", "F"]
+    cap: int | None = None
+    scheduler: str = "threads"
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def memory(self) -> int:
+        return min(_USUAL_CAP, machine.usable_memory() // 4) if self.cap is None else self.cap
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.stored_dtype.newbyteorder("=")
+    def check(self, need: int, what: str) -> None:
+        if self.cap is not None and need > self.cap:
+            # Half of a larger cap may go to larger pieces.
+            raise ValueError(f"{what} need --memory {ceil_div(2 * need, 1 << 20)}M, not {self.cap} bytes")
+        if need > machine.usable_memory():
+            raise ValueError(f"{what} need {need >> 20:,} MiB at once, which is more than this machine has")
 
-    def __getitem__(self, span: Any) -> NDArray[Any]:
-        return np.array(self._mapped("r")[span], self.dtype, order="K")
+    def store(self, values: Lazy, target: Any, unit: Shape | None = None) -> None:
+        """Workers write to `target` themselves. Each `unit`, such as a stored chunk, has one writer."""
+        size = values.dtype.itemsize
+        encoding = 0 if unit is None else 3 * math.prod(unit) * size
+        unit = unit or (1,) * values.ndim
+        shape = clipped(list(map(round_up, values.chunks, unit)), values.shape)
+        shape = shrunk(shape, lambda shape: math.prod(shape) * values.weight <= self.memory // 8, unit)
+        cost = values.overhead + math.prod(shape) * values.weight + encoding
+        self.run(functools.partial(_store, values.read, target), values.shape, shape, cost)
 
-    def __setitem__(self, span: Any, block: NDArray[Any]) -> None:
-        self._mapped("r+")[span] = block
+    def run(self, task: Callable[[Region], Any], shape: Shape, block: Shape, cost: int) -> None:
+        """Run a task, which holds `cost` bytes, on each block of an array."""
+        with self._results(task, shape, block, cost) as results:
+            collections.deque(results, 0)
 
-    def _mapped(self, mode: Literal["r", "r+"]) -> NDArray[Any]:
-        # Not `np.load`: it parses the header with `ast`, which is not thread-safe in Python 3.11.
-        return np.memmap(self.path, self.stored_dtype, mode, self.offset, self.shape, self.order)
+    def in_order(
+        self, values: Lazy, unit: Shape
+    ) -> contextlib.AbstractContextManager[Iterator[tuple[Region, Any]]]:
+        """Blocks of whole units, such that the units come in row-major order."""
+        most = min(math.prod(values.chunks), self.memory // 16 // values.weight)
+        shape = grown(unit, values.shape, lambda shape: math.prod(shape) <= most)
+        held = math.prod(shape) * values.weight
+        return self._results(values.read, values.shape, shape, values.overhead + 3 * held)
 
-    @classmethod
-    def of(cls, mapped: Any) -> NpyFile:
-        order: Literal["C", "F"] = "F" if np.isfortran(mapped) else "C"
-        return cls(Path(mapped.filename), mapped.shape, mapped.dtype, mapped.offset, order)
+    def load(self, values: Lazy) -> Any:
+        self.check(3 * values.nbytes, "a picture and its encoder, which are held whole,")
+        array = (np.ma if values.is_masked else np).empty(values.shape, values.dtype)
+        with self.in_order(values, (1,) * values.ndim) as results:
+            for region, block in results:
+                array[region] = block
+        return array
 
-    @classmethod
-    def create(cls, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any], fortran: bool) -> NpyFile:
-        mapped = np.lib.format.open_memmap(path, "w+", dtype, shape, fortran)
-        if hasattr(os, "posix_fallocate"):
-            # A full disk is an error now, but would be a crash when a mapped page is written.
-            with path.open("r+b") as file:
-                os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-        return cls.of(mapped)
+    @contextlib.contextmanager
+    def _results(
+        self, task: Callable[[Region], Any], shape: Shape, block: Shape, cost: int
+    ) -> Iterator[Iterator[tuple[Region, Any]]]:
+        """Nothing is running any more once the `with` block has ended, however it ends."""
+        self.check(cost, "these windows and stored chunks")
+        count = math.prod(map(ceil_div, shape, block))
+        bar = tqdm(total=count, unit="block", leave=False, disable=None)
+
+        def results(executor: Any, at_once: int) -> Iterator[tuple[Region, Any]]:
+            running: collections.deque[tuple[Region, Any]] = collections.deque()
+            regions = blocks(whole(shape), block)
+            for _ in range(count):
+                while len(running) < at_once and (region := next(regions, None)) is not None:
+                    running.append((region, executor.submit(task, region)))
+                yield running[0][0], running.popleft()[1].result()
+                bar.update()
+
+        # The rest of the cap is for what the allocators keep of the memory that tasks have freed.
+        most = max(1, min(count, self.memory * 2 // 3 // max(cost, 1)))
+        pk.set_recycling(max_bytes=self.memory // 16)
+        try:
+            with bar, _executor(self.scheduler, most) as (executor, workers):
+                yield results(executor, min(most, 2 * workers))  # one that waits keeps a worker from idling
+        finally:
+            pk.set_recycling()
 
 
-def chunk_shape(shape: Sequence[int], unit: Sequence[int], elements: int, fortran: bool) -> tuple[int, ...]:
-    """The most whole units within `elements`, filling the axes that are contiguous on disk first."""
-    chunk = [max(1, min(pair)) for pair in zip(shape, unit, strict=True)]
-    for axis in range(len(shape)) if fortran else reversed(range(len(shape))):
-        chunk[axis] = max(1, min(shape[axis], chunk[axis] * max(1, elements // math.prod(chunk))))
-    return tuple(chunk)
+def _store(read: Callable[[Region], Any], target: Any, region: Region) -> None:
+    target[region] = read(region)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command answers Ctrl-C for all
+    pk.set_num_threads(1)
+    pk.set_recycling(False)
 
 
 @contextlib.contextmanager
-def _scheduler(name: str) -> Iterator[tuple[Callable[..., Any], int]]:
-    """A function that computes keys of a graph, and how many tasks it runs at once."""
-    workers = pk.get_num_threads()
-    if name == "synchronous":
-        yield _dask.get, 1
-    elif name == "threads":
-        yield functools.partial(_dask.threaded.get, num_workers=workers), workers
+def _executor(name: str, most: int) -> Iterator[tuple[concurrent.futures.Executor, int]]:
+    workers = 1 if name == "synchronous" else min(most, pk.get_num_threads())
+    if name in ("threads", "synchronous"):
+        stopping.clear()
+        with concurrent.futures.ThreadPoolExecutor(workers) as threads:
+            try:
+                yield threads, workers
+            except BaseException:
+                stopping.set()
+                raise
     elif name == "processes":
-        with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            yield functools.partial(_dask.multiprocessing.get, pool=pool, chunksize=1), workers
+        others = set(multiprocessing.active_children())
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker) as processes:
+            try:
+                yield processes, workers
+            except BaseException:
+                for process in set(multiprocessing.active_children()) - others:
+                    process.kill()
+                raise
     elif ":" in name:
-        import distributed
+        with needing("dask", "a cluster"):
+            import distributed
 
         cluster: Any = distributed
-        with cluster.Client(name, set_as_default=False) as client:
-            yield client.get, max(1, sum(client.nthreads().values()))
+        with (
+            cluster.Client(name, set_as_default=False) as client,
+            client.get_executor(pure=False) as executor,
+        ):
+            yield executor, max(1, sum(client.nthreads().values()))
     else:
         raise ValueError(f"--scheduler {name} is not threads, processes, synchronous or a cluster's address")
-
-
-def _store(block: NDArray[Any], target: Any, block_info: Any = None) -> NDArray[Any]:
-    target[tuple(slice(*span) for span in block_info[0]["array-location"])] = block
-    return np.empty((0,) * block.ndim)
-
-
-def stream(
-    array: Any,
-    output: Path,
-    pool: Callable[[Any], Any],
-    spans: Callable[[], Mapping[int, int]],
-    memory: int,
-    scheduler: str,
-) -> Any:
-    """Write `pool(array)` to a .npy file or Zarr folder, and return it as a lazy array.
-
-    `array` is a mapped .npy file or a Zarr array. `spans` gives the least that a chunk should cover of each
-    pooled axis. About `memory` bytes of data are held at once.
-    """
-    mapped = isinstance(array, np.memmap)
-    fortran = mapped and np.isfortran(array)
-    stored = (1,) * array.ndim if mapped else array.chunks
-    if mapped:
-        array = NpyFile.of(array)
-
-    def pooled(chunks: Any) -> Any:
-        meta = np.empty((0,) * array.ndim, array.dtype)
-        return pool(_dask.array.from_array(array, chunks, name=False, meta=meta))
-
-    itemsize = max(array.dtype.itemsize, pooled(-1).dtype.itemsize)  # this checks the arguments too
-    unit = [round_up(spans().get(axis, 1), length) for axis, length in enumerate(stored)]
-    least = math.prod(chunk_shape(array.shape, unit, 0, fortran)) * itemsize * _CHUNKS_A_BLOCK
-    if least > memory:
-        need = -(-least >> 20)
-        raise ValueError(f"these windows and stored chunks need --memory {need}M or more, not {memory} bytes")
-
-    with _scheduler(scheduler) as (compute, workers):
-        at_once = min(workers * _BLOCKS_A_WORKER, memory // least)
-        chunk_bytes = min(_LARGEST_CHUNK, memory // (at_once * _CHUNKS_A_BLOCK))
-        result = pooled(chunk_shape(array.shape, unit, chunk_bytes // itemsize, fortran))
-        if output.suffix == ".zarr":
-            # Each stored chunk must have one writer.
-            chunks = tuple(max(1, length) for length in result.chunksize)
-            result = result.rechunk(chunks)
-            target: Any = zarr.create_array(output, shape=result.shape, dtype=result.dtype, chunks=chunks)
-        else:
-            target = NpyFile.create(output, result.shape, result.dtype, fortran)
-        meta = np.empty((0,) * result.ndim)
-        stores = result.map_blocks(_store, target, meta=meta)
-        graph = dict(stores.__dask_graph__())
-        blocks = np.ndindex(stores.numblocks[::-1] if fortran else stores.numblocks)
-        keys = [(stores.name, *(block[::-1] if fortran else block)) for block in blocks]
-        # Given the whole graph, Dask would keep every chunk that a later block overlaps, which for a volume
-        # is whole planes. Reading those chunks again keeps to the cap.
-        with tqdm(total=len(keys), unit="block", leave=False, disable=None) as progress:
-            for start in range(0, len(keys), at_once):
-                batch = keys[start : start + at_once]
-                compute(_dask.optimization.cull(graph, batch)[0], batch)
-                progress.update(len(batch))
-    return result

@@ -20,12 +20,12 @@ def names(text: str) -> list[str]:
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
+    def parsed(text: str) -> float:
         if not 0 < kind(text) < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is not a positive number")
         return kind(text)
 
-    return number
+    return parsed
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -34,6 +34,13 @@ def integers(text: str) -> tuple[int, ...]:
         return tuple(int(part) for part in re.split(_BETWEEN_AXES, text.strip().strip("()[]").strip()))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not whole numbers, as in 3 or 3x3") from None
+
+
+def axes(text: str) -> Sequence[int | str]:
+    """Numbers as for `integers`, or names and numbers between commas."""
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        return integers(text)
+    return [int(name) if name.lstrip("-").isdecimal() else name for name in names(text)]
 
 
 def byte_size(text: str) -> int:
@@ -69,10 +76,13 @@ def operation(text: str) -> str:
     return {"mean": "avg", "average": "avg"}.get(text.lower(), text.lower())
 
 
+def number(text: str) -> int | float:
+    return int(text) if text.strip().lstrip("+-").isdecimal() else float(text)
+
+
 def number_or_word(text: str) -> int | float | str:
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
+    with contextlib.suppress(ValueError):
+        return number(text)
     return text
 
 

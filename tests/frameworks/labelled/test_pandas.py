@@ -24,7 +24,7 @@ def frame():
 
 @pytest.mark.parametrize(
     ("pool", "method", "options"),
-    [(pk.avg_pool, "mean", {}), (pk.std_pool, "std", {"ddof": 1})],
+    [(pk.avg_pool, "mean", {}), (pk.std_pool, "std", {"ddof": 1}), (pk.median_pool, "median", {})],
 )
 def test_results_equal_rolling(frame, pool, method, options):
     for x in (frame[["a", "b"]], frame.a):

@@ -11,6 +11,7 @@ POOLS = {
     "sum": pk.sum_pool,
     "max": pk.max_pool,
     "std": pk.std_pool,
+    "median": pk.median_pool,
 }
 
 
@@ -104,6 +105,15 @@ def test_where_aligns_by_name_and_label(rain):
     assert_same(found, rain.where(rain.height > 0.5).coarsen(lat=5).mean())
     with pytest.raises(ValueError, match="where has no label 0 along 'lon'"):
         pk.avg_pool(rain, {"lat": 5}, where=mask[1:])
+
+
+def test_weights_and_footprints_align_by_name(rain):
+    area = np.cos(np.radians(rain.lat))
+    found = pk.avg_pool(rain, axes=("lat", "lon"), keepdims=False, weights=area, skipna=True)
+    xr.testing.assert_allclose(found, rain.weighted(area).mean(("lat", "lon")))
+    taps = np.array([[1, 0, 1], [1, 1, 0]], bool)
+    found = pk.sum_pool(rain, footprint=xr.DataArray(taps, dims=("lon", "time")), stride=1)
+    np.testing.assert_array_equal(found, pk.sum_pool(rain.data, footprint=taps.T, axes=(0, 2), stride=1))
 
 
 def test_indices_are_labelled_too(rain):

@@ -18,9 +18,13 @@ _KINDS = {
 _signature = functools.cache(inspect.signature)
 
 
+def library_of(array: object) -> Any:
+    """The module here that serves a labelled array, or None for anything else."""
+    return _library_of_type(type(array))  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=256)
-def library_of(kind: type) -> Any:
-    """The module here that serves a class of labelled arrays, or None for any other class."""
+def _library_of_type(kind: type) -> Any:
     for base in kind.__mro__:
         if name := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
             return import_module(f"{__name__}.{name}")
@@ -33,7 +37,7 @@ def call_labelled(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     arguments = signature.bind(*args, **kwargs).arguments
     first = next(iter(signature.parameters))
     array = arguments.pop(first)
-    library = library_of(type(array))
+    library = library_of(array)
     if first == "x" and signature.parameters.keys() & {"window", "size"}:
         return library.pooled(op, array, arguments)
     if "axis" in signature.parameters and "rows" not in signature.parameters:

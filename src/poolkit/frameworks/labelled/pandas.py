@@ -20,9 +20,9 @@ _NULLABLE = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 
 def pooled(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
     dims = _DIMS[: x.ndim]
-    lengths = arguments.get("window", arguments.get("size"))
+    lengths: Any = arguments.get("window", arguments.get("size"))
     is_single = not isinstance(lengths, Mapping) and not (is_sequence(lengths) and len(lengths) > 1)
-    if arguments.get("axes") is None and is_single and np.ndim(arguments.get("footprint")) < 2:
+    if arguments.get("axes") is None and is_single and np.ndim(arguments.get("footprint", ())) < 2:
         arguments["axes"] = 0
     windows = NamedWindows(dict(zip(dims, x.shape, strict=True)), arguments)
     labels = [_labels(index, dim, windows) for dim, index in zip(dims, x.axes, strict=True)]
@@ -35,8 +35,8 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
     """A table function, along the index."""
     if arguments.pop("axis", 0) not in (0, -x.ndim, "index"):
         raise ValueError("a pandas object is read along its index. Transpose it, or pass its .to_numpy().")
-    segments, ids = arguments.get("segments"), arguments.get("ids")
-    if np.ndim(ids) != 1 if op.__name__ == "gather" else np.ndim(segments) > 1:
+    segments, ids = arguments.get("segments", ()), arguments.get("ids")
+    if np.ndim(arguments["ids"]) != 1 if op.__name__ == "gather" else np.ndim(segments) > 1:
         raise ValueError(f"ids and segments must have one axis to make an index of. Or pass {BARE}.")
     for name in ("segments", "weights"):
         if isinstance(arguments.get(name), pd.Series):
@@ -70,7 +70,7 @@ def bare(x: Any) -> Any:
     for dtype, found in zip(dtypes, plain, strict=True):
         if found is None:
             raise TypeError(f"a column of type {dtype} has no plain numbers. Convert it, or leave it out.")
-    common = np.result_type(*plain)  # type: ignore[arg-type]
+    common = np.result_type(*plain)
     return np.ma.MaskedArray(x.to_numpy(common, na_value=np.zeros((), common)[()]), x.isna().to_numpy())
 
 
@@ -97,7 +97,7 @@ def _by_type(
         own = {
             name: np.asanyarray(value)[..., positions]
             for name in ("where", "weights")
-            if np.shape(value := arguments.get(name))[-1:] == x.shape[1:]
+            if np.shape(value := arguments.get(name, 0))[-1:] == x.shape[1:]
             and (np.ndim(value) > 1 or "axes" in arguments)
         }
         parts.append(block(x.iloc[:, positions], arguments | own))

@@ -59,6 +59,7 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
     def labelled(result: Any) -> Any:
         count, coords = result.ndim - x.ndim + len(read), x.coords.to_dataset()
         labels = coords.drop_dims(read, errors="ignore")
+        new: tuple[Hashable, ...]
         if segments is not None:
             new = (getattr(segments, "name", None) or "segment",)
             labels = labels.assign_coords({new[0]: np.arange(result.shape[axis])})
