@@ -33,7 +33,7 @@ class Framework(Protocol):
 
         Either may give None, and the call is then checked and bound afresh. What `bind` depends on beside
         the arrays comes likewise from the module's `current_mode()`, if it has one: once for each call.
-        With `beyond_dlpack`, getters for what a DLTensor does not say, host arrays are read natively.
+        With `beyond_dlpack`, getters for what a DLTensor does not say, arrays are read natively.
         """
 
     def order_of(self, array: Any) -> Order | None:

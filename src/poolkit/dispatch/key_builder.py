@@ -36,7 +36,7 @@ _READERS, _MODE, _LENGTHS = range(3)
 _OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
 _VALUES = _OBJECTS + 1 + MOST_OBJECTS
 _WORDS = _VALUES + 1 + MOST_OBJECTS
-_DL_TENSOR_WORDS, _DL_CPU = 6, 1  # from dlpack.h
+_DL_TENSOR_WORDS = 6  # from dlpack.h
 _ONE = 0x3FF << 52  # the bits of 1.0
 _FAILED = 1  # the arguments have no key, or an exception is set
 
@@ -149,8 +149,9 @@ def emit_split(p: ModuleBuilder, py: Python) -> Word:
                 p.call("PyErr_Clear")
                 tensor[0] = tensor[1] = 0
             data, device, rank_and_dtype, sizes, strides = (tensor[at] for at in range(5))
-            with p.when((data != 0) & (device.as_c_int() == _DL_CPU)):
+            with p.when(data != 0):
                 push(state, py.type_of(value))
+                push(state, device)  # its kind and number
                 push(state, rank_and_dtype)
                 check(p.call(walk_layout, state, value, rank_and_dtype.as_c_int(), sizes, strides))
                 with p.loop(0, p.call("PyTuple_Size", getters)) as i:

@@ -107,7 +107,7 @@ def current_device() -> int:
 
 
 def is_capturing(stream: int) -> bool:
-    return bool(call("cuStreamIsCapturing", stream))
+    return stream > LEGACY_STREAM and bool(call("cuStreamIsCapturing", stream))  # the default one never is
 
 
 def wait_for(waiter: int, producer: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import methodcaller
 from typing import Any
 
@@ -13,18 +13,25 @@ import numpy as np
 
 from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.device import byte_span
+from poolkit.arrays.memory import Allocator
 
 
 class TorchDevice(CudaDevice):
+    """By the private spellings that Inductor's code uses. The public ones take longer than a launch."""
+
     def __init__(self, device: int) -> None:
         super().__init__(device)
         self._torch = torch = sys.modules["torch"]
         self._device = torch.device("cuda", device)
-        # The private spelling, which Triton also uses, skips making a Stream object.
-        self._current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-            lambda index: torch.cuda.current_stream(index).cuda_stream
-        )
-        self._layouts = functools.lru_cache(4096)(self._layout)
+        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._empty = torch._C._dynamo.guards._empty_strided_cuda  # on the current device
+        if torch.cuda.device_count() > 1:
+            self._empty = functools.partial(self._empty_here, self._empty)
+
+    def _empty_here(self, on_current: Callable[..., Any], shape: Any, steps: Any, kind: Any) -> Any:
+        if self._torch._C._cuda_getDevice() == self.handle:
+            return on_current(shape, steps, kind)
+        return self._torch.empty_strided(shape, steps, dtype=kind, device=self._device)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, self._torch.Tensor) and array.device == self._device
@@ -41,15 +48,14 @@ class TorchDevice(CudaDevice):
     def stream(self, arrays: Sequence[Any]) -> int:
         return self._current_stream(self.handle)  # type: ignore[no-any-return]
 
-    def _layout(self, strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tuple[int, ...], Any]:
-        return tuple(step // dtype.itemsize for step in strides), getattr(self._torch, dtype.name)
+    def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
+        return self._empty, (tuple(step // dtype.itemsize for step in strides), getattr(self._torch, dtype.name))
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        steps, kind = self._layouts(strides, dtype)
-        return self._torch.empty_strided(shape, steps, dtype=kind, device=self._device)
+        return self._empty(tuple(shape), *self.allocator(shape, strides, dtype)[1])
 
     def scratch(self, size: int, stream: int) -> tuple[object, int]:
-        owner = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        owner = self._empty((size,), (1,), self._torch.uint8)
         return owner, owner.data_ptr()
 
 

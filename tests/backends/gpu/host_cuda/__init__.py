@@ -4,6 +4,7 @@ Only two things are replaced: libcuda by driver.cpp, and NVRTC by the host's C++
 A driver cannot be unloaded, so `install` belongs in a process of its own.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -56,6 +57,20 @@ def install() -> ctypes.CDLL:
     library = _build((HERE / "driver.cpp").read_text(), "-Wl,-soname,libcuda.so.1,--no-as-needed", "-lgcc_s")
     nvrtc.image = _host_image
     return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def counter(name: str) -> ctypes.c_long:
+    """One of the words at the top of driver.cpp."""
+    return ctypes.c_long.in_dll(install(), f"fake_{name}")
+
+
+@contextlib.contextmanager
+def switched_on(name: str):
+    counter(name).value = 1
+    try:
+        yield
+    finally:
+        counter(name).value = 0
 
 
 def pytest_configure(config):

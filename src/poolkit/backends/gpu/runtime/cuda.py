@@ -6,10 +6,10 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from poolkit.arrays.cuda import driver
 from poolkit.arrays.cuda.device import CudaDevice
@@ -22,7 +22,6 @@ from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.runtime.runner import kernel_for
 from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
 from poolkit.spec.problem import Problem, Strides
-from poolkit.spec.sizes import round_up
 
 MOST_ARGUMENTS = 512  # of 8 bytes: a kernel's arguments may fill 4 KiB
 SCRATCH_ALIGNMENT = 256
@@ -37,10 +36,10 @@ class _KernelParams(threading.local):
     """
 
     def __init__(self) -> None:
-        self.words = (ctypes.c_uint64 * MOST_ARGUMENTS)()
-        first = ctypes.addressof(self.words)
-        self.pointers = (ctypes.c_void_p * MOST_ARGUMENTS)(*range(first, first + 8 * MOST_ARGUMENTS, 8))
-        self.address = ctypes.addressof(self.pointers)
+        words = (ctypes.c_uint64 * MOST_ARGUMENTS)()
+        first = ctypes.addressof(words)
+        self._pointers = (ctypes.c_void_p * MOST_ARGUMENTS)(*range(first, first + 8 * MOST_ARGUMENTS, 8))
+        self.memory = words, ctypes.addressof(self._pointers)
 
 
 _arguments = _KernelParams()
@@ -88,35 +87,39 @@ class CudaRuntime:
         return CudaExecutable(self, program, operands)
 
 
-class _Bound:
-    """A loaded kernel, and how to pack its pointers and arguments."""
+class _Bound(NamedTuple):
+    """A loaded kernel, and how to pick its pointers and pack them with its arguments."""
 
-    def __init__(self, runtime: CudaRuntime, launch: GridLaunch, slots: Sequence[str]) -> None:
+    function: Any
+    threads: int
+    pick: Callable[[list[int]], Sequence[int]]
+    pack: Callable[..., None]
+
+    @classmethod
+    def of(cls, runtime: CudaRuntime, launch: GridLaunch, slots: Sequence[str]) -> _Bound:
         if len(launch.buffers) + len(launch.arguments) > MOST_ARGUMENTS:
             raise ValueError(
                 f"The call needs over {MOST_ARGUMENTS} kernel arguments. Use fewer post-ops or axes."
             )
-        self.function, self.threads = runtime.function(launch), launch.threads
-        self.pack = struct.Struct(f"<{len(launch.buffers)}Q{8 * len(launch.arguments)}s").pack_into
         first, *others = (slots.index(name) for name in launch.buffers)
-        self.pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+        pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+        pack = struct.Struct(f"<{len(launch.buffers)}Q{8 * len(launch.arguments)}s").pack_into
+        return cls(runtime.function(launch), launch.threads, pick, pack)
 
 
 class CudaExecutable:
     def __init__(self, runtime: CudaRuntime, program: GpuProgram, operands: Sequence[str]) -> None:
         self._runtime, self._api, self._context = runtime, driver.api(), int(runtime.context)
         slots = [*operands, *program.temporaries, FLAG]
-        self._kernels = [_Bound(runtime, launch, slots) for launch in program.kernels]
+        self._kernels = [_Bound.of(runtime, launch, slots) for launch in program.kernels]
         self._waits = bool(program.check and program.check.waits)
-        self._held = next(
-            (n for n, each in enumerate(program.kernels) if program.is_held(each)), len(self._kernels)
-        )
+        self._held = [*map(program.is_held, program.kernels), True].index(True)  # the first to await the check
 
-    def _launch(self, part: slice, grids: Sequence[Grid], addresses: list[int], stream: int) -> None:
-        words, pointers, launch = _arguments.words, _arguments.address, self._api.cuLaunchKernel
-        for bound, (blocks, arguments) in zip(self._kernels[part], grids[part], strict=True):
-            bound.pack(words, 0, *bound.pick(addresses), arguments)
-            (status,) = launch(bound.function, blocks, 1, 1, bound.threads, 1, 1, 0, stream, pointers, 0)
+    def _launch(self, kernels: Sequence[_Bound], grids: Sequence[Grid], addresses: list[int], stream: int) -> None:
+        (words, pointers), launch = _arguments.memory, self._api.cuLaunchKernel
+        for (function, threads, pick, pack), (blocks, arguments) in zip(kernels, grids):  # noqa: B905  (slower)
+            pack(words, 0, *pick(addresses), arguments)
+            (status,) = launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
             if status:
                 raise driver.failure("cuLaunchKernel", status)
 
@@ -129,30 +132,31 @@ class CudaExecutable:
                 return self.run(device, arrays, addresses, sizes)
         stream, (temporaries, grids), passed = device.stream(arrays), sizes, True
         if temporaries:
-            *starts, end = accumulate(
-                [round_up(size or 1, SCRATCH_ALIGNMENT) for size in temporaries], initial=0
-            )
-            _owner, scratch = device.scratch(end, stream)  # held until all are queued
-            addresses = addresses + [scratch + start for start in starts]
+            lengths = [size + SCRATCH_ALIGNMENT & -SCRATCH_ALIGNMENT for size in temporaries]
+            _owner, scratch = device.scratch(sum(lengths), stream)  # held until all are queued
+            addresses += accumulate(lengths[:-1], initial=scratch)
         if self._waits and not driver.is_capturing(stream):
             passed = self._launch_checked(grids, addresses, stream)
-        else:  # with no flag to raise, a check stops the device
-            self._launch(slice(None), grids, [*addresses, 0], stream)
-        device.queued(arrays, stream)
+        else:
+            addresses.append(0)  # with no flag to raise, a check stops the device
+            self._launch(self._kernels, grids, addresses, stream)
+        if device.wraps_arrays:
+            device.queued(arrays, stream)
         return passed
 
     def _launch_checked(self, grids: Sequence[Grid], addresses: list[int], stream: int) -> bool:
         """The host waits for the check alone, and the device meanwhile goes on with what is harmless."""
-        flag, held = self._runtime.take_flag(), self._held
+        flag, kernels, held = self._runtime.take_flag(), self._kernels, self._held
         flag.word.value = 0
-        self._launch(slice(1), grids, [*addresses, flag.pointer], stream)
+        addresses.append(flag.pointer)
+        self._launch(kernels[:1], grids, addresses, stream)
         driver.call("cuEventRecord", flag.written, stream)
-        self._launch(slice(1, held), grids, addresses, stream)
+        self._launch(kernels[1:held], grids[1:], addresses, stream)
         driver.call("cuEventSynchronize", flag.written)
         passed = not flag.word.value
         self._runtime.spare_flags.append(flag)  # only now is it certain that no kernel will write to it
         if passed:
-            self._launch(slice(held, None), grids, addresses, stream)
+            self._launch(kernels[held:], grids[held:], addresses, stream)
         return passed
 
 
