@@ -103,6 +103,7 @@ def test_the_cuda_rows_are_right_on_host_tensors(name, monkeypatch):
     cuda = importlib.import_module("poolkit.bench.peers.cuda")
     monkeypatch.setattr(cuda, "DEVICE", "cpu")
     monkeypatch.setattr(cuda, "event_clock", wall_clock)
+    monkeypatch.setattr(cuda, "MOST_SETS", 3)
     for work in (TRAINED[0], *TABLES):
         check_every_way(PEERS[name].load(), work)
 

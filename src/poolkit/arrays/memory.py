@@ -46,5 +46,16 @@ class Memory:
         return array  # type: ignore[no-any-return]
 
 
+def storages_are_apart(out: Any, inputs: Sequence[Any]) -> bool:
+    """For PyTorch's tensors."""
+    written = out.untyped_storage()
+    start, size = written.data_ptr(), written.nbytes()
+    for tensor in inputs:
+        read = tensor.untyped_storage()
+        if -read.nbytes() < read.data_ptr() - start < size:
+            return False
+    return True
+
+
 HOST = Memory()
 READ_ONLY = "the array to write is read-only. Pass a writable array, such as a copy."

@@ -54,12 +54,15 @@ def _cell(timing: Timing | None, per_second: float) -> str:
 
 def _section(results: Results, name: str) -> Grid:
     lines = results.section(name)
-    unit, per_second = ("us", 1e6) if name == "latency" else ("ms", 1e3)
+    unit, per_second = ("us", 1e6) if name in ("latency", "host") else ("ms", 1e3)
     title = f"{name}, {unit} a call" + (" (and peak memory)" if name in ("models", "graphs") else "")
     if name == "sweep" and len(lines) > _SWEEP_SHOWN:
         title += f": the {_SWEEP_SHOWN} of {len(lines)} rows furthest from the floor"
         lines = sorted(lines, key=lambda line: -(goals.over_floor(line) or 0))[:_SWEEP_SHOWN]
     cells = {peer: [_cell(line.timings.get(peer), per_second) for line in lines] for peer in lines[0].timings}
+    ours = [next(iter(line.timings.values())) for line in lines]
+    cells["launches"] = ["-" if each.launches is None else str(each.launches) for each in ours]
+    cells["waits"] = ["-" if each.waits is None else str(each.waits) for each in ours]
     cells["lead"] = [figure(results.lead(line), "x") for line in lines]
     cells["over floor"] = [figure(goals.over_floor(line), "x") for line in lines]
     cells = {"row": [line.label for line in lines]} | {

@@ -22,6 +22,8 @@ class Timing:
     samples: int = 0
     peak_bytes: int | None = None
     moved_bytes: int | None = None
+    launches: int | None = None  # of kernels on a device
+    waits: int | None = None  # for the device
 
 
 @dataclass

@@ -112,6 +112,19 @@ def _small_rows() -> Iterator[BenchRow]:
             yield BenchRow(f"{op}_{count}x{width}{'_train' * train}", SmallCall(op, count, width, train))
 
 
+def _host_rows() -> Iterator[BenchRow]:
+    """So little work that a device keeps up with the host. Batches and counts change from call to call."""
+    tiny = Window.of("max", (1, 8, 8, 8), (2, 2))
+    for work in (tiny, replace(tiny, train=True), replace(tiny, post=True)):
+        yield BenchRow("tiny", work)
+    yield BenchRow("new_batches", replace(tiny, shape=(64, 8, 8, 8)))
+    for op, train in itertools.product(("embedding", "embedding_bag"), (False, True)):
+        yield BenchRow(f"{op}{'_train' * train}", SmallCall(op, 200, 32, train))
+    for op, bag in (("gather", 1), ("gather_pool", 10), ("scatter", 1), ("bag_step", 10)):
+        yield BenchRow(op, Table(op, (10_000, 8), 2000, "uniform", bag))
+    yield BenchRow("scatter_large", Table("scatter", (1_000_000, 1), 150_000, "uniform"))
+
+
 def _random_window(generator: np.random.Generator) -> Window:
     def pick(*choices: Any) -> Any:
         return choices[generator.integers(len(choices))]
@@ -169,9 +182,14 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
     small = latency + tuple(_small_rows()) * (backend == "cpu")
     core = zip(DEFAULT_SECTIONS, (inference + training, narrow, science, table, steps, small), strict=True)
     if backend != "cpu":
-        return {
-            name: Section(name, rows, (f"poolkit-{backend}", *_DEVICE_PEERS[backend])) for name, rows in core
-        }
+        on_device = dict(core)
+        if backend == "cuda":
+            on_device |= {name: _listed_rows(name, Filter) for name in ("rank", "shapes")}
+        peers = (f"poolkit-{backend}", *_DEVICE_PEERS[backend])
+        found = [Section(name, rows, peers) for name, rows in on_device.items()]
+        if backend == "cuda":
+            found.append(Section("host", tuple(_host_rows()), ("poolkit-cuda-host", "torch-cuda-host")))
+        return {section.name: section for section in found}
 
     ours = ("poolkit", "floor")
     imaging, tables = _FRAMEWORKS + _IMAGING, ("torch", "numpy", "jax")

@@ -44,6 +44,7 @@ class Trial:
     clock: Callable[[Call, int], float] = wall_clock
     # The library's usual call treats the border in its own way, and is not charged for mending that.
     interior_only: bool = False
+    count: Callable[[Call], tuple[int, int]] | None = None  # a call's launches and waits
 
     def check(self, expected: Sequence[Expected]) -> None:
         returned = self.call()

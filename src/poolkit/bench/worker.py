@@ -47,7 +47,7 @@ def _small_calls(name: str) -> Trials:
 def measure(name: str, work: Workload, options: Options) -> Timing:
     """Check each way that a peer has to do `work`, then time those that are right."""
     peer = PEERS[name]
-    make_trials = _small_calls(name) if isinstance(work, SmallCall) else peer.load()
+    make_trials = _small_calls(name) if isinstance(work, SmallCall) and "cuda" not in name else peer.load()
     idle_bytes = _peak_bytes()
     arrays = work.arrays(aligned=not name.startswith("poolkit"))
     traffic = sum(map(sum, work.traffic(arrays))) if name in FLOORS else None
@@ -69,7 +69,10 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
         return refusal
     trial, samples = fastest(checked, options.seconds)
     peak = _peak_bytes() - idle_bytes if isinstance(work, Model) else None
-    return Timing("ok", trial.name, statistics.median(samples), min(samples), len(samples), peak, traffic)
+    counts = trial.count(trial.call) if trial.count else ()
+    return Timing(
+        "ok", trial.name, statistics.median(samples), min(samples), len(samples), peak, traffic, *counts
+    )
 
 
 def main() -> None:

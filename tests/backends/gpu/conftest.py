@@ -1,4 +1,5 @@
 import pytest
+from backends.gpu.host_cuda import counter
 
 import poolkit as pk
 
@@ -33,7 +34,25 @@ def cuda():
 
 @pytest.fixture
 def stand_in(request):
-    """The counters of host_cuda's driver."""
+    """host_cuda's driver, which is set going again after a test that has stopped it."""
     if not hasattr(request.config, "host_cuda"):
         pytest.skip("test_cuda_on_host.py runs this, in a process with the stand-in driver")
-    return request.config.host_cuda
+    yield request.config.host_cuda
+    counter("is_stopped").value = 0
+
+
+@pytest.fixture
+def device(request, cuda):
+    """The name of PyTorch's device for tensors that take the CUDA path, on a GPU or on the stand-in."""
+    pytest.importorskip("torch.nn")
+    import torch
+
+    if hasattr(request.config, "host_cuda"):
+        from backends.gpu.host_cuda.tensors import cpu_tensors_as_cuda
+
+        with cpu_tensors_as_cuda():
+            yield "cpu"
+    elif torch.cuda.is_available():
+        yield "cuda"
+    else:
+        pytest.skip("this build of PyTorch has no CUDA device")

@@ -1,7 +1,6 @@
 """The launch code, through the real cuda-bindings. test_cuda_on_host.py runs these on the stand-in driver."""
 
 import contextlib
-import ctypes
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from backends.gpu.families import numbers, skewed_ids
+from backends.gpu.host_cuda import counter
 
 import poolkit as pk
-from poolkit.arrays import device
 from poolkit.arrays.cuda import driver, frameworks
 from poolkit.arrays.cuda.foreign import CudaArray, adopt, driver_device
 from poolkit.backends.gpu import describe_devices
@@ -28,10 +27,6 @@ IDS = np.array([4, 0, 0, 2])
 
 def pool(x, **options):
     return pk.max_pool(x, 2, axes=1, **options)
-
-
-def word(library, name):
-    return ctypes.c_long.in_dll(library, f"fake_{name}")
 
 
 def new_stream(flags=1):
@@ -73,7 +68,7 @@ def test_work_goes_to_the_arrays_device_and_the_current_one_is_restored(stand_in
     with driver.on_device(0):
         result = pool(x)
         assert driver.current_device() == 0
-    assert word(stand_in, "last_device").value == result.device == 1
+    assert counter("last_device").value == result.device == 1
     assert np.array_equal(download(result), POOLED)
     assert int(driver.call("cuCtxGetCurrent")) == 0
 
@@ -85,10 +80,10 @@ def test_arrays_on_two_devices_are_refused():
 
 def test_work_runs_on_the_arrays_stream_without_waiting(stand_in):
     stream = new_stream()
-    x, ids, waits = upload(X, stream), upload(IDS), word(stand_in, "waits").value
+    x, ids, waits = upload(X, stream), upload(IDS), counter("waits").value
     result = pk.gather(pool(x), ids, invalid="skip")
     pool(x)
-    assert (word(stand_in, "last_stream").value, word(stand_in, "waits").value) == (stream, waits)
+    assert (counter("last_stream").value, counter("waits").value) == (stream, waits)
     assert np.array_equal(download(result), POOLED[IDS])  # read on another stream than the first kernel's
 
 
@@ -103,8 +98,7 @@ def test_a_bad_id_is_reported_before_the_table_changes_and_later_calls_work():
     assert np.array_equal(download(table), expected)
 
 
-def test_a_graph_replays_with_new_data_and_a_bad_id_then_stops_the_device(stand_in, monkeypatch):
-    monkeypatch.setattr(word(stand_in, "is_stopped"), "value", 0)
+def test_a_graph_replays_with_new_data_and_a_bad_id_then_stops_the_device(stand_in):
     stream = new_stream()
     x, ids, offsets, out = (upload(a, stream) for a in (X, IDS, np.array([0, 1, 4]), np.zeros((2, 8), "f4")))
     with capturing(stream) as replay:
@@ -128,7 +122,7 @@ def test_a_capture_cannot_have_a_result_from_the_driver():
 @pytest.mark.parametrize("flags", [0, 1], ids=["blocking", "non-blocking"])
 def test_freeing_neither_waits_nor_disturbs_a_capture(stand_in, flags):
     def counts():
-        return word(stand_in, "waits").value, word(stand_in, "broken_captures").value
+        return counter("waits").value, counter("broken_captures").value
 
     x = upload(X)
     gc.collect()
@@ -181,18 +175,18 @@ def test_out_may_overlap_the_input():
 
 
 def test_host_operands_are_sent_along_and_a_scalar_needs_no_wait(stand_in):
-    x, waits = upload(X), word(stand_in, "waits").value
+    x, waits = upload(X), counter("waits").value
     result = pool(x, post=[pk.post.add(1.5)])
-    assert word(stand_in, "waits").value == waits
+    assert counter("waits").value == waits
     assert np.array_equal(download(result), POOLED + 1.5)
     assert np.array_equal(download(pk.gather(x, IDS.tolist())), X[IDS])
 
 
 def test_another_back_end_can_be_chosen_for_device_arrays(stand_in):
-    launches = word(stand_in, "launches").value
+    launches = counter("launches").value
     with pk.use_backend("reference"):
         result = pool(upload(X))
-    assert word(stand_in, "launches").value == launches
+    assert counter("launches").value == launches
     assert np.array_equal(download(result), POOLED)
 
 
@@ -283,26 +277,5 @@ def test_cupy_arrays_use_its_allocator_and_current_stream(stand_in, monkeypatch)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=ndarray, cuda=cuda))
     device = frameworks.cupy_device(0)
     result, backward = pk.vjp(pk.sum_pool, device.upload(X), 2, axes=1)
-    assert (type(result), word(stand_in, "last_stream").value) == (ndarray, stream)
+    assert (type(result), counter("last_stream").value) == (ndarray, stream)
     assert np.array_equal(device.download(backward(result)), np.repeat(X[:, ::2] + X[:, 1::2], 2, axis=1))
-
-
-def test_pytorch_trains_through_the_cuda_path(stand_in, monkeypatch):
-    """The stand-in's device memory is the host's, so CPU tensors can play CUDA ones."""
-    torch = pytest.importorskip("torch.nn") and sys.modules["torch"]
-    stream, gpu = new_stream(), frameworks.TorchDevice(0)
-    monkeypatch.setattr(gpu, "_device", torch.device("cpu"))
-    monkeypatch.setattr(gpu, "_current_stream", lambda ordinal: stream)
-    monkeypatch.setitem(device._finders, torch.Tensor, lambda tensor: gpu)
-    monkeypatch.setattr(word(stand_in, "is_eager"), "value", 1)
-    ours, theirs = (torch.tensor(numbers(2, 4, 5, 6)).to(memory_format=torch.channels_last) for _ in range(2))
-    launches = word(stand_in, "launches").value
-    results = (
-        pk.max_pool(ours.requires_grad_(), (2, 2)),
-        torch.nn.functional.max_pool2d(theirs.requires_grad_(), 2),
-    )
-    for result in results:
-        result.square().sum().backward()
-    assert (word(stand_in, "launches").value, word(stand_in, "last_stream").value) == (launches + 2, stream)
-    assert torch.equal(*results) and results[0].stride() == results[1].stride()
-    assert torch.equal(ours.grad, theirs.grad)

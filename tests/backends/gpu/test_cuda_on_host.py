@@ -34,3 +34,7 @@ def test_the_cuda_text_of_every_family_matches_the_reference():
 
 def test_the_launch_code_satisfies_a_strict_driver():
     run_on_stand_in(HERE / "launch_checks.py")
+
+
+def test_a_training_loop_never_waits_and_can_be_captured():
+    run_on_stand_in(HERE / "test_cuda_training.py")

@@ -1,5 +1,6 @@
 """Properties of the generated programs that need no device and no compiler."""
 
+import re
 import subprocess
 import sys
 
@@ -71,3 +72,20 @@ def test_a_missing_back_end_says_what_is_missing(backend, setup, advice):
     code = f"import os, sys; {setup}; import poolkit; poolkit.use_backend({backend!r}).__enter__()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert advice in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("count", "rows", "most"),
+    [(50, 20, 3), (4096, 1000, 3), (4096, 2**30, 3), (32768, 65500, 6), (2**20, 2**24, 8), (2**25, 2**30, 8)],
+)
+def test_a_scatter_takes_few_launches_with_its_check_and_its_bags(count, rows, most):
+    def spread(*shape, dtype=np.float32):
+        return np.broadcast_to(dtype(0), shape)
+
+    ids, offsets = spread(count, dtype=np.int64), spread(9, dtype=np.int64)
+    calls = [pk.explain(pk.segment_pool, spread(count, 1), ids, count=rows, backend="cuda")]
+    if rows <= 2**24:
+        table = np.empty((rows, 1), np.float32)
+        calls.append(pk.explain(pk.scatter, table, ids, spread(8, 1), offsets=offsets, backend="cuda"))
+    for explanation in calls:
+        assert len(re.search(r"launches: (.*)", repr(explanation))[1].split(", ")) <= most

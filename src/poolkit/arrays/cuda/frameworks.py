@@ -13,7 +13,7 @@ import numpy as np
 
 from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.device import byte_span
-from poolkit.arrays.memory import Allocator
+from poolkit.arrays.memory import Allocator, storages_are_apart
 
 
 class TorchDevice(CudaDevice):
@@ -48,8 +48,14 @@ class TorchDevice(CudaDevice):
     def stream(self, arrays: Sequence[Any]) -> int:
         return self._current_stream(self.handle)  # type: ignore[no-any-return]
 
+    def can_write(self, out: Any, inputs: Sequence[Any]) -> bool:
+        return storages_are_apart(out, inputs) or super().can_write(out, inputs)
+
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
-        return self._empty, (tuple(step // dtype.itemsize for step in strides), getattr(self._torch, dtype.name))
+        return self._empty, (
+            tuple(step // dtype.itemsize for step in strides),
+            getattr(self._torch, dtype.name),
+        )
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self._empty(tuple(shape), *self.allocator(shape, strides, dtype)[1])

@@ -87,6 +87,8 @@ PEERS = {
     "dask": Peer("chunked:trials", ("dask",)),
     "numba": Peer("startup:numba", ("numba",)),
     "poolkit-cuda": Peer("cuda:through_poolkit", ("torch",)),
+    "poolkit-cuda-host": Peer("cuda:host_poolkit", ("torch",)),
+    "torch-cuda-host": Peer("cuda:host_pytorch", ("torch",)),
     "copy-cuda": Peer("cuda:copy", ("torch",), has_own_layout=True),
     "torch-cuda": Peer("cuda:pytorch", ("torch",)),
     "torch-cuda-deterministic": Peer("cuda:deterministic_pytorch", ("torch",)),

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 
 from poolkit.bench.peers import Options
-from poolkit.bench.peers.cuda import DEVICE, event_clock
-from poolkit.bench.peers.pytorch import as_2d, reader, tensors
+from poolkit.bench.peers.cuda import DEVICE, Work, rotated
+from poolkit.bench.peers.pytorch import as_2d, reader
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Arrays
-from poolkit.bench.workloads.table import Table
 from poolkit.bench.workloads.window import Window
 
 # From cudnn_ops.h and cudnn_graph.h.
@@ -54,10 +53,16 @@ def _address(tensor: torch.Tensor) -> ctypes.c_void_p:
     return ctypes.c_void_p(tensor.data_ptr())
 
 
-def trials(work: Window | Table, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if isinstance(work, Table) or work.dtype not in _TYPES:
+def trials(work: Work, arrays: Arrays, options: Options) -> Iterator[Trial]:
+    if not isinstance(work, Window) or work.dtype not in _TYPES:
         raise Skipped("pools only floats, and only over windows")
-    data = {name: as_2d(tensor, work) for name, tensor in tensors(arrays, DEVICE).items()}
+    if not torch.backends.cudnn.is_available():
+        raise Skipped("this build of PyTorch has no cuDNN")
+    return rotated(functools.partial(_trials_on, work), work, arrays)
+
+
+def _trials_on(work: Window, held: dict[str, Any]) -> Iterator[Trial]:
+    data = {name: as_2d(tensor, work) for name, tensor in held.items()}
     x, unit = data["x"], max(0, 2 - work.rank)
     formats = (torch.channels_last, torch.channels_last_3d)
     layout = formats[work.rank == 3] if work.layout == "last" else torch.contiguous_format
@@ -91,4 +96,4 @@ def trials(work: Window | Table, arrays: Arrays, options: Options) -> Iterator[T
         _call("PoolingBackward", _context(), pooling, one, *sources, zero, x_type, _address(gradient))
         return y, gradient
 
-    yield Trial("cudnnPoolingForward", step, reader(work), event_clock)
+    yield Trial("cudnnPoolingForward", step, reader(work))

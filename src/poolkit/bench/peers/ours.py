@@ -67,7 +67,7 @@ def _missing_call(work: Missing, arrays: Arrays) -> Call:
     return partial(pk.avg_pool, x, k, stride=1, padding="causal", skipna=True)
 
 
-def _filter_call(work: Filter, x: Any) -> Call:
+def filter_call(work: Filter, x: Any) -> Call:
     keywords: dict[str, Any] = {"stride": work.stride, "padding": work.padding}
     if work.op == "quantile":
         keywords["q"] = work.q
@@ -88,6 +88,6 @@ def on_numpy(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial
     elif isinstance(work, Missing):
         yield Trial("avg_pool", _missing_call(work, arrays))
     elif isinstance(work, Filter):
-        yield Trial(f"{work.op}_pool", _filter_call(work, arrays["x"]))
+        yield Trial(f"{work.op}_pool", filter_call(work, arrays["x"]))
     else:
         yield from startup.poolkit(work)

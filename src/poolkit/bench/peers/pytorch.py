@@ -37,7 +37,7 @@ def read(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _step(pool: Pooling, x: torch.Tensor, grad: torch.Tensor | None) -> Call:
+def timed_step(pool: Pooling, x: torch.Tensor, grad: torch.Tensor | None) -> Call:
     """Inference, or with `grad` a forward and a backward pass."""
     if grad is None:
         return partial(pool, x)
@@ -110,12 +110,14 @@ def window_trials(work: Window, data: Tensors, options: Options) -> Iterator[Tri
             yield Trial("contiguous, max_pool", partial(_on_copy, pool, as_2d(x, work)), reader(work))
         elif work.rank > 1 or (work.layout == "first" and x.is_floating_point()):
             name = f"{work.op}_pool{work.rank}d{suffix}"
-            yield Trial(name, _step(_pooling(steps, work.rank), x, grad), read)
+            yield Trial(name, timed_step(_pooling(steps, work.rank), x, grad), read)
         else:
-            call = _step(_pooling(steps, 2), as_2d(x, work), as_2d(grad, work))
+            call = timed_step(_pooling(steps, 2), as_2d(x, work), as_2d(grad, work))
             yield Trial(f"{work.op}_pool2d on one row", call, reader(work))
     if work.op == "avg" and work.window == work.shape[2:] and not any(work.padding):
-        yield Trial("mean", _step(lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True), x, grad), read)
+        yield Trial(
+            "mean", timed_step(lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True), x, grad), read
+        )
     if x.dtype == torch.uint8 and work.rank == 2 and x.is_cpu:
         quantized = torch._make_per_tensor_quantized_tensor(x, 1.0, 0)
         yield Trial("quantized max_pool2d", partial(_pooling([work], 2), quantized), read)
@@ -217,7 +219,7 @@ def blocked(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
     data = {name: through_convolution(tensor) for name, tensor in tensors(arrays).items()}
     for suffix, steps in direct.ways(work, options):
         yield Trial(
-            f"blocked{suffix}", _step(_pooling(steps, rank), data["x"], data.get("grad")), reader(work)
+            f"blocked{suffix}", timed_step(_pooling(steps, rank), data["x"], data.get("grad")), reader(work)
         )
 
 
@@ -233,4 +235,4 @@ def through_poolkit(work: Window | Model | Recommender, arrays: Arrays, options:
         return
     data = tensors(arrays)
     pool = _pooling([work], work.rank, poolkit.torch.functional)
-    yield Trial("poolkit.torch.functional", _step(pool, data["x"], data.get("grad")), read)
+    yield Trial("poolkit.torch.functional", timed_step(pool, data["x"], data.get("grad")), read)

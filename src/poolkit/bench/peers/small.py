@@ -23,7 +23,7 @@ def trials(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool) -> 
     torch.set_num_threads(options.threads)
     library = poolkit.torch.functional if ours else torch.nn.functional
     if work.count:
-        yield Trial(work.op, _lookups(work, tensors(arrays), library), read)
+        yield Trial(work.op, lookups(work, tensors(arrays), library), read)
         return
     array, x = arrays["x"], tensors(arrays)["x"]
     window: Any = (np.int64(2), np.int64(2))
@@ -44,10 +44,10 @@ def trials(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool) -> 
     yield Trial("max_pool2d", calls[work.op], read)
 
 
-def _lookups(work: SmallCall, data: dict[str, torch.Tensor], library: Any) -> Call:
+def lookups(work: SmallCall, data: dict[str, torch.Tensor], library: Any) -> Call:
     table, batches = data["table"].requires_grad_(work.train), []
     for count in data["counts"].tolist():
-        ids, offsets = data["ids"][:count], torch.arange(0, count, BAG)
+        ids, offsets = data["ids"][:count], torch.arange(0, count, BAG, device=table.device)
         if work.op == "embedding":
             batches.append((partial(library.embedding, ids, table), data["grad"][:count]))
         else:

@@ -18,7 +18,7 @@ from torch.utils._device import DeviceContext
 from poolkit.arrays import recycling
 from poolkit.arrays.device import device_of
 from poolkit.arrays.layout import memory_order
-from poolkit.arrays.memory import Allocator, Memory
+from poolkit.arrays.memory import Allocator, Memory, storages_are_apart
 from poolkit.backends.choice import chosen_backend
 from poolkit.dispatch.frameworks import Binding, bind_to, framework_named
 from poolkit.dispatch.plan import plan_for
@@ -83,13 +83,7 @@ class _TensorMemory(Memory):
             return lambda *layout: tensor_of(recycling.empty(*layout)), (dtype, memory_order(shape, strides))
         return _empty_strided, (tuple(step // dtype.itemsize for step in strides), _torch_type(dtype))
 
-    def can_write(self, out: Tensor, inputs: Sequence[Tensor]) -> bool:
-        written = out.untyped_storage()
-        for tensor in inputs:
-            read = tensor.untyped_storage()
-            if -read.nbytes() < read.data_ptr() - written.data_ptr() < written.nbytes():
-                return False
-        return True
+    can_write = staticmethod(storages_are_apart)
 
     def launcher(self, launch: Callable[..., int]) -> Callable[..., int]:
         return functools.partial(_on_pytorch_threads(), launch)

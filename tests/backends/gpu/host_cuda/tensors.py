@@ -8,8 +8,8 @@ import time
 from unittest import mock
 
 import torch
-
 from backends.gpu.host_cuda import switched_on
+
 from poolkit.arrays import device
 from poolkit.arrays.cuda import driver, frameworks
 from poolkit.dispatch.cache import forget_plans
@@ -65,7 +65,9 @@ def cpu_tensors_as_cuda():
             gpu = frameworks.TorchDevice(0)
         gpu._device = torch.device("cpu")
         for patch in (
-            mock.patch.dict(device._finders, dict.fromkeys((torch.Tensor, torch.nn.Parameter), lambda _: gpu)),
+            mock.patch.dict(
+                device._finders, dict.fromkeys((torch.Tensor, torch.nn.Parameter), lambda _: gpu)
+            ),
             mock.patch.object(torch.Tensor, "is_cuda", True),
             switched_on("is_eager"),
             mock.patch.multiple(

@@ -113,9 +113,13 @@ class CudaExecutable:
         slots = [*operands, *program.temporaries, FLAG]
         self._kernels = [_Bound.of(runtime, launch, slots) for launch in program.kernels]
         self._waits = bool(program.check and program.check.waits)
-        self._held = [*map(program.is_held, program.kernels), True].index(True)  # the first to await the check
+        self._held = [*map(program.is_held, program.kernels), True].index(
+            True
+        )  # the first to await the check
 
-    def _launch(self, kernels: Sequence[_Bound], grids: Sequence[Grid], addresses: list[int], stream: int) -> None:
+    def _launch(
+        self, kernels: Sequence[_Bound], grids: Sequence[Grid], addresses: list[int], stream: int
+    ) -> None:
         (words, pointers), launch = _arguments.memory, self._api.cuLaunchKernel
         for (function, threads, pick, pack), (blocks, arguments) in zip(kernels, grids):  # noqa: B905  (slower)
             pack(words, 0, *pick(addresses), arguments)

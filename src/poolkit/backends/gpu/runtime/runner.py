@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from operator import or_
 from typing import Any
 
 from poolkit.arrays.device import Device, compact_strides
@@ -94,7 +93,7 @@ class Runner:
     def launch(self, device: Device, *operands: Any) -> int:
         arrays = operands[self._first :]
         addresses = list(map(device.address, arrays))
-        is_odd = functools.reduce(or_, addresses) % VECTOR_BYTES
+        is_odd = math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES
         alignments = tuple(map(alignment_of, addresses)) if is_odd else ()
         executable, sizes = self._variants.get(alignments) or self._load(alignments)
         return not executable.run(device, arrays, addresses, sizes(*operands[: self._first]))
