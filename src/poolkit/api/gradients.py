@@ -62,7 +62,7 @@ def _describe(op: Callable[..., Any], wrt: Any, /, *args: Any, **kwargs: Any) ->
 
 def _unbroadcast(gradient: Any, shape: Shape) -> Any:
     """Summed along the axes on which its argument was repeated."""
-    if tuple(gradient.shape) == shape:
+    if tuple(as_array(gradient, "a gradient").shape) == shape:  # a foreign CUDA array may have no shape
         return gradient
     own = (1,) * (len(gradient.shape) - len(shape)) + shape
     axes = [number for number, size in enumerate(own) if size == 1]

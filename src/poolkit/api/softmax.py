@@ -86,7 +86,12 @@ def _unpacker(maxima: Problem) -> Callable[[Sequence[Any]], tuple[Any, _Segments
     assert isinstance(maxima, GatherScatter)
     are_offsets, axis = isinstance(maxima.index_map.target, Bags), maxima.index_map.axis
     count_at, result = list(maxima.arguments).index("target.rows"), mean_dtype(maxima.source)
-    return lambda given: (given[-2], _Segments(given[-1], are_offsets, given[count_at], axis), result)
+    invalid = "raise" if maxima.index_map.check == "wait" else "skip"
+    return lambda given: (
+        given[-2],
+        _Segments(given[-1], are_offsets, given[count_at], axis, invalid),
+        result,
+    )
 
 
 class _Segments(NamedTuple):
@@ -94,13 +99,18 @@ class _Segments(NamedTuple):
     are_offsets: bool
     length: int
     axis: int
+    invalid: Any
 
     def totals(self, x: Any, reduce: str) -> Any:
-        """Shaped like `x`: each element's segment, reduced."""
+        """Shaped like `x`: each element's segment, reduced. Only the maxima check, to wait once on a GPU."""
+        invalid = self.invalid if reduce == "max" else "skip"
         if not self.are_offsets:
-            reduced = segment_pool(x, self.routing, reduce, count=self.length, axis=self.axis)
-            return gather(reduced, self.routing, axis=self.axis)
-        reduced, links = gather_pool(x, None, self.routing, reduce, axis=self.axis), x.shape[self.axis]
+            reduced = segment_pool(
+                x, self.routing, reduce, count=self.length, axis=self.axis, invalid=invalid
+            )
+            return gather(reduced, self.routing, axis=self.axis, invalid="skip")
+        reduced = gather_pool(x, None, self.routing, reduce, axis=self.axis, invalid=invalid)
+        links = x.shape[self.axis]
         links = Length(links) if type(links) is int else links
         return dispatch(_describe_repeats, (reduced, self.routing, links, self.axis), {})
 
@@ -112,7 +122,7 @@ def _describe_repeats(rows: Any, offsets: Any, links: Any, axis: int) -> Call:
         Bags(shape[axis], spec_of(offsets, "offsets").dtype),
         int(links) if type(links) is Length else links,
     )
-    index_map = IndexMap((links,), bags, Identity(), shape[:axis], shape[axis + 1 :])
+    index_map = IndexMap((links,), bags, Identity(), shape[:axis], shape[axis + 1 :], check="none")
     return Call(GatherScatter(index_map, "set", dtype, dtype), (rows, offsets))
 
 

@@ -99,7 +99,7 @@ def devices() -> list[Any]:
     if not found:
         raise RuntimeError(
             "The opencl back end found no device. Install your GPU's OpenCL driver or, to run on the "
-            "processor, PoCL (Debian's pocl-opencl-icd, or the wheel pocl-binary-distribution)."
+            "processor, PoCL (Debian's pocl-opencl-icd, or conda-forge's pocl)."
         )
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
+from poolkit.api.public import describe_call
+from poolkit.api.table_checks import let_count_vary
 from poolkit.arrays.device import device_of
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.frameworks.torch.direct import current_mode
@@ -62,6 +64,22 @@ def trapping(call: Call) -> Call:
     if device_of(call.inputs[0]):
         call.problem = call.problem.checking("trap")
     return call
+
+
+def never_waiting(op: Function) -> Function:
+    """One of poolkit's table functions, `trapping`."""
+
+    def describe(*args: Any, **kwargs: Any) -> Call:
+        return trapping(describe_call(op, *args, **kwargs))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args[0].is_cuda:
+            return op(*args, **kwargs)
+        if "count" in kwargs:
+            let_count_vary(args, kwargs)
+        return dispatch(describe, args, kwargs)
+
+    return cast(Function, call)
 
 
 def is_watched() -> bool:

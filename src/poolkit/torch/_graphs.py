@@ -17,9 +17,12 @@ from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from torch_geometric import nn as geometric
 
-from poolkit.api.softmax import segment_softmax
-from poolkit.api.table import gather, scatter, segment_pool
-from poolkit.torch._drop_in import are_plain
+import poolkit as pk
+from poolkit.torch._drop_in import are_plain, never_waiting
+
+gather, scatter, segment_pool, segment_softmax = map(
+    never_waiting, (pk.gather, pk.scatter, pk.segment_pool, pk.segment_softmax)
+)
 
 _VERSION = tuple(int(part) for part in torch_geometric.__version__.split(".")[:2])
 _OLDEST = (2, 6)  # the layers had other attributes before

@@ -103,6 +103,25 @@ def test_poolkits_own_functions_wait_once_to_raise_and_never_in_backward(put, in
         )
 
 
+def test_a_softmax_waits_once(put):
+    x, ids, offsets = put(numbers(300, 4), learns=True), put(skewed_ids(300, 500)), put([0, 7, 300])
+    assert counts(lambda: gradient(pk.segment_softmax(x, ids, count=500), x))[1] == 1
+    assert counts(lambda: gradient(pk.segment_softmax(x, offsets=offsets), x))[1] == 1
+
+
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+def test_message_passing_never_waits(put, device, name):
+    torch.manual_seed(0)
+    plain = getattr(pytest.importorskip("torch_geometric.nn"), name)(4, 4, add_self_loops=False).to(device)
+    layer, x = poolkit.torch.convert(copy.deepcopy(plain)), put(numbers(500, 4), learns=True)
+    edges = put(skewed_ids(600, 500).reshape(2, 300))
+    with pk.use_backend("cuda"):  # however small the graph is
+        launches, waits = counts(lambda: gradient(layer(x, edges), x))
+        found = gradient(layer(x, edges), x)
+    assert launches > 0 == waits
+    torch.testing.assert_close(found, gradient(plain(x, edges), x), rtol=1e-3, atol=1e-2)
+
+
 def test_new_counts_and_scalars_generate_no_code_and_take_nothing_from_the_driver(put, stand_in):
     table, x = put(numbers(500, 4)), put(numbers(64, 8))
 

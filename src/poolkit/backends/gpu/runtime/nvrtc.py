@@ -12,6 +12,9 @@ from poolkit.system.critical import critical_section
 # Formulas ask for a fused multiply-add where they want one; any other would change their rounding.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
+# Where both are installed the newer NVRTC is the one that loads, so installing the older is not enough.
+OLDER_NVRTC_HINT = 'Run `pip uninstall nvidia-cuda-nvrtc`, then install poolkit\'s "cuda12" extra.'
+
 
 class CudaBinary(NamedTuple):
     cubin: bytes  # empty for a virtual architecture
@@ -66,8 +69,8 @@ def check_driver(version: int) -> None:
     ours, theirs = _call("nvrtcVersion")[0], version // 1000
     if theirs < ours:
         raise CudaError(
-            f"The NVIDIA driver supports CUDA {theirs}, but NVRTC is from CUDA {ours}. Update the driver or, "
-            'for CUDA 12, install poolkit\'s "cuda12" extra instead of "cuda".'
+            f"The NVIDIA driver supports CUDA {theirs}, but NVRTC is from CUDA {ours}. "
+            f"Update the driver, or go back to CUDA 12: {OLDER_NVRTC_HINT}"
         )
 
 
@@ -77,7 +80,7 @@ def architecture_for(capability: int) -> str:
     if capability < min(known):
         raise CudaError(
             f"This NVRTC compiles for sm_{min(known)} and later, but the device is sm_{capability}. "
-            'Install poolkit\'s "cuda12" extra instead of "cuda".'
+            f"{OLDER_NVRTC_HINT}"
         )
     older = max(number for number in known if number <= capability)
     return f"sm_{capability}" if older == capability else f"compute_{older}"
