@@ -37,7 +37,7 @@ class AxisSignature:
             None if axis.adaptive else window,
             stride,
             dilation,
-            axis.edge,
+            "omit" if axis.is_whole else axis.edge,  # it covers every position, but reaches no padding
             axis.adaptive,
             axis.is_clipped,
             axis.before != 0,
