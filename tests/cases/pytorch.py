@@ -19,6 +19,8 @@ CASES = {
     "sum_skipna": (lambda x: pk.sum_pool(x, 2, axes=1, stride=1, skipna=True), [IMAGE]),
     "lp": (lambda x: pk.lp_pool(x, (2, 2), p=3), [IMAGE]),
     "std": (lambda x: pk.std_pool(x, (2, 3), stride=1, ddof=1), [IMAGE]),
+    "quantile": (lambda x: pk.quantile_pool(x, (2, 3), q=0.3, stride=1), [IMAGE]),
+    "lower_median": (lambda x: pk.median_pool(x, (2, 2), method="lower"), [IMAGE]),
     "adaptive_max": (lambda x: pk.adaptive_max_pool(x, (3, 4)), [IMAGE]),
     "adaptive_avg": (lambda x: pk.adaptive_avg_pool(x, (3, 4)), [IMAGE]),
     "unpool": (lambda x: pk.unpool(x, PLACES, (5,)), [(2, 3)]),

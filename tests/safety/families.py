@@ -148,6 +148,23 @@ FAMILIES = {
         ("ranks by chords",),
         lambda n: pool("quantile", data(n + 900, dtype="float64"), window=301, stride=1, q=0.1),
     ),
+    "small median": Family(
+        ("selection network",), lambda n: pool("median", data(5, n, dtype="uint8"), **STEM | {"stride": 1})
+    ),
+    "short rolling median": Family(
+        ("sorted runs",), lambda n: pool("median", data(n), window=9, stride=1, padding=4, skipna=True)
+    ),
+    "strided quantile": Family(
+        ("sorted taps", "phases"), lambda n: pool("quantile", data(5, n), q=0.3, backward=True, **STEM)
+    ),
+    "label pyramid": Family(
+        ("sorted taps",), lambda n: pool("mode", data(2, 2, 2 * n, dtype="uint32"), window=(2, 2, 2))
+    ),
+    "median of rows": Family(("bisected taps",), lambda n: pool("median", data(n, 70), axes=1)),
+    "median of all": Family(
+        ("radix selection",), lambda n: pool("median", data(40_000 + n), axes=0), is_vectorised=False
+    ),
+    "median's tangent": Family(("direct",), lambda n: Tangent("median_pool", {"x": data(5, n), **STEM})),
     "tangent": Family(("direct",), lambda n: Tangent("max_pool", {"x": data(2, 5, n), **STEM})),
     "unpool": Family(
         ("unpool", "unpool_gradient"),

@@ -20,8 +20,9 @@ FLOATS = [name for name in TYPES if DTYPES[name].is_float]
 ID_TYPES = ["int64", "int32"] * 4 + ["int8", "uint8", "int16", "uint16", "uint32", "uint64"]
 AROUND_VECTORS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 100, 129]
 SHAPES_OF_A_KIND = 7  # short axes are compiled in, so each shape may cost a kernel
-NONLINEAR = ("lp_pool", "var_pool", "std_pool")
+NONLINEAR = ("lp_pool", "var_pool", "std_pool", "median_pool", "quantile_pool")
 WINDOW_FUNCTIONS = ["max_pool"] * 5 + ["avg_pool"] * 4 + ["min_pool", "sum_pool", "sum_pool", *NONLINEAR]
+WINDOW_FUNCTIONS += ["mode_pool"]
 NONSENSE = [0, -1, -(2**31), 2**31, 2**32 + 1, 2**40, 2**63 - 1, 2**63, -(2**63), 2**64 + 2, 10**30]
 NONSENSE += [1.5, math.nan, math.inf, None, True, "same", (), [[]], (1, 2, 3, 4, 5, 6)]
 
@@ -212,6 +213,10 @@ class CallGenerator:
             options["divisor"] = kind.choice(["valid", "valid", "padded", "window", 3, 0.5])
         if function == "lp_pool":
             options["p"] = kind.choice([1, 2, 2, 3, 1.5, math.inf])
+        if function in ("median_pool", "quantile_pool"):
+            options["method"] = kind.choice(["linear", "linear", "lower", "higher", "nearest", "midpoint"])
+        if function == "quantile_pool":
+            options["q"] = kind.choice([0, 0.25, 0.9, 1])
         if function in ("var_pool", "std_pool"):
             options["ddof"] = kind.randint(0, 2)
         is_exact = is_plain and not ("avg" in function and DTYPES[name].is_float)

@@ -166,3 +166,9 @@ def test_degenerate_sizes(backend):
         pk.max_pool(np.zeros(4), 0)
     with pytest.raises(ValueError, match="stride"):
         pk.max_pool(np.zeros(4), 2, stride=0)
+
+
+@pytest.mark.parametrize("edge", ["wrap", "mirror"])
+def test_padding_that_no_window_reaches_adds_no_gradient(backend, edge):
+    _, backward = pk.vjp(pk.sum_pool, np.ones((2, 9)), 2, axes=0, padding=[(0, 1)], edge=edge)
+    assert (backward(np.ones((1, 9))) == 1).all()

@@ -126,6 +126,19 @@ FAMILIES = {
         ),
         "pool_teams",
     ),
+    "small median": Family(
+        lambda: with_gradient(pk.median_pool, numbers(5, 8, special=True), skipna=True, **BRANCH),
+        "pool_ranks gradient_direct",
+    ),
+    "small mode": Family(lambda: pk.mode_pool(numbers(4, 4, 6, dtype=np.uint8), (2, 2, 2)), "pool_ranks"),
+    "long quantile": Family(
+        lambda: pk.quantile_pool(
+            numbers(2, 1100, dtype=np.int8), axes=1, q=0.3, method="lower", return_indices=True
+        ),
+        "pool_ranks",
+        threads=32,
+    ),
+    "long mode": Family(lambda: pk.mode_pool(numbers(3, 70, dtype=np.int32), axes=1), "pool_ranks"),
     "tangent": Family(
         lambda: tuple(Tangent("max_pool", {"x": numbers(2, 6), "window": (2,)}).run()), "pool_teams"
     ),

@@ -241,3 +241,13 @@ def test_query_planning_is_refused_by_name():
             function(*arguments)
     """
     run_python(script)
+
+
+@pytest.mark.parametrize("options", [{"axes": 1}, {"window": (3, 4), "stride": 1, "padding": "same"}])
+def test_ranks_assemble_their_windows(wide_windows, options):
+    x = np.random.default_rng(0).integers(0, 5, (9, 40))
+    chunked = da.from_array(x, chunks=(4, 7))
+    np.testing.assert_array_equal(pk.mode_pool(chunked, **options).compute(), pk.mode_pool(x, **options))
+    (found, lazy), (expected, eager) = (pk.vjp(pk.median_pool, a * 1.0, **options) for a in (chunked, x))
+    np.testing.assert_array_equal(found.compute(), expected)
+    np.testing.assert_array_equal(lazy(found).compute(), eager(expected))

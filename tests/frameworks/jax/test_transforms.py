@@ -209,3 +209,16 @@ def test_python_integers_serve_as_0d_arrays(transform):
 def test_a_constant_gives_no_silent_zero_gradient(op, name):
     with pytest.raises(TypeError, match=f"{name} is a constant"):
         jax.grad(lambda value: op(jnp.ones(4), 2, **{name: value}).sum())(3.0)
+
+
+def test_a_quantile_has_the_derivatives_of_jaxs_own():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(3, 8)), jnp.float32)
+
+    def ours(row):
+        return pk.quantile_pool(row, axes=0, q=0.3, keepdims=False)
+
+    for transform in (jax.jacrev, jax.jacfwd):
+        found, expected = (
+            jax.jit(jax.vmap(transform(f)))(x) for f in (ours, lambda row: jnp.quantile(row, 0.3))
+        )
+        np.testing.assert_allclose(found, expected, atol=1e-6)
