@@ -92,7 +92,8 @@ class Network:
         below, candidates = 0, []
         for i, row in enumerate(zip(*columns, strict=True)):
             kept = []
-            for j, wire in enumerate(self.sort(list(row))):
+            ascending = [self.min(*row), *self.sort(list(row))[1:-1], self.max(*row)][:width]
+            for j, wire in enumerate(ascending):
                 if height * width - (height - i) * (width - j) < min(ranks):
                     below += 1
                 elif (i + 1) * (j + 1) - 1 <= max(ranks):

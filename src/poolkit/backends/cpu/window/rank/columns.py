@@ -162,9 +162,10 @@ class ColumnKernel(LaneKernel):
             for each in self.method.lists:
                 self._sort(each, width - self.tap_step * (each.span - 1))
             newest = self._newest_rows(row)
-            with self.steps(row) as at:
+            splits = self.signature.has_absent_taps and not self.signature.stages_presence
+            for at, is_whole in self.steps(row, splits=splits):
                 self.prefetch_next_row(row, at, newest)
-                self._select(row, at)
+                self._select(row, at, is_whole=is_whole)
 
     def _stage(self, task: Task, row: OutputRow, width: Value) -> None:
         k, source, slot = self.k, self.origin(row.coordinates), self.k.index(0)
@@ -213,7 +214,7 @@ class ColumnKernel(LaneKernel):
             [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
         )
 
-    def _select(self, row: OutputRow, at: Value) -> None:
+    def _select(self, row: OutputRow, at: Value, *, is_whole: bool) -> None:
         k, method, ty = self.k, self.method, self.signature.count_type
         taps, network = sum(part.length for part, _ in method.parts), Network()
         lists = method.inputs(network)
@@ -236,13 +237,10 @@ class ColumnKernel(LaneKernel):
             high = None if self.pooling.selects else value_at(k, ascending, ranks.high)
             self.finish(row, at, Picked(low, high, ranks.fraction), count, largest())
 
-        if not self.signature.has_absent_taps:
+        if staged := self._total([self._row(part, part.length, tap, at) for part, tap in method.parts]):
+            for lacks_taps in k.branches(k.any(staged[0].ne(taps))):
+                counted(staged[0]) if lacks_taps else whole()
+        elif is_whole:
             whole()
-            return
-        staged = self._total([self._row(part, part.length, tap, at) for part, tap in method.parts])
-        lacks_taps = k.any(staged[0].ne(taps)) if staged else ~self.is_whole(row, at)
-        for is_counted in k.branches(lacks_taps, rarely=not self.pooling.is_masked):
-            if is_counted:
-                counted(staged[0] if staged else self.count(row, at))
-            else:
-                whole()
+        else:
+            counted(self.count(row, at))

@@ -7,6 +7,7 @@ keys, with padding, masks and strides resolved, so that selection itself is plai
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -231,6 +232,7 @@ class LaneKernel(Elements):
         self.channels = k.parameter("channels") if signature.has_channels else k.index(1)
         self.tap_step = self.axis.dilation * self.channels
         self.outer = [number for number in self.nest.pooled if number != self.dim]
+        self._accumulates = "accumulate" in self.pooling.post
         self.slot_bytes = self.pitch * (1 + signature.stages_presence)
 
     # Tasks
@@ -262,13 +264,26 @@ class LaneKernel(Elements):
         with self.k.loop(*task.band, entered=True) as row:
             yield OutputRow({**task.coordinates, band_axis: row}, task.first, task.length)
 
-    @contextlib.contextmanager
-    def steps(self, row: OutputRow) -> Iterator[Value]:
-        """Cover a row in vectors. The last moves back to end with it, unless that would accumulate twice."""
-        k = self.k
-        with k.loop(0, row.length, self.lanes, entered=True) as at:
-            accumulates = "accumulate" in self.pooling.post
-            yield at if accumulates else k.minimum(at, k.maximum(row.length - self.lanes, 0))
+    def steps(self, row: OutputRow, *, splits: bool = False) -> Iterator[tuple[Value, bool]]:
+        """Cover a row in vectors. The last moves back to end with it, unless that would accumulate twice.
+
+        If it `splits`, the loop's body is emitted twice: first for the runs of steps that are whole.
+        """
+        k, lanes = self.k, self.lanes
+        last = row.length - 1 if self._accumulates else k.maximum(row.length - lanes, 0)
+        position = k.variable(k.index(0))
+        with k.forever():
+            first = k.minimum(position.get(), last)
+            position.set(first + lanes)
+            for is_run in k.branches(self.is_whole(row, first)) if splits else [True]:
+                if is_run:
+                    end = k.minimum(last, self._whole_end(row) - lanes) if splits else last
+                    with k.loop(first, end + 1, lanes, entered=True) as at:
+                        yield at, True
+                        position.set(at + lanes)
+                else:
+                    yield first, False
+            k.break_if(position.get() >= row.length)
 
     def first_position(self, row: OutputRow) -> Value:
         return row.first * self.axis.stride - self.axis.before * self.channels
@@ -352,21 +367,21 @@ class LaneKernel(Elements):
             one_by_one()
             return
 
-        def read(name: str, at: Value) -> Value:
+        def read(at: Value, name: str) -> Value:
             ty = storage(self.nest.dtypes[name])
             if self.spacings[name] == "repeated":
                 return k.load(source.pointers[name], ty)
             # The last vector ends with the last element wanted, which may be the last in memory.
-            address, back = source.pointers[name] + (first + at * stride) * ty.size, stride - 1
+            address, back = source.pointers[name] + first * ty.size + at * (stride * ty.size), stride - 1
             starts = [*range(0, back * lanes, lanes), back * lanes - back]
             picks = [cell + back * (cell >= back * lanes) for cell in range(0, stride * lanes, stride)]
             return k.shuffle([k.load(address + start * ty.size, ty, lanes) for start in starts], picks)
 
         for is_long in k.branches(high - low >= lanes):
             if is_long:
-                with k.loop(low, high, lanes, entered=True) as step:
-                    at = k.minimum(step, high - lanes)
-                    write(at, self.element(lambda name: read(name, at)), lanes)  # noqa: B023
+                with k.loop(low, high - lanes, lanes) as at:
+                    write(at, self.element(functools.partial(read, at)), lanes)
+                write(high - lanes, self.element(functools.partial(read, high - lanes)), lanes)
             else:
                 one_by_one()
 
@@ -374,11 +389,11 @@ class LaneKernel(Elements):
 
     def is_whole(self, row: OutputRow, at: Value) -> Value:
         """Whether geometry gives all of a step's windows all their taps."""
-        k = self.k
-        first = row.first + at
-        across = self._count_across(row) * self.axis.window
-        end = k.select(across.eq(k.parameter("taps")), k.parameter("whole.end"), 0)
-        return (first >= k.parameter("whole.first")) & (first + self.lanes <= end)
+        return (at >= self.k.parameter("whole.first") - row.first) & (at + self.lanes <= self._whole_end(row))
+
+    def _whole_end(self, row: OutputRow) -> Value:
+        k, most = self.k, self._count_across(row) * self.axis.window
+        return k.select(most.eq(k.parameter("taps")), k.parameter("whole.end") - row.first, 0)
 
     def _count_across(self, row: OutputRow) -> Value:
         return self.nest.count({number: row.coordinates[number] for number in self.outer}, "valid")
@@ -402,13 +417,13 @@ class LaneKernel(Elements):
 
     def finish(self, row: OutputRow, at: Value, picked: Picked, count: Value, largest: Value | None) -> None:
         """Store a step's results, from keys. `largest` is each window's, where NaN propagates."""
-        k, lanes, first = self.k, self.lanes, row.first + at
-        kept = k.minimum(row.length - at, lanes)
+        k, lanes = self.k, self.lanes
+        kept = k.minimum(row.length - at if self._accumulates else row.length, lanes)
 
         def address(name: str) -> Pointer:
-            stride = self.nest.dtypes[name].size if self.spacings[name] == "dense" else None
-            along = first * (stride or self.nest.stride(name, self.dim))
-            return self.address(name, row.coordinates) + along
+            is_dense = self.spacings[name] == "dense"
+            stride = self.nest.dtypes[name].size if is_dense else self.nest.stride(name, self.dim)
+            return self.address(name, row.coordinates) + row.first * stride + at * stride
 
         def move(name: str, buffer: Pointer, *, outwards: bool) -> None:
             ty = storage(self.nest.dtypes[name])
@@ -427,7 +442,7 @@ class LaneKernel(Elements):
                 chosen.set(buffer)
             return k.load(chosen.get(), ty, lanes)
 
-        outputs = {**row.coordinates, self.dim: k.vector(range(lanes), I64) + first}
+        outputs = {**row.coordinates, self.dim: k.vector(range(lanes), I64) + row.first + at}
         results = self.results(picked, count, largest, outputs, read)
 
         def store(names: Sequence[str], *, is_whole: bool) -> None:

@@ -129,7 +129,7 @@ class TapKernel(LaneKernel):
                 self.fill(self.runs + (rank + 2) * self.pitch, self._sentinel(rank))
         with self.tasks() as task, self.rows(task) as row:
             sources = self._stage_run(row) if method.shares else self._stage_taps(row)
-            with self.steps(row) as at:
+            for at, _ in self.steps(row):
                 self.prefetch_next_row(row, at, sources)
                 (self._mode if method.is_mode else self._quantile)(row, at)
 
