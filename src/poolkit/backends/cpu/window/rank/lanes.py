@@ -460,15 +460,21 @@ class LaneKernel(Elements):
             store(dense, is_whole=not is_short)
 
     def prefetch_next_row(self, row: OutputRow, at: Value, sources: Sequence[SourceRow]) -> None:
-        """While this row is selected from, the loads for the next one can be under way."""
+        """Into the second-level cache, while this row's keys fill the first."""
         band_axis, stride = self.signature.band_axis, self.axis.signature.stride
-        if self.spacings["x"] != "dense" or stride is None:
-            return
-        size = self.key_type.size
-        ahead = row.length * stride * size
-        if band_axis is not None:
-            ahead = self.nest.stride("x", band_axis) * self.nest.axes[band_axis].stride
-        for source in sources:
-            address = source.pointers["x"] + (self.first_position(row) * size + ahead) + at * (stride * size)
-            for offset in range(0, self.lanes * stride * size, CACHE_LINE):
-                self.k.prefetch(address + offset)
+
+        def prefetch(name: str, start: Pointer, first: Value, step: int, rows: Index) -> None:
+            size = self.nest.dtypes[name].size
+            ahead = (
+                row.length * step * size if band_axis is None else self.nest.stride(name, band_axis) * rows
+            )
+            for offset in range(0, self.lanes * step * size, CACHE_LINE):
+                address = start + (first * size + ahead) + at * (step * size) + offset
+                self.k.prefetch(address, write=name == "out", level=2)
+
+        if self.spacings["out"] == "dense":
+            prefetch("out", self.address("out", row.coordinates), row.first, 1, 1)
+        if self.spacings["x"] == "dense" and stride:
+            rows = 1 if band_axis is None else self.nest.axes[band_axis].stride
+            for source in sources:
+                prefetch("x", source.pointers["x"], self.first_position(row), stride, rows)
