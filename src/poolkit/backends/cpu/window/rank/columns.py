@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +29,11 @@ from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool
 
 # Larger networks take too long to compile, and a sweep over windows would need too many of them.
-MOST_TAPS, MOST_FOOTPRINT_TAPS = 121, 81
+MOST_TAPS, MOST_FOOTPRINT_TAPS, MOST_WIDE_TAPS = 100, 81, 64  # the last, for keys of 64 bits
 WIDEST, TALLEST = 11, 25
 LONE_ROWS = (3, 5, 7)
 LONGEST_HALO = 4096  # bytes
+MOST_SHUFFLED = 4  # keys in a column that stays in registers
 STORE_GATES = 2.5  # a list's element is stored and loaded in the time of this many gates
 
 Column = tuple[int, ...]  # the staged rows that a footprint has at one tap along the lanes
@@ -49,6 +50,11 @@ class SortedList(NamedTuple):
         return len(self.column) * self.span
 
 
+Lists = Callable[
+    [SortedList, int, int], Value
+]  # a step's keys of one rank of a list, at a tap along the lanes
+
+
 @dataclass(frozen=True)
 class Method:
     across: tuple[int, ...]  # the window along the other pooled axes; staged rows are its taps, row-major
@@ -56,6 +62,7 @@ class Method:
     ranks: tuple[int, int]  # of a whole window
     fraction: float
     rolls: bool  # a step down the band replaces only the oldest rows, since sorting ignores their order
+    shift: int  # if not 0, sorted columns stay in registers, and shuffles move them by this many lanes a tap
 
     @functools.cached_property
     def lists(self) -> list[SortedList]:
@@ -94,11 +101,8 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     outer = [number for number in pooled if number != layout.dim]
     across = tuple(nest.dims[number].axis.window for number in outer)
     height = math.prod(across)
-    if (
-        layout.taps > (MOST_FOOTPRINT_TAPS if footprint else MOST_TAPS)
-        or axis.window > WIDEST
-        or height > TALLEST
-    ):
+    most = MOST_WIDE_TAPS if pool.source.size == 8 else MOST_FOOTPRINT_TAPS if footprint else MOST_TAPS
+    if layout.taps > most or axis.window > WIDEST or height > TALLEST:
         raise Declined(f"a network for {height} by {axis.window} taps would be too large")
     if height == 1 and not footprint and axis.window not in LONE_ROWS:
         raise Declined("sorted runs serve many lengths with one kernel")
@@ -115,15 +119,18 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
         spans = (span for span in (1, 2, 4) if span < axis.window)
         choices = [_cover(tuple(range(height)), axis.window, span) for span in spans]
     method = min(
-        (Method(across, parts, (low, high), fraction, rolls) for parts in choices), key=lambda m: m.gates
+        (Method(across, parts, (low, high), fraction, rolls, 0) for parts in choices), key=lambda m: m.gates
     )
-    extra = layout.stages_presence
+    extra, step = layout.stages_presence, axis.dilation * layout.channels
+    is_few = height <= MOST_SHUFFLED and axis.window <= 3 and all(part.span == 1 for part in method.lists)
+    if is_few and not (extra or footprint) and layout.halo <= min(target.vector_bytes // pool.source.size, 8):
+        method = replace(method, shift=step)
     return layout.kernel(
         "selection network",
         "small windows overlap, so each column is sorted once",
         emit_columns,
         method,
-        rows=height * (1 + extra) + sum(each.length + extra for each in method.lists),
+        rows=height * (1 + extra) + sum(each.length + extra for each in method.lists if not method.shift),
         gates=method.gates,
         halo=layout.halo,
         band_axis=band_axis,
@@ -156,16 +163,43 @@ class ColumnKernel(LaneKernel):
             start += (each.length + signature.stages_presence) * self.pitch
 
     def emit(self) -> None:
+        splits = self.signature.has_absent_taps and not self.signature.stages_presence
         with self.tasks() as task, self.rows(task) as row:
             width = row.length + (self.axis.window - 1) * self.tap_step
             self._stage(task, row, width)
-            for each in self.method.lists:
-                self._sort(each, width - self.tap_step * (each.span - 1))
+            begin_run, lists = self._in_registers() if self.method.shift else self._in_scratch(width)
             newest = self._newest_rows(row)
-            splits = self.signature.has_absent_taps and not self.signature.stages_presence
-            for at, is_whole in self.steps(row, splits=splits):
+            for at, is_whole in self.steps(row, splits=splits, begin_run=begin_run):
                 self.prefetch_next_row(row, at, newest)
-                self._select(row, at, is_whole=is_whole)
+                self._select(row, at, lists(at), is_whole=is_whole)
+
+    def _in_scratch(self, width: Value) -> tuple[None, Callable[[Value], Lists]]:
+        for each in self.method.lists:
+            self._sort(each, width - self.tap_step * (each.span - 1))
+        return None, lambda at: lambda part, rank, tap: self.keys(self._row(part, rank, tap, at))
+
+    def _in_registers(self) -> tuple[Callable[[Value], None], Callable[[Value], Lists]]:
+        """Each step sorts the columns of the next, which it reaches into. Unaligned loads would cost more."""
+        k, (made,) = self.k, self.method.lists
+        held = k.variable((self.absent[0],) * made.length, self.lanes)
+
+        def lists(at: Value) -> Lists:
+            ours, following = held.get(), tuple(self._sorted_column(made.column, at + self.lanes))
+            held.set(following)
+
+            def shifted(_: SortedList, rank: int, tap: int) -> Value:
+                first = tap * self.method.shift
+                return k.shuffle([ours[rank], following[rank]], range(first, first + self.lanes))
+
+            return shifted
+
+        return lambda at: held.set(tuple(self._sorted_column(made.column, at))), lists
+
+    def _slot(self, number: int, at: Value) -> Pointer:
+        return self.k.scratch + at * self.key_type.size + number * self.slot_bytes
+
+    def _sorted_column(self, column: Column, at: Value) -> list[Value]:
+        return emit_sort(self.k, len(column), lambda n: self.keys(self._slot(column[n], at)))
 
     def _stage(self, task: Task, row: OutputRow, width: Value) -> None:
         k, source, slot = self.k, self.origin(row.coordinates), self.k.index(0)
@@ -198,9 +232,8 @@ class ColumnKernel(LaneKernel):
         k = self.k
         with k.loop(0, width, self.lanes, entered=True) as at:
             if made.span == 1:
-                slots = [k.scratch + at * self.key_type.size + n * self.slot_bytes for n in made.column]
-                ranked = emit_sort(k, made.length, lambda n: self.keys(slots[n]))
-                counts = [slot + self.pitch for slot in slots]
+                ranked = self._sorted_column(made.column, at)
+                counts = [self._slot(number, at) + self.pitch for number in made.column]
             else:
                 network, half = Network(), SortedList(made.column, made.span // 2)
                 a, b = (network.inputs((n, tap) for n in range(half.length)) for tap in (0, half.span))
@@ -214,13 +247,13 @@ class ColumnKernel(LaneKernel):
             [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
         )
 
-    def _select(self, row: OutputRow, at: Value, *, is_whole: bool) -> None:
+    def _select(self, row: OutputRow, at: Value, read: Lists, *, is_whole: bool) -> None:
         k, method, ty = self.k, self.method, self.signature.count_type
         taps, network = sum(part.length for part, _ in method.parts), Network()
         lists = method.inputs(network)
 
         def found(wires: Wires) -> list[Value]:
-            return network.emit(k, wires, lambda label: self.keys(self._row(*label, at)))
+            return network.emit(k, wires, lambda label: read(*label))
 
         def largest() -> Value | None:
             return found([network.max(*(each[-1] for each in lists))])[0] if self.coding.keeps_nan else None

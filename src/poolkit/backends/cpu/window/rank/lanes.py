@@ -264,10 +264,13 @@ class LaneKernel(Elements):
         with self.k.loop(*task.band, entered=True) as row:
             yield OutputRow({**task.coordinates, band_axis: row}, task.first, task.length)
 
-    def steps(self, row: OutputRow, *, splits: bool = False) -> Iterator[tuple[Value, bool]]:
+    def steps(
+        self, row: OutputRow, *, splits: bool = False, begin_run: Callable[[Value], None] | None = None
+    ) -> Iterator[tuple[Value, bool]]:
         """Cover a row in vectors. The last moves back to end with it, unless that would accumulate twice.
 
         If it `splits`, the loop's body is emitted twice: first for the runs of steps that are whole.
+        `begin_run` is told of any step that may not follow on from the one before.
         """
         k, lanes = self.k, self.lanes
         last = row.length - 1 if self._accumulates else k.maximum(row.length - lanes, 0)
@@ -275,6 +278,8 @@ class LaneKernel(Elements):
         with k.forever():
             first = k.minimum(position.get(), last)
             position.set(first + lanes)
+            if begin_run:
+                begin_run(first)
             for is_run in k.branches(self.is_whole(row, first)) if splits else [True]:
                 if is_run:
                     end = k.minimum(last, self._whole_end(row) - lanes) if splits else last
