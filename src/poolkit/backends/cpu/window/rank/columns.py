@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from poolkit.backends.base import Declined, Kernel
-from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter, typed
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.footprint import ranked_mask
 from poolkit.backends.cpu.window.nest import Nest
@@ -188,12 +188,20 @@ class ColumnKernel(LaneKernel):
             held.set(following)
 
             def shifted(_: SortedList, rank: int, tap: int) -> Value:
-                first = tap * self.method.shift
-                return k.shuffle([ours[rank], following[rank]], range(first, first + self.lanes))
+                return self._shifted(ours[rank], following[rank], tap * self.method.shift)
 
             return shifted
 
         return lambda at: held.set(tuple(self._sorted_column(made.column, at))), lists
+
+    def _shifted(self, ours: Value, following: Value, by: int) -> Value:
+        k, lanes, half = self.k, self.lanes, self.lanes // 2
+        if not 0 < by < half or lanes * ours.type.size != 32:
+            return k.shuffle([ours, following], range(by, by + lanes))
+        # AVX2 crosses the halves of a register slowly. Frozen, one such shuffle serves every tap.
+        middle = k.shuffle([ours, following], range(half, half + lanes))
+        middle = k.emit(middle.type, lanes, f"freeze {typed(middle)}")
+        return k.shuffle([ours, middle], [n + by + half * (n % half + by >= half) for n in range(lanes)])
 
     def _slot(self, number: int, at: Value) -> Pointer:
         return self.k.scratch + at * self.key_type.size + number * self.slot_bytes
