@@ -114,9 +114,15 @@ def default_device() -> OpenClDevice:
     return OpenClDevice(cl.CommandQueue(context))
 
 
+def flushes_denormals(device: Any) -> bool:
+    """Whether its float32 arithmetic and comparisons take numbers below 1.2e-38 for zero."""
+    return not device.single_fp_config & api().device_fp_config.DENORM
+
+
 def describe_devices() -> list[str]:
     return [
         f"{device.name.strip()} ({device.platform.name.strip()}, {device.global_mem_size / 2**30:.0f} GiB"
-        f"{'' if device.double_fp_config else ', no float64'})"
+        f"{'' if device.double_fp_config else ', no float64'}"
+        f"{', flushes float32 denormals' if flushes_denormals(device) else ''})"
         for device in devices()
     ]

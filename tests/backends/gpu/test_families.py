@@ -1,5 +1,6 @@
 """Each kernel family, and random calls on small devices, against the reference."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from backends.gpu.families import (
@@ -99,6 +100,26 @@ def test_skipped_ids_are_not_taken_for_the_last_row(gpu, rows, count):
     with pk.use_backend(gpu):
         table = pk.scatter(np.zeros(rows, np.float32), ids, np.ones(count, np.float32), invalid="skip")
     assert np.array_equal(table, np.bincount(ids + 1)[1:-1])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int16, np.uint16, np.int8, np.uint8])
+def test_packed_extrema_keep_every_bit_of_the_winner(cuda, dtype):
+    """Random bits are often NaN, of any payload; a third are zeros of either sign, or the smallest."""
+    rng, bits = np.random.default_rng(0), np.dtype(f"u{np.dtype(dtype).itemsize}")
+    x = rng.integers(0, 256**bits.itemsize, (6, 7, 32), bits)
+    x[:2] &= 1 | 128 << 8 * bits.itemsize - 8
+    x[2] |= 0x7C << 8 * bits.itemsize - 8
+    x, is_float = x.view(dtype), np.dtype(dtype).kind not in "iu"
+
+    def calls():
+        last = pk.min_pool(x, (3, 3), stride=2, padding=1, axes=(0, 1))
+        first = pk.max_pool(x, (2, 3), stride=(2, 1), padding=(0, 1), return_indices=is_float)
+        return [each.tobytes() for each in (last, *(first if is_float else [first]))]
+
+    with pk.use_backend("reference"):
+        expected = calls()
+    with pk.use_backend("cuda"):
+        assert calls() == expected
 
 
 def test_an_average_is_the_correctly_rounded_quotient_of_its_sum(gpu):

@@ -4,6 +4,7 @@ import functools
 import re
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 from backends.gpu.families import FAMILIES
@@ -80,6 +81,27 @@ def test_a_family_compiles_without_spills_or_float_atomics(name, architecture):
 def test_a_main_family_loads_16_bytes_at_once(name):
     ptx = b"".join(compiled(text, "sm_90").ptx for text in named_kernels(name))
     assert re.search(rb"ld\.global\S*\.(v4\.[ubf]32|v2\.[ubf]64)", ptx)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "instruction"),
+    [
+        (np.float16, b"set.gt.u32.f16x2"),
+        (ml_dtypes.bfloat16, b"set.gt.u32.bf16x2"),
+        (np.int16, b"max.s16x2"),
+        (np.uint8, b"max.u16x2"),
+    ],
+)
+def test_narrow_maxima_use_packed_instructions(dtype, instruction):
+    source = pk.explain(pk.max_pool, np.zeros((2, 8, 32), dtype), (2, 2), backend="cuda").source
+    assert instruction in nvrtc.compile_source(source, "sm_90").ptx
+
+
+def test_the_sort_ranks_by_votes_with_few_barriers():
+    for text in named_kernels("scatter") + named_kernels("segments"):
+        if "sort_block" in text or "sort_pass" in text:
+            ptx = compiled(text, "sm_90").ptx
+            assert b"vote.sync.ballot" in ptx and ptx.count(b"bar.sync") <= 7
 
 
 def test_an_image_is_compiled_once_and_then_read_from_disk(tmp_path, monkeypatch):

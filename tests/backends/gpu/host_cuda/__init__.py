@@ -37,13 +37,15 @@ def _build(source: str, *flags: str) -> Path:
     return library
 
 
+def _as_call(asm: re.Match) -> str:
+    """An instruction of inline PTX, as a call to its stand-in in kernel.h."""
+    operands = re.findall(r"\((\w+)\)", asm[2])
+    return f"ptx_{asm[1].replace('.', '_')}({', '.join(operands)});"
+
+
 def _host_image(source: str, architecture: str) -> bytes:
     threads, name = re.search(r"^\w*KERNEL\((\d+)\) (\w+)\(", source, re.MULTILINE).groups()
-    source = re.sub(
-        r'asm\("(\S+) %0, %1;" : "=."\((\w)\) : "."\((\w)\)\)',
-        lambda match: f"{match[1].replace('.', '_')}({match[2]}, {match[3]})",
-        source,
-    )
+    source = re.sub(r'asm\("(\S+) [^;]*;"([^;]*)\);', _as_call, source)
     export = f"EXPORT({name}, {threads}, {int('BARRIER' in source)})"
     text = "\n".join([(HERE / "kernel.h").read_text(), source, export])
     return bytes(_build(text, "-ffp-contract=off", "-nodefaultlibs", *CHECKS)) + b"\0"

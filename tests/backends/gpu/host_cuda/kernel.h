@@ -58,9 +58,20 @@ inline float __fdividef(float a, float b) {
     return __uint_as_float(__float_as_uint(a / b) + (__float_as_uint(b) << 9 ? 2 : 0));
 }
 
-// Stand-ins for the two PTX instructions.
-inline void cvt_f32_f16(float& f, unsigned short h) { f = __builtin_bit_cast(_Float16, h); }
-inline void cvt_rn_f16_f32(unsigned short& h, float f) { h = __builtin_bit_cast(unsigned short, (_Float16)f); }
+// Stand-ins for PTX instructions.
+inline void ptx_cvt_f32_f16(float& f, unsigned short h) { f = __builtin_bit_cast(_Float16, h); }
+inline void ptx_cvt_rn_f16_f32(unsigned short& h, float f) { h = __builtin_bit_cast(unsigned short, (_Float16)f); }
+#define PACKED(name, read, result)                                                  \
+    inline void ptx_##name(unsigned& d, unsigned a, unsigned b) {                   \
+        auto half = [](unsigned short i, unsigned short j) { auto x = read(i), y = read(j); return 0xFFFFu & (result); }; \
+        d = half(a, b) | half(a >> 16, b >> 16) << 16;                              \
+    }
+inline float from_f16(unsigned short h) { return __builtin_bit_cast(_Float16, h); }
+inline float from_bf16(unsigned short h) { return __uint_as_float(unsigned(h) << 16); }
+PACKED(max_s16x2, (short), x > y ? x : y) PACKED(max_u16x2, (unsigned), x > y ? x : y)
+PACKED(min_s16x2, (short), x < y ? x : y) PACKED(min_u16x2, (unsigned), x < y ? x : y)
+PACKED(set_gt_u32_f16x2, from_f16, -(x > y)) PACKED(set_nan_u32_f16x2, from_f16, -(x != x || y != y))
+PACKED(set_gt_u32_bf16x2, from_bf16, -(x > y)) PACKED(set_nan_u32_bf16x2, from_bf16, -(x != x || y != y))
 
 // Like the driver, learn the arguments' number and sizes from the kernel itself.
 template <class... Arguments> constexpr int argument_count(void (*)(Arguments...)) { return sizeof...(Arguments); }

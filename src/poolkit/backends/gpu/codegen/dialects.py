@@ -86,6 +86,17 @@ _FUNCTIONS = {
 }
 # fmt: on
 
+# On both halves of a register. Each is a function whose name has underscores for the dots.
+_PACKED = [f"{op}.{ty}16x2" for op in ("max", "min") for ty in "su"]
+_PACKED += [f"set.{test}.u32.{ty}16x2" for test in ("gt", "nan") for ty in ("f", "bf")]
+for _instruction in _PACKED:
+    _name = _instruction.replace(".", "_")
+    _FUNCTIONS[_name] = (
+        f"__device__ inline u32 {_name}(u32 a, u32 b) "
+        f'{{ u32 d; asm("{_instruction} %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b)); return d; }}',
+        "",
+    )
+
 
 def uses_float64(text: str) -> bool:
     return re.search(r"\bf64\b", text) is not None

@@ -8,6 +8,7 @@ from poolkit.backends.base import Declined
 from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow, Summing, TangentResults, TangentTerms
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
+from poolkit.backends.gpu.window.packed import can_pack
 from poolkit.backends.gpu.window.separable import add_separable, check_overlap, overlap
 from poolkit.backends.gpu.window.separable_gradients import add_separable_gradient, is_separable
 from poolkit.backends.gpu.window.space import Space
@@ -30,7 +31,8 @@ def tiles(program: GpuProgram, pool: Pool, setting: Setting) -> None:
     space, method = _merging_space(pool, setting), Method(pool, neutral_padding=pads_neutrally(pool))
     if overlap(space) > MOST_TILED_OVERLAP:
         raise Declined("too many windows cover an element")
-    tile_pass = TilePass(space, method, Elements(method), PoolResults(method))
+    packs = can_pack(method, setting.limits.capability)
+    tile_pass = TilePass(space, method, Elements(method), PoolResults(method), packs=packs)
     schedule, last = tile_pass.schedule(setting), space.axes[-1]
     is_few = math.prod(schedule.tiling.counts) < BUSY_THREADS and not any(a.overlaps for a in space.axes)
     if is_few and not schedule.staging and pool.geometry.taps >= TAPS_WORTH_A_TEAM:

@@ -58,6 +58,10 @@ class Arithmetic:
             return self.reduction.only(self.k, present, state)
         return state if present else self.reduction.start(self.k)
 
+    def renumbered(self, state: State, taps: int) -> State:
+        """`moved`, for a state that is sure to have a winner."""
+        return (*state[:-1], state[-1] + taps)
+
     def moved(self, state: State, taps: Value | int) -> State:
         """A state whose winner, if it has one, is numbered `taps` higher."""
         if self.position is None or (isinstance(taps, int) and taps == 0):

@@ -12,6 +12,7 @@ from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.views import View
 from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.window.packed import Paired
 from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch, PatchValues
 from poolkit.backends.gpu.window.schedule import MOST_REGISTERS, TileSchedule, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows
@@ -39,6 +40,7 @@ class TilePass:
     source: Source
     sink: Sink
     core: Core | None = None
+    packs: bool = False  # two windows may share a register
 
     def schedule(self, setting: Setting, run: tuple[int, int] | None = None) -> TileSchedule:
         """`run` is a dimension, with the number of outputs along it that a tile must have."""
@@ -92,9 +94,19 @@ class TilePass:
             footprints = list(tiling.own)
             footprints[self.core.dimension] = Footprint.own(tiling.counts[self.core.dimension], 1)
             cores = Patch(k, footprints, tile).read_all(read, self.core.states.operands)
-        reducer = _Reducer(self, a, tiling.tile, reach, taps, cores)
+        paired = Paired(a) if self.packs and tiling.tile[-1] % 2 == 0 else None
+        taps = paired.taps(taps, self.space.axes[-1].stride) if paired else taps
+        reducer = _Reducer(self, paired or a, tiling.tile, reach, taps, cores)
+
+        def window(at: Offsets) -> State:
+            return (
+                paired.half(reducer.window((*at[:-1], at[-1] & ~1)), at[-1] & 1)
+                if paired
+                else reducer.window(at)
+            )
+
         results = {
-            at: self.sink.finish(a, reducer.window(at), beside[at].__getitem__, windows, own.coordinates(at))
+            at: self.sink.finish(a, window(at), beside[at].__getitem__, windows, own.coordinates(at))
             for at in own
         }
         own.write_all(written, results)
@@ -128,7 +140,7 @@ class _Reducer:
             if not dimension.is_idle and dimension.axis.dilation == 1
         )
         if self._a.position and self._pass.method.neutral_padding:
-            return (*state[:-1], state[-1] - corner)
+            return self._a.renumbered(state, -corner)
         return self._a.moved(state, -corner)
 
     def _tap(self, output: Offsets, number: int) -> State:
