@@ -17,6 +17,7 @@ MODULES = (
     "poolkit.optim",
     "poolkit.post",
     "poolkit.cache",
+    "poolkit.ndimage",
     "poolkit.torch",
     "poolkit.torch.optim",
     "poolkit.jax",
