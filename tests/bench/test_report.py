@@ -1,6 +1,6 @@
 import pytest
 
-from poolkit.bench import goals, report
+from poolkit.bench import report, summary
 from poolkit.bench.results import Line, Results, Timing
 
 MACHINE = {"processor": "A chip", "threads": 2, "target": "avx2", "backend": "cpu", "scale": 1}
@@ -27,20 +27,18 @@ def results():
     return Results(MACHINE, lines)
 
 
-def test_goals_are_geometric_means_against_the_best_peer_in_any_layout(results):
-    found = {each.label: (round(each.value, 6), each.met) for each in goals.findings(results)}
-    assert found == {
-        "network, inference: lead over the best peer": (1, False),
-        "network, inference: time over the floor": (4, False),
-        "small windows, inference: lead over PyTorch in the same layout": (4, True),
-        "small windows, inference: time over the floor": (4, False),
-        "three post-ops: time over the plain call": (1.1, True),
-        "101x101 over 5x5, worst": (4, False),
-    }
+def test_means_are_geometric_and_against_the_best_peer_in_any_layout(results):
+    label, *found = next(summary.means(results))
+    assert (label, found) == ("network", pytest.approx([2, 1, 0.5, 4]))
+
+
+def test_figures_compare_rows(results):
+    found = {label: value for label, value, _ in summary.figures(results)}
+    assert found == pytest.approx({"three post-ops over the plain call": 1.1, "101x101 over 5x5, worst": 4})
 
 
 def test_a_row_loses_when_over_five_per_cent_behind(results):
-    assert [each.label for each in goals.losing(results)] == ["stem last"]
+    assert [each.label for each in summary.losing(results)] == ["stem last"]
 
 
 def test_the_report_shows_losses_wrong_results_and_absent_peers(results):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from poolkit.bench import goals
+from poolkit.bench import summary
 from poolkit.bench.results import Line, Results, Timing
 
 _SWEEP_SHOWN = 15
@@ -58,29 +58,17 @@ def _section(results: Results, name: str) -> Grid:
     title = f"{name}, {unit} a call" + (" (and peak memory)" if name in ("models", "graphs") else "")
     if name == "sweep" and len(lines) > _SWEEP_SHOWN:
         title += f": the {_SWEEP_SHOWN} of {len(lines)} rows furthest from the floor"
-        lines = sorted(lines, key=lambda line: -(goals.over_floor(line) or 0))[:_SWEEP_SHOWN]
+        lines = sorted(lines, key=lambda line: -(summary.over_floor(line) or 0))[:_SWEEP_SHOWN]
     cells = {peer: [_cell(line.timings.get(peer), per_second) for line in lines] for peer in lines[0].timings}
     ours = [next(iter(line.timings.values())) for line in lines]
     cells["launches"] = ["-" if each.launches is None else str(each.launches) for each in ours]
     cells["waits"] = ["-" if each.waits is None else str(each.waits) for each in ours]
     cells["lead"] = [figure(results.lead(line), "x") for line in lines]
-    cells["over floor"] = [figure(goals.over_floor(line), "x") for line in lines]
+    cells["over floor"] = [figure(summary.over_floor(line), "x") for line in lines]
     cells = {"row": [line.label for line in lines]} | {
         key: column for key, column in cells.items() if set(column) != {"-"}
     }
     return Grid(title, list(cells), list(zip(*cells.values(), strict=True)))
-
-
-def _goal(found: goals.Finding) -> list[str]:
-    bound = f">= {found.least:g}" if found.least else f"<= {found.most:g}" if found.most else ""
-    verdict = {True: "met", False: "MISSED", None: ""}[found.met]
-    return [
-        found.label,
-        figure(found.value, found.unit),
-        bound and bound + found.unit,
-        verdict,
-        str(found.rows),
-    ]
 
 
 def _loss(results: Results, line: Line) -> list[str]:
@@ -111,10 +99,16 @@ def _blocks(results: Results) -> Iterator[Grid | str]:
     yield f"`{machine['command']}` on {describe_machine(results)}. {versions}".rstrip()
     for name in results.sections:
         yield _section(results, name)
-    if found := goals.findings(results):
-        header = ("figure", "measured", "goal", "verdict", "rows")
-        yield Grid("Summary: geometric means, unless named otherwise", header, list(map(_goal, found)))
-    if losing := goals.losing(results):
+    if means := list(summary.means(results)):
+        header = ("section", "rows", "lead", "worst lead", "over floor")
+        cells = [
+            (label, str(rows), *(figure(each, "x") for each in ratios)) for label, rows, *ratios in means
+        ]
+        yield Grid("Geometric means", header, cells)
+    if figures := summary.figures(results):
+        shown = [(label, figure(value, unit)) for label, value, unit in figures]
+        yield Grid("Between rows", ("figure", "measured"), shown)
+    if losing := summary.losing(results):
         header_of_losses = ("section", "row", "best peer", "poolkit, ms", "peer, ms", "behind")
         yield Grid(
             "Rows over 5% behind their best peer",

@@ -1,0 +1,96 @@
+"""What a run comes to: each section's means, the figures that compare rows, and the rows that lose."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from poolkit.bench.results import Line, Results, ratio
+
+BEHIND = 1.05  # a row loses when it takes this many times its best peer's time
+
+Metric = Callable[[Line], float | None]
+
+
+class Mean(NamedTuple):
+    """Over the rows of one section in one mode. None where it has no peer, or no floor."""
+
+    label: str
+    rows: int
+    lead: float | None
+    worst_lead: float | None
+    over_floor: float | None
+
+
+class Figure(NamedTuple):
+    label: str
+    value: float | None
+    unit: str = "x"
+
+
+def over_floor(line: Line) -> float | None:
+    return ratio(line.ours, line.floor)
+
+
+def _over(
+    lines: Sequence[Line], metric: Metric, by: Callable[[list[float]], float] = statistics.geometric_mean
+) -> float | None:
+    values = [value for value in map(metric, lines) if value is not None]
+    return by(values) if values else None
+
+
+def means(results: Results) -> Iterator[Mean]:
+    groups: dict[str, list[Line]] = {}
+    for line in results.lines:
+        groups.setdefault(line.section + ", with gradients" * (line.mode == "train"), []).append(line)
+    for label, lines in groups.items():
+        leads = _over(lines, results.lead), _over(lines, results.lead, min)
+        if any(found := (*leads, _over(lines, over_floor))):
+            yield Mean(label, len(lines), *found)
+
+
+def _growth(lines: Sequence[Line], large: str, small: str) -> Metric:
+    """For a line whose row has `large` in its name, its time over that of the row with `small` there."""
+    times = {line.label: line.ours for line in lines}
+
+    def growth(line: Line) -> float | None:
+        return ratio(line.ours, times.get(line.label.replace(large, small))) if large in line.label else None
+
+    return growth
+
+
+def _lead_over(peer: str) -> Metric:
+    return lambda line: ratio(line.seconds(peer), line.ours)
+
+
+def _figures(results: Results) -> Iterator[Figure]:
+    for section, label, large, small, by in (
+        ("post", "three post-ops over the plain call", " post", "", statistics.geometric_mean),
+        ("window_size", "101x101 over 5x5, worst", "101x101", "5x5", max),
+        ("median_size", "a median of 101x101 over 15x15, worst", "101x101", "15x15", max),
+        ("tenfold", "ten times the data over the usual size", "_x10", "", statistics.geometric_mean),
+    ):
+        lines = results.section(section)
+        yield Figure(label, _over(lines, _growth(lines, large, small), by))
+    for section in results.sections:
+        lines = results.section(section)
+        for peer in list(lines[0].timings)[1:]:
+            if peer.startswith(("poolkit", "pyg", "torch-cuda")):
+                yield Figure(
+                    f"{section}: time of {peer} over that of the first column", _over(lines, _lead_over(peer))
+                )
+    compiles = [line for line in results.section("startup") if line.row.startswith("compile_")]
+    for name, by in (("median", statistics.median), ("worst", max)):
+        yield Figure(f"cold compile, {name}", _over(compiles, lambda line: ratio(line.ours, 1e-3), by), " ms")
+
+
+def figures(results: Results) -> list[Figure]:
+    """Those that the run has rows for."""
+    return [each for each in _figures(results) if each.value is not None]
+
+
+def losing(results: Results) -> list[Line]:
+    """The rows behind their best peer, worst first."""
+    behind = [(lead, line) for line in results.lines if (lead := results.lead(line)) and lead < 1 / BEHIND]
+    return [line for _, line in sorted(behind, key=lambda pair: pair[0])]
