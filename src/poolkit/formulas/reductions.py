@@ -26,6 +26,15 @@ class Reduction(ABC):
         """Whether `merge` takes its sides in either order, changing nothing but rounding."""
         return True
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether a merge takes far longer than moving its states."""
+        return False
+
+    def shared_parts(self, k: Emitter) -> dict[int, Value]:
+        """By their place: the parts of a state that are the same for any one element, and for none."""
+        return {}
+
     @abstractmethod
     def start(self, k: Emitter) -> State: ...
 
@@ -198,6 +207,10 @@ class Norm(Reduction):
     dtype: DType
     exponent: float | Value = field(compare=False)  # 2 and infinity are known early; any other is an F64
 
+    @property
+    def is_costly(self) -> bool:
+        return self.exponent != math.inf
+
     def start(self, k: Emitter) -> State:
         return k.constant(0, F64), k.constant(0, F64)
 
@@ -245,6 +258,13 @@ class Counted(Reduction):
     @property
     def commutes(self) -> bool:
         return self.inner.commutes
+
+    @property
+    def is_costly(self) -> bool:
+        return self.inner.is_costly
+
+    def shared_parts(self, k: Emitter) -> dict[int, Value]:
+        return {1 + place: part for place, part in self.inner.shared_parts(k).items()}
 
     def start(self, k: Emitter) -> State:
         return (k.constant(0, self.type), *self.inner.start(k))

@@ -83,7 +83,7 @@ class VarianceSignature(StatisticSignature):
 
     def finish(self, k: Emitter, arguments: Arguments, state: State, links: Value) -> dict[str, Value]:
         count = state[0]
-        pivot, residue, squares = self._sums().spread(k, state, k.maximum(count, 1))
+        pivot, residue, squares, _ = self._sums().spread(k, state, k.maximum(count, 1))
         freedom = count - arguments["ddof"]
         value, scale = self._value_and_scale(k, squares / freedom, freedom)
         if pivot.type.is_float and pivot.type != self.type:

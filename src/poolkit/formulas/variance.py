@@ -30,6 +30,7 @@ class Spread(NamedTuple):
     pivot: Value
     offset: Value
     squares: Value  # the sum of the squared deviations
+    scaled: Value  # that times the count, which takes no division
 
 
 def is_long_integer(dtype: DType) -> bool:
@@ -53,6 +54,13 @@ class ShiftedSums(Reduction):
 
     dtype: DType
     recentres: bool
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+    def shared_parts(self, k: Emitter) -> dict[int, Value]:
+        return dict.fromkeys((2, 3), k.constant(-0.0, F64))
 
     @property
     def _pivot_type(self) -> ScalarType:
@@ -86,13 +94,18 @@ class ShiftedSums(Reduction):
 
     def spread(self, k: Emitter, state: State, count: Value) -> Spread:
         _, pivot, total, squares = state
-        offset = total * (1 / count)
         if self.dtype.is_float:
-            offset += pivot - pivot  # NaN for a lone infinity
-        squares = k.maximum(k.constant(0, F64), squares - total * offset)
-        if self.dtype == FLOAT64:  # the squares of finite elements can overflow, and then cancel to NaN
-            squares = k.select(~(state[3] < math.inf) & (abs(offset) < math.inf), math.inf, squares)
-        return Spread(pivot, offset, squares)
+            total += pivot - pivot  # NaN for a lone infinity
+
+        def less(whole: Value, part: Value) -> Value:
+            rest = k.maximum(k.constant(0, F64), whole - part)
+            if self.dtype != FLOAT64:
+                return rest
+            # The squares of finite elements can overflow, and then cancel to NaN.
+            return k.select(~(whole < math.inf) & (abs(total) < math.inf), math.inf, rest)
+
+        offset = total * (1 / count)
+        return Spread(pivot, offset, less(squares, total * offset), less(count * squares, total * total))
 
 
 @dataclass(frozen=True)
@@ -120,7 +133,8 @@ class IntegerSums(Reduction):
         total, squares = (part.to(self.wide) for part in state)
         pivot = k.call("rint", total.to(F64) / count)
         offset = (total.to(F64) - pivot * count) / count
-        return Spread(pivot, offset, (count.to(self.wide) * squares - total * total).to(F64) / count)
+        scaled = (count.to(self.wide) * squares - total * total).to(F64)
+        return Spread(pivot, offset, scaled / count, scaled)
 
 
 class Variance(WindowReduction):
@@ -152,7 +166,7 @@ class Variance(WindowReduction):
 
     def value(self, k: Emitter, window: Folded) -> Value:
         spread, freedom = self._spread(k, window)
-        return spread.squares / freedom
+        return spread.scaled / (freedom * (freedom + window.arguments["ddof"]))
 
     @classmethod
     def records(cls, source: DType, work: DType) -> dict[str, DType]:
@@ -163,7 +177,7 @@ class Variance(WindowReduction):
 
     def record(self, k: Emitter, window: Folded) -> dict[str, Value]:
         assert window.signature.slopes
-        (pivot, offset, _), freedom = self._spread(k, window)
+        (pivot, offset, *_), freedom = self._spread(k, window)
         values = {"pivots": pivot, "offsets": offset, "scales": self._scale(k, window, freedom)}
         dtypes = self.records(window.signature.source, window.signature.slopes)
         return {name: values[name].to(storage(dtype)) for name, dtype in dtypes.items()}

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
 
+from poolkit.backends.cpu.window.footprint import read_row
+from poolkit.backends.cpu.window.separable.doubling import MOST_TERMS
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile, divide_up, each_channel
-from poolkit.formulas.emitter import Value
+from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.reductions import State
+
+PASS_WORDS = 2 + MOST_TERMS  # a pass's reach, its number of terms, and where each lies in the row buffer
 
 
 class RowBuffer:
     """States side by side, each part in a plane of its own, so that a vector may start at any of them."""
 
-    def __init__(self, tile: Tile, merger: Merger, name: str) -> None:
+    def __init__(self, tile: Tile, merger: Merger, first: Value) -> None:
         self._k = tile.k
-        self._planes = [(tile.region(f"{name}{part}"), ty) for part, ty in enumerate(merger.types)]
+        self.unread: Container[int] = ()  # parts that need not be stored
+        self._planes = [(tile.region(f"row{n}") + first * ty.size, ty) for n, ty in enumerate(merger.types)]
 
     def load(self, element: Value, lanes: int, skip: Value | None = None) -> State:
         # `skip` is added first, so that it stays out of the loop.
@@ -25,64 +30,29 @@ class RowBuffer:
         return tuple(self._k.load(plane + element * ty.size, ty, lanes) for plane, ty in planes)
 
     def store(self, element: Value, state: State) -> None:
-        for (plane, ty), part in zip(self._planes, state, strict=True):
-            self._k.store(plane + element * ty.size, part)
+        for number, ((plane, ty), part) in enumerate(zip(self._planes, state, strict=True)):
+            if number not in self.unread:
+                self._k.store(plane + element * ty.size, part)
 
 
-class BufferedDoubling:
-    """`doublings` counts the windows and the single taps that each `DoublingPass` merges.
+class BufferedPass(ABC):
+    """A pass from `taps` to `windows`. The data lie at every `spread`-th position of the axis."""
 
-    The data lie at every `spread`-th position of the axis. Passes run forward and read only ahead of
-    where they write, so they work in place unless single taps are still needed.
-    """
-
-    def __init__(
-        self, source_sink: SourceSink, merger: Merger, spread: Value, doublings: tuple[tuple[int, int], ...]
-    ) -> None:
-        self.k, self.tile = source_sink.k, source_sink.tile
-        self.source_sink = source_sink
-        self.merger = merger
+    def __init__(self, source_sink: SourceSink, merger: Merger, spread: Value) -> None:
+        k = self.k = source_sink.k
+        self.tile, self.source_sink, self.merger = source_sink.tile, source_sink, merger
         self.axis = source_sink.axes[self.tile.row]
         self.spread = spread
-        self.doublings = doublings
-        self.taps = RowBuffer(self.tile, merger, "taps")
-        self.windows = RowBuffer(self.tile, merger, "windows")
-        self.pitch = self.k.parameter("row buffer pitch")
+        self.taps = RowBuffer(self.tile, merger, k.index(0))
+        self.windows = RowBuffer(self.tile, merger, k.parameter("first window"))
+        self.pitch = k.parameter("row buffer pitch")
 
+    @abstractmethod
     def slide(self, place: OuterIndex) -> Lift:
-        """Prepare one bundle of rows. The last pass is left to the caller's loop, through the result."""
-        tile, axis = self.tile, self.axis
-        start = axis.start(tile.first[tile.row])
-        cells = (tile.count[tile.row] - 1) * axis.stride + (axis.window - 1) * axis.dilation + 1
-        self._lay_taps(place, start, cells)
-        is_strided = axis.signature.stride != 1
-        length = (tile.member_count - 1) * self.pitch + cells * tile.channels
-        for number in range(len(self.doublings) - (not is_strided)):
-            with self.k.loop(
-                0, length - self.k.parameter(f"doubling{number}.reach"), tile.lanes, entered=True
-            ) as at:
-                self.source_sink.tick()
-                self.windows.store(at, self._double(number, at))
-        if self.doublings and not is_strided:
-            return lambda spot: self._double(len(self.doublings) - 1, self._element(spot))
-        top = self.windows if self.doublings else self.taps
-        if is_strided:
-            self._move_cells(top, top, tile.count[tile.row], lambda cell: (cell * axis.stride, cell))
-        return lambda spot: top.load(self._element(spot), tile.lanes)
+        """Prepare one bundle of rows."""
 
     def _element(self, spot: Spot) -> Value:
         return spot.member * self.pitch + spot.element
-
-    def _double(self, number: int, element: Value) -> State:
-        windows, taps = self.doublings[number]
-        buffers = [self.windows if number else self.taps] * windows + [self.taps] * taps
-        skips = [
-            self.k.parameter(f"doubling{number}.{term}") if term else None for term in range(len(buffers))
-        ]
-        terms = zip(buffers, skips, strict=True)
-        return self.merger.merge(
-            [partial(buffer.load, element, self.tile.lanes, skip) for buffer, skip in terms]
-        )
 
     def _lay_taps(self, place: OuterIndex, start: Value, cells: Value) -> None:
         """Fill the row buffer with the states of positions [start, start + cells)."""
@@ -135,3 +105,52 @@ class BufferedDoubling:
             old, new = (member * self.pitch + cell * tile.channels for cell in cells(number))
             with each_channel(tile) as channel:
                 target.store(new + channel, source.load(old + channel, 1))
+
+
+class BufferedDoubling(BufferedPass):
+    """Its passes are data, the kernel's last operand, so that one kernel serves every window.
+
+    They run forward and read only ahead of where they write, so they work in place unless single taps are
+    still needed. The last is left to the caller's loop.
+    """
+
+    def slide(self, place: OuterIndex) -> Lift:
+        k, tile, axis = self.k, self.tile, self.axis
+        start = axis.start(tile.first[tile.row])
+        cells = (tile.count[tile.row] - 1) * axis.stride + (axis.window - 1) * axis.dilation + 1
+        self._lay_taps(place, start, cells)
+        top, is_strided = self.taps, axis.signature.stride != 1
+        if axis.signature.window != 1:
+            length, passes = (
+                (tile.member_count - 1) * self.pitch + cells * tile.channels,
+                k.parameter("passes"),
+            )
+            with k.loop(0, passes - int(not is_strided)) as number:
+                reach, double = self._pass(number)
+                with k.loop(0, length - reach, tile.lanes, entered=True) as at:
+                    self.source_sink.tick()
+                    self.windows.store(at, double(at))
+            if not is_strided:
+                _, last = self._pass(passes - 1)
+                return lambda spot: last(self._element(spot))
+            top = self.windows
+        if is_strided:
+            self._move_cells(top, top, tile.count[tile.row], lambda cell: (cell * axis.stride, cell))
+        return lambda spot: top.load(self._element(spot), tile.lanes)
+
+    def _pass(self, number: Value) -> tuple[Value, Callable[[Value], State]]:
+        """The elements that it reads beyond its last window, and what gives the windows at an element."""
+        k, lanes = self.k, self.tile.lanes
+        row = k.operand(len(self.tile.nest.dtypes)) + number * (PASS_WORDS * I64.size)
+        reach, terms, first, second = read_row(k, row, k.index(0), 4)
+
+        def double(element: Value) -> State:
+            total = k.variable(self.merger.empty)
+            for reduction in self.merger.variants():
+                total.set(reduction.merge(k, *(self.taps.load(element, lanes, at) for at in (first, second))))
+                with k.loop(2, terms) as term:
+                    (skip,) = read_row(k, row, term + 2, 1)
+                    total.set(reduction.merge(k, total.get(), self.taps.load(skip + element, lanes)))
+            return total.get()
+
+        return reach, double

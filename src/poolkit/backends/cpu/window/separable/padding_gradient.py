@@ -50,12 +50,13 @@ def padding_gradient_launches(nest: Nest, target: Target) -> list[KernelLaunch]:
 
     between = Temporary("padded gradient", padded.bytes_of("dx"))
 
-    def operands(step: Nest, replaced: str) -> list[int | Temporary]:
-        return [between if name == replaced else list(nest.dtypes).index(name) for name in step.dtypes]
+    def placed(launch: KernelLaunch, step: Nest, replaced: str) -> KernelLaunch:
+        own = [between if name == replaced else list(nest.dtypes).index(name) for name in step.dtypes]
+        return replace(launch, operands=[*own, *(launch.operands or ())[len(own) :]])
 
     return [
-        replace(Schedule(with_channels(padded), target).launch(), operands=operands(padded, "dx")),
-        replace(schedule_backward(replace(fold, batch=0), target), operands=operands(fold, "dy")),
+        placed(Schedule(with_channels(padded), target).launch(), padded, "dx"),
+        placed(schedule_backward(replace(fold, batch=0), target), fold, "dy"),
     ]
 
 

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.program import KernelLaunch
+from poolkit.backends.cpu.program import Constant, KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
+from poolkit.backends.cpu.window.footprint import words
 from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.separable.buffered_doubling import PASS_WORDS
 from poolkit.backends.cpu.window.separable.doubling import (
     MOST_TERMS,
     Stages,
@@ -21,6 +23,7 @@ from poolkit.backends.cpu.window.separable.doubling import (
     longest_delays,
 )
 from poolkit.backends.cpu.window.separable.fused_doubling import buffer_slots
+from poolkit.backends.cpu.window.separable.row_van_herk import BLOCKS, block_length
 from poolkit.backends.cpu.window.separable.sliding import emit_sliding
 from poolkit.backends.cpu.window.separable.source_sink import (
     SlidingSignature,
@@ -42,7 +45,7 @@ from poolkit.backends.cpu.window.separable.tiling import (
 )
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature
 from poolkit.formulas.emitter import F32, F64, I16, I32, I64, ScalarType
-from poolkit.formulas.reductions import Extremum, Norm
+from poolkit.formulas.reductions import Extremum
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64, work_dtype
@@ -54,6 +57,8 @@ from poolkit.system.threads import get_num_threads
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
 FUSED_VECTORS = 6  # in a row; with fewer, filling the delay lines outweighs the passes saved
+FUSED_BYTES = 8 << 20  # fused doubling compiles for each window, which less data would not repay
+LEAST_VAN_HERK = 8  # taps along the row
 STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
 MOST_LANES = 256
 # Estimates in cycles: for a register of states in a van Herk pass, for a term of a doubling pass, and to
@@ -104,6 +109,7 @@ class Schedule:
         self.largest = [axis.outputs if number in tiled else 1 for number, axis in enumerate(self.slides)]
         self._choose_state()
         self._choose_lanes()
+        self.block = self._choose_block()
         self.stages = self._choose_fused_stages()
         # Another family would round differently, so whether this one declines must not depend on the threads.
         self.tiling = self._choose_tiling(threads=1)
@@ -128,7 +134,7 @@ class Schedule:
             self.position = I64 if signature.source.size == 8 else coordinate_type(self.nest)
             if signature.source.size <= 2 and (sizes := self._sizes_for_short_positions()):
                 self.position, self.largest = I16, sizes
-        self.may_overlap, self.is_heavy = False, False
+        self.may_overlap = self.is_heavy = False
         if self.is_gradient:
             is_wide = self.chain > 1 or work_dtype(dtypes["dy"], dtypes["dx"]) == FLOAT64
             self.shares = F64 if is_wide else F32
@@ -138,7 +144,7 @@ class Schedule:
             arguments = {name: k.constant(1, ty) for name, ty in signature.formula.argument_types.items()}
             reduction = sliding_reduction(signature, arguments, self.chain, self.position)
             self.types = [part.type for part in reduction.start(k)]
-            self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), isinstance(reduction, Norm)
+            self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), reduction.is_costly
         most_terms = 3 if self.is_heavy else MOST_TERMS
         self.doublings = doublings_for(
             self.slides[-1].window, may_overlap=self.may_overlap, most_terms=most_terms
@@ -175,12 +181,18 @@ class Schedule:
         self.lanes = lanes_for(run, self.target.vector_bytes // widest, unroll)
         self.least = ceil_div(self.lanes, self.channels)
 
+    def _choose_block(self) -> int:
+        """Of a van Herk pass along the row; 0 where doubling does better, or alone can do it."""
+        row = self.slides[-1]
+        is_plain = self.bundle is None and row.stride * row.dilation * self.channels == 1
+        return block_length(row.window) if self.is_heavy and is_plain and row.window >= LEAST_VAN_HERK else 0
+
     def _choose_fused_stages(self) -> Stages:
         """No stages where the row buffer does better, or alone can do it."""
         row = self.slides[-1]
         if self.bundle is not None or self.is_heavy or row.stride * self.spreads[-1] > 1:
             return ()
-        if row.outputs * self.channels < FUSED_VECTORS * self.lanes:
+        if self.nest.bytes_moved < FUSED_BYTES or row.outputs * self.channels < FUSED_VECTORS * self.lanes:
             return ()
         stages = fused_stages_for(
             row.window, row.dilation * self.channels, self.lanes, may_overlap=self.may_overlap
@@ -195,6 +207,7 @@ class Schedule:
         row_grain = (
             lengths[-1] if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
         )
+        row_grain = math.lcm(row_grain, BLOCKS * self.block or 1)
         whole, elapsed = (
             Tiling(lengths, tuple(self.largest), self.least),
             functools.partial(self.elapsed, threads),
@@ -248,7 +261,9 @@ class Schedule:
             * self.target.vector_bytes
             * (1 + any(doubling.taps for doubling in self.doublings))
         )
-        if self.stages:
+        if self.block:
+            steps, passes = 2 * VAN_HERK_CYCLES * spill_factor(row_buffer, ROW_BUFFER_BYTES, 0.05), 4
+        elif self.stages:
             steps, passes = (2 + len(self.stages)) * spill_factor(row_buffer, 4 * ROW_BUFFER_BYTES, 0.05), 4
         else:
             steps = (2 + doubling_cost(self.doublings) * TERM_CYCLES) * spill_factor(
@@ -292,9 +307,7 @@ class Schedule:
         signature = SlidingSignature(
             replace(tile, prefetched=tuple(name for name in distances if name not in paces)),
             tuple(AxisSignature.of(axis, largest_known=1) for axis in self.slides),
-            tuple((len(doubling.windows), len(doubling.taps)) for doubling in self.doublings)
-            if self.has_row_buffer and not self.stages
-            else None,
+            None if self.stages or not self.has_row_buffer else "van Herk" if self.block else "doubling",
             self.stages,
             tuple((name, ceil_div(pace, CACHE_LINE)) for name, pace in paces.items()),
             self.chain,
@@ -315,18 +328,22 @@ class Schedule:
             arguments |= {f"slide.{name}{number}": getattr(axis, name) for name in AXIS_ARGUMENTS}
             arguments[f"van_herk{number}.period"] = axis.dilation // math.gcd(axis.stride, axis.dilation)
         arguments["first tap"] = nest.pool.geometry.first_busy_tap
-        step, reach = self.slides[-1].dilation * self.channels, 0
-        for number, doubling in enumerate(self.doublings):
-            arguments |= {
-                f"doubling{number}.{term}": tap * step
-                for term, tap in enumerate(doubling.windows + doubling.taps)
-            }
-            reach = doubling.taps[-1] if doubling.taps else doubling.windows[-1] + reach
-            arguments[f"doubling{number}.reach"] = reach * step
+        arguments["passes"] = len(self.doublings)
+        operands = [*range(len(nest.dtypes)), self._passes(scratch.parameters["first window"])]
         cost = max(nest.bytes_moved, 4 * self.cycles(tiling))
         return KernelLaunch(
-            emit_sliding, signature, arguments, self.target, tiling.tasks, cost, scratch.bytes
+            emit_sliding, signature, arguments, self.target, tiling.tasks, cost, scratch.bytes, operands
         )
+
+    def _passes(self, first_window: int) -> Constant:
+        """What `BufferedDoubling` reads."""
+        step, reach, rows = self.slides[-1].dilation * self.channels, 0, []
+        for number, doubling in enumerate(self.doublings):
+            reach = doubling.taps[-1] if doubling.taps else doubling.windows[-1] + reach
+            windows = [first_window * (number > 0) + tap * step for tap in doubling.windows]
+            row = [reach * step, doubling.terms, *windows, *(tap * step for tap in doubling.taps)]
+            rows.append(row + [0] * (PASS_WORDS - len(row)))
+        return words(rows)
 
     def _scratch(self, tile: TileSignature) -> ScratchLayout:
         tiling, scratch, members = self.tiling, ScratchLayout(), self._members(self.tiling)
@@ -335,12 +352,12 @@ class Schedule:
         pitch = round_up(cells * self.channels, self.lanes)
         scratch.parameters |= {"row buffer pitch": pitch, "row buffer cells": cells + 2 * self.least}
         in_place = self.spreads[-1] == 1 and not any(doubling.taps for doubling in self.doublings)
+        length = round_up(pitch * members + BLOCKS * self.block + 2 * margin, CACHE_LINE)
+        first_window = scratch.parameters["first window"] = 0 if in_place and not self.block else length
         for part, ty in enumerate(self.types if self.has_row_buffer and not self.stages else ()):
-            scratch.add(f"taps{part}", pitch * members * ty.size, margin * ty.size)
-            if in_place:
-                scratch.parameters[f"windows{part}.at"] = scratch.parameters[f"taps{part}.at"]
-            else:
-                scratch.add(f"windows{part}", pitch * members * ty.size, margin * ty.size)
+            scratch.add(f"row{part}", (first_window + length) * ty.size, margin * ty.size)
+        if self.block:
+            scratch.add("suffixes", BLOCKS * self.block * self.state_bytes)
 
         for source, delay in longest_delays(self.stages, self.lanes)[1].items():
             scratch.add(f"delay{source}", buffer_slots(delay, self.lanes) * self.lanes * self.state_bytes)

@@ -6,9 +6,10 @@ import contextlib
 import functools
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedDoubling
+from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedDoubling, BufferedPass
 from poolkit.backends.cpu.window.separable.fused_doubling import FusedDoubling
 from poolkit.backends.cpu.window.separable.merging import Merger
+from poolkit.backends.cpu.window.separable.row_van_herk import RowVanHerk
 from poolkit.backends.cpu.window.separable.source_sink import (
     GradientSourceSink,
     Lift,
@@ -38,11 +39,12 @@ class Sliding:
         merger = self.merger = Merger(
             k, self.source_sink.reduction, tile.lanes, masked=signature.tile.pooling.is_masked
         )
-        self.row_pass: FusedDoubling | BufferedDoubling | None = None
+        self.row_pass: FusedDoubling | BufferedPass | None = None
         if signature.stages:
             self.row_pass = FusedDoubling(self.source_sink, merger, signature.stages)
-        elif signature.doublings is not None:
-            self.row_pass = BufferedDoubling(self.source_sink, merger, spreads[tile.row], signature.doublings)
+        elif signature.buffered:
+            method = BufferedDoubling if signature.buffered == "doubling" else RowVanHerk
+            self.row_pass = method(self.source_sink, merger, spreads[tile.row])
         self.outer_passes = []
         ranks = signature.tile.nest.ranks
         for number, rank in enumerate(ranks[: tile.row]):

@@ -10,6 +10,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from poolkit.backends.cpu.window.nest import axis_parameters
 from poolkit.backends.cpu.window.separable.doubling import Stages
@@ -46,7 +47,7 @@ Lift = Callable[[Spot], State]
 class SlidingSignature:
     tile: TileSignature
     slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
-    doublings: tuple[tuple[int, int], ...] | None  # None if the row is not pooled, and so needs no row buffer
+    buffered: Literal["doubling", "van Herk"] | None  # the pass over a row buffer, if there is one
     stages: Stages  # of fused doubling, if that replaces the row buffer
     paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step
     chain: int  # stands for the most additions that a term goes through
