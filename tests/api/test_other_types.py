@@ -97,6 +97,8 @@ def test_tables_of_times():
     assert_equal(
         pk.segment_pool(DATES, segments, "max", count=5)[[0, 1, 4]], DATES[[1, 3 + DATES[3:6].argmax(), 1]]
     )
+    assert_equal(pk.segment_pool(SPANS, segments, "sum", skipna=True)[:1], SPANS[:1] + SPANS[2])
+    assert_equal(pk.gather_pool(DATES, [1, 2, 6], [0, 2, 3], "min", skipna=True), DATES[[2, 1]])
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,9 @@ FAMILIES = {
     "large and wrapped": Family(
         ("passes, then a fold",), lambda n: pool("sum", data(40, n + 60), edge="wrap", backward=True, **WIDE)
     ),
+    "weights": Family(
+        ("direct",), lambda n: pool("avg", data(5, n), weights=1 + data(n), backward=True, **STEM)
+    ),
     "footprint": Family(("chords",), lambda n: pool("min", data(2, 12, n, dtype="uint8"), **DISK)),
     "footprint over channels": Family(
         ("chords",),

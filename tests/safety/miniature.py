@@ -14,7 +14,8 @@ _SETTINGS = {
     layout: {"STREAMED_FROM": 0, "PREFETCHED_FROM": 0, "SEGMENT_BYTES": (256, 512), "GROUP_BYTES": 512}
     | _STREAMS,
     forward_schedule: {"PART_BYTES": 256},
-    large: {"STREAMED_BYTES": 0, "ROW_BUFFER_BYTES": 4 << 10, "VAN_HERK_BYTES": 16 << 10} | _STREAMS,
+    large: {"STREAMED_BYTES": 0, "FUSED_BYTES": 0, "ROW_BUFFER_BYTES": 4 << 10, "VAN_HERK_BYTES": 16 << 10}
+    | _STREAMS,
     table: {"STREAM_BYTES": 0, "TASK_BYTES": (256, 1024), "DIRECT_STATE_BYTES": 0},
     stages: _STREAMS,
 }

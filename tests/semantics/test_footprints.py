@@ -2,8 +2,11 @@
 
 import os
 
+import dask.array as da
+import jax
 import numpy as np
 import pytest
+import torch
 from cases.windows import FEATURES, SHAPED, random_case
 from scipy import ndimage
 
@@ -124,3 +127,33 @@ def test_cval_may_change_from_call_to_call(backend):
 def test_bad_settings_name_the_way_out(options, error, way_out):
     with pytest.raises(error, match=way_out):
         pk.max_pool(np.zeros((4, 4), np.uint8), **options)
+
+
+SHAPES = {"footprint": ELL, "edge": ("constant", "reflect"), "cval": 0.5, **SAME}
+
+
+@pytest.mark.parametrize("op", [pk.max_pool, pk.avg_pool, pk.std_pool])
+def test_every_framework_agrees(op):
+    x = np.random.default_rng(0).standard_normal((9, 11)).astype(np.float32)
+    y, backward = pk.vjp(op, x, **SHAPES)
+    tensor = torch.tensor(x, requires_grad=True)
+    pooled = op(tensor, **SHAPES)
+    traced, pull_back = jax.vjp(jax.jit(lambda x: op(x, **SHAPES)), x)
+    lazy, back = pk.vjp(op, da.from_array(x, 3), **SHAPES)
+    for found, gradient in [
+        (pooled.detach(), torch.autograd.grad(pooled, tensor, pooled)[0]),
+        (traced, pull_back(traced)[0]),
+        (lazy, back(lazy)),
+    ]:
+        np.testing.assert_allclose(found, y, atol=1e-6)
+        np.testing.assert_allclose(gradient, backward(y), atol=1e-5)
+
+
+def test_pytorch_compiles_and_exports_a_footprint():
+    class Dilate(torch.nn.Module):
+        def forward(self, x):
+            return pk.max_pool(x, **SHAPES)
+
+    x = torch.arange(30.0).reshape(5, 6).sin()
+    assert torch.equal(torch.export.export(Dilate(), (x,)).module()(x), Dilate()(x))
+    assert torch.equal(torch.compile(Dilate(), backend="aot_eager")(x), Dilate()(x))

@@ -27,6 +27,7 @@ _KINDS = {
 }
 _GEOMETRY = ("window", "size", "footprint", "axes", "stride", "dilation", "padding", "edge", "ceil_mode")
 _GROUPING = ("keepdims", "where", "ids", "offsets", "segments", "count", "axis", "invalid", "padding_id")
+_signature = functools.cache(inspect.signature)
 
 
 def kind_of(array: Any) -> str | None:
@@ -62,14 +63,14 @@ def complex_vjp(vjp: Callable[..., Any], op: Any, wrt: Any, args: tuple[Any, ...
 
 
 def _reduction(op: Callable[..., Any], arguments: Arguments) -> str:
-    default = inspect.signature(op).parameters.get("reduce")
+    default = _signature(op).parameters.get("reduce")
     own = op.__name__.removeprefix("adaptive_").removesuffix("_pool")
     return own if default is None else arguments.get("reduce", default.default)
 
 
 def _checked(op: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> tuple[str, Arguments]:
     """The name of the data, and every argument by name."""
-    arguments = dict(inspect.signature(op).bind(*args, **kwargs).arguments)
+    arguments = dict(_signature(op).bind(*args, **kwargs).arguments)
     data = next(iter(arguments))
     x = arguments[data] = as_maskable(arguments[data], data)
     known, way_out = _KINDS[str(kind_of(x))]
@@ -144,7 +145,7 @@ def _joined(pairs: Any) -> Any:
 def _real_calls(op: Callable[..., Any], data: str, arguments: Arguments) -> list[Arguments]:
     """One call; or, if `fill` or `cval` has unequal parts, one for each part of the result."""
     z, real = arguments[data], dict(arguments)
-    is_window = "axes" in inspect.signature(op).parameters
+    is_window = "axes" in _signature(op).parameters
     if is_window:
         name = "size" if "size" in arguments else "window"
         sizes, axes = arguments.get(name), arguments.get("axes")
@@ -203,7 +204,7 @@ def _ticks(value: Any, argument: str, dtype: np.dtype[Any]) -> int:
 
 
 def _integer_call(op: Callable[..., Any], data: str, arguments: Arguments) -> Arguments:
-    parameters, x = inspect.signature(op).parameters, arguments[data]
+    parameters, x = _signature(op).parameters, arguments[data]
     wanted = arguments.get("dtype") if arguments.get("out") is None else arguments["out"].dtype
     x = x if wanted is None or wanted == x.dtype else x.astype(wanted)
     plain = arguments | {data: _integers(x)}
@@ -224,8 +225,6 @@ def _integer_call(op: Callable[..., Any], data: str, arguments: Arguments) -> Ar
     if "cval" in arguments:
         plain["cval"] = _ticks(arguments["cval"], "cval", x.dtype)
     if plain.pop("skipna", False):
-        if "where" not in parameters:
-            raise TypeError("skipna cannot leave NaT out of bags. Use segment_pool on the gathered rows.")
         present, where = plain[data] != NAT, arguments.get("where")
         plain["where"] = present if where is None else present & (as_zero_filled(where, "where") != 0)
         if plain.get("cval") == NAT and "edge" in plain:
@@ -260,7 +259,7 @@ def _spoilt(op: Callable[..., Any], data: str, arguments: Arguments, plain: Argu
     missing, is_padded = plain[data] == NAT, plain.get("cval") == NAT
     if arguments.get("skipna") or not (is_padded or _is_dask(missing) or missing.any()):
         return ()
-    if "reduce" in inspect.signature(op).parameters:
+    if "reduce" in _signature(op).parameters:
         any_of = functools.partial(op, reduce="max")
     else:
         any_of = OPERATIONS["adaptive_max_pool" if "size" in plain else "max_pool"]

@@ -116,6 +116,12 @@ FAMILIES = {
         lambda: with_gradient(pk.sum_pool, numbers(2, 9), 3, stride=2, padding=4, axes=1, edge="reflect"),
         "pool_direct gradient_loops",
     ),
+    "weighted windows": Family(
+        lambda: with_gradient(
+            pk.avg_pool, numbers(4, 8), (2, 2), weights=abs(numbers(8)), wrt=["x", "weights"]
+        ),
+        "pool_direct gradient_direct",
+    ),
     "small footprint": Family(
         lambda: with_gradient(pk.avg_pool, numbers(2, 5, 8), footprint=RING[2:5, :3], stride=1, padding=1),
         "pool_direct gradient_direct",

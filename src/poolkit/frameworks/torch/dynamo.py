@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,7 +27,9 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         (op.step.name, op.step.constants, op.operands)
         for op in ([post] if isinstance(post, PostOp) else post)
     ]
-    return _whole(name, args, {key: value for key, value in kwargs.items() if key != "post"}, steps)
+    # A graph cannot read an array that is a setting, so that call runs between two graphs.
+    run = _replay if isinstance(kwargs.get("footprint"), np.ndarray | torch.Tensor) else _whole
+    return run(name, args, {key: value for key, value in kwargs.items() if key != "post"}, steps)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

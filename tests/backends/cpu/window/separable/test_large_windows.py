@@ -38,6 +38,7 @@ def used(monkeypatch):
         return kernels[-1]
 
     monkeypatch.setattr(separable, "prepare", prepare)
+    monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     yield kernels
     forget_plans()
@@ -147,6 +148,14 @@ def test_norms(p, used):
     assert used
 
 
+@pytest.mark.parametrize("window", [8, 9, 10, 11, 100])
+@pytest.mark.parametrize("masks", [{}, {"skipna": True, "min_count": 5}])
+def test_variances_on_either_side_of_a_block(window, masks, used, random_tiles, guards):
+    case = case_of("std", (3, 901), (2, window), "float64", **masks)
+    check_on_both_sides(guards, case.check_forward)
+    assert len({case.forward()[0].tobytes() for _ in range(3) if not forget_plans()}) == 1
+
+
 def test_post_ops_read_the_old_result_once(used, random_tiles, guards):
     rng = np.random.default_rng(0)
     post = [pk.post.add(rng.normal(size=(12, 1))), pk.post.mul(rng.normal(size=203)), pk.post.accumulate(0.5)]
@@ -162,7 +171,7 @@ def test_post_ops_read_the_old_result_once(used, random_tiles, guards):
     "seed", [*range(60), *(pytest.param(n, marks=pytest.mark.slow) for n in range(60, 600))]
 )
 def test_random_calls(seed, used, random_tiles, guards, monkeypatch):
-    monkeypatch.setattr(schedule, "FUSED_VECTORS", 1 + seed % 2 * 5)
+    monkeypatch.setattr(schedule, "FUSED_VECTORS", (1, 6, 2**30)[seed // 3 % 3])
     rng, backward = np.random.default_rng(seed), seed % 3 == 0
     features = ["large"] * (seed % 4 < 3) + [
         name for name in ("types", "layouts", "geometry") if rng.random() < 0.6
@@ -337,6 +346,7 @@ def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
             raise
 
     monkeypatch.setattr(separable, "prepare", prepare)
+    monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     case_of("lp", (12, 20), (5, 5)).check_backward()
     forget_plans()

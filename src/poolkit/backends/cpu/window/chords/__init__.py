@@ -13,16 +13,14 @@ from poolkit.backends.base import Declined, Kernel
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.spec.problem import Strides
-from poolkit.spec.window import Pool, PoolGradient, WindowProblem
+from poolkit.spec.window import PoolGradient, WindowProblem
 
 
 def prepare(problem: WindowProblem, strides: Mapping[str, Strides], target: Target) -> Kernel:
     geometry = problem.geometry
-    if isinstance(problem, Pool):
-        # Other kernels merge constant padding last, which would give a tie to the wrong tap.
-        is_needed = geometry.footprint or (geometry.has_constant_edge and (problem.indices or problem.argmax))
-    else:
-        is_needed = geometry.footprint and "argmax" not in problem.inputs
+    is_needed = geometry.footprint is not None and "argmax" not in problem.inputs
+    # Other kernels merge constant padding last, which would give a tie to the wrong tap.
+    is_needed |= geometry.has_constant_edge and bool({"indices", "argmax"} & set(problem.outputs))
     if not is_needed:
         raise Declined("the windows are boxes, or their winners are known")
     nest = Nest.of(problem, strides)

@@ -83,7 +83,7 @@ class Pooling(Arithmetic):
 
     @property
     def _first(self) -> Value | None:
-        return self.position and self.k.constant(0, self.position)
+        return self.k.constant(0, self.position) if self.position else None
 
     def lift(self, read: Reader) -> State:
         return lift_tap(self.k, self.signature, self.arguments, self.reduction, read, self._first)

@@ -125,16 +125,17 @@ class ChordKernel:
         """Note where each piece's states lie for this row of outputs, and make those that are missing."""
         k, axes = self.k, self.nest.axes
         starts = {number: axes[number].start(outputs[number]) for number in self.outer}
-        band = None if self.band is None else axes[self.band]
-        turn = band and divide(outputs[self.outer[-1]] * band.stride, band.dilation) % band.window
+        if self.band is not None:
+            band = axes[self.band]
+            turn = divide(outputs[self.band] * band.stride, band.dilation) % band.window  # of the ring
         with k.loop(0, k.parameter("lines"), entered=True) as line:
             *taps, slot, first_piece, last_piece = self._entry("lines", line, len(self.outer) + 3)
             positions = {
                 n: starts[n] + tap * axes[n].dilation for n, tap in zip(self.outer, taps, strict=True)
             }
             position = k.index(0)
-            if band and turn is not None:
-                position, moved = positions[self.outer[-1]], turn + taps[-1]
+            if self.band is not None:
+                position, moved = positions[self.band], turn + taps[-1]
                 slot += k.select(moved < band.window, moved, moved - band.window)
             tag, origin = self._region("tags") + slot * I64.size, slot * k.parameter("slot")
             with k.when(k.load(tag, I64).ne(position)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,9 +42,9 @@ LEAST_BAND = 16
 
 def chords_kernel(nest: Nest, target: Target) -> Kernel:
     launch = _Schedule(nest, target).launch()
-    schedule = {name: launch.parameters[name] for name in ("strip", "band", "steps", "pieces")}
+    sizes = {name: launch.parameters[name] for name in ("strip", "band", "steps", "pieces")}
     reason = "a window merges its runs of taps along the row, each read from a table"
-    schedule = {"target": target.name, **schedule, "tasks": launch.tasks, "scratch": launch.scratch_bytes}
+    schedule = {"target": target.name, **sizes, "tasks": launch.tasks, "scratch": launch.scratch_bytes}
     return kernel_of(nest.problem, "chords", reason, [launch], schedule, varies=False)
 
 
@@ -173,7 +174,7 @@ class _Schedule:
         later = (dim for dim in self.dims if rank is not None and dim.rank is not None and dim.rank > rank)
         return math.prod(dim.axis.window for dim in later)
 
-    def _rows(self, tables: Tables) -> tuple[list[tuple[int, ...]], ...]:
+    def _rows(self, tables: Tables) -> tuple[Sequence[tuple[int, ...]], ...]:
         """What the kernel reads, with places in elements."""
         channels, windows = self.channels, self.mask.shape[:-1]
         weights = [self._weight(dim.rank) for dim in (*self.outer, self.dims[-1])]
