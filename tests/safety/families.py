@@ -147,8 +147,14 @@ FAMILIES = {
         ("histograms",), lambda n: pool("median", data(40, n, dtype="uint8"), **WIDE)
     ),
     "large median": Family(("ranks by columns",), lambda n: pool("median", data(40, n), skipna=True, **WIDE)),
-    "long quantile": Family(
+    "median over a disk": Family(
         ("ranks by chords",),
+        lambda n: pool(
+            "median", data(30, n), footprint=np.hypot(*np.ogrid[-7:8, -7:8]) <= 7, stride=1, padding=7
+        ),
+    ),
+    "long quantile": Family(
+        ("ranks by cursor",),
         lambda n: pool("quantile", data(n + 900, dtype="float64"), window=301, stride=1, q=0.1),
     ),
     "small median": Family(

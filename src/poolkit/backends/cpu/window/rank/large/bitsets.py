@@ -1,16 +1,13 @@
 """Quantiles of large windows of any type, from the set of a tile's ranks that each window holds (Suomela).
 
-A histogram over the ranks names the few words of the set to look in, and popcounts find the bit. A box's set
-is that of its rows and'ed with that of its columns, so it costs the same at any size. Any other window moves
-its set and its histogram along by the ends of its chords. No branch depends on the data.
-
-Each step of the search has its own loop over a row of outputs: in one loop they are a chain of some seventy
-cycles, too long for the processor to overlap with the next.
+The search finds the word of the set that holds a rank, and then the bit. Each step of it has its own loop over
+a row of outputs: in one loop they are a chain of some seventy cycles, too long to overlap with the next.
 """
 
 from __future__ import annotations
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -22,179 +19,226 @@ from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
 from poolkit.formulas.emitter import I32, I64, U64, ScalarType, Value
 
 MOST_UNROLLED_WORDS = 8
+_LINE = 8  # words
+
+
+@dataclass(frozen=True)
+class Bins:
+    """A histogram over the ranks, which names the few words of the set to look in."""
+
+    counters: Counters
+    words: int | None  # in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
+    by_columns: bool
 
 
 @dataclass(frozen=True)
 class BitsetSignature:
     tile: TileSignature
     word: ScalarType  # what is sorted
-    counters: Counters
-    words: int | None  # of the set, in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
-    by_columns: bool
+    bins: Bins | None
 
 
 def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
-    histograms = Histograms(k, signature.counters)
+    bins = signature.bins
+    histograms = bins and Histograms(k, bins.counters)
     with k.loop(k.begin, k.end) as task:
         tile = Tile(k, signature.tile, task)
         with k.when(tile.has_outputs):
-            _Search(k, signature, histograms, tile).run()
+            ordinals = Ordinals(k, tile, signature.word)
+            if bins and histograms:
+                (_Columns if bins.by_columns else _Chords)(tile, ordinals, bins, histograms).run()
+            else:
+                _Cursor(tile, ordinals, k.parameter("set words")).run()
 
 
-class _Search:
-    def __init__(
-        self, k: VectorEmitter, signature: BitsetSignature, histograms: Histograms, tile: Tile
-    ) -> None:
-        self.k, self.signature, self.histograms, self.tile = k, signature, histograms, tile
-        self.ordinals = Ordinals(k, tile, signature.word)
-        self.words = k.index(signature.words) if signature.words else k.parameter("bin words")
-        self.set_words = self.words * histograms.bins
-        self.moving = Array.named(k, "moving set", U64)
+class _Search(ABC):
+    def __init__(self, tile: Tile, ordinals: Ordinals, set_words: Value) -> None:
+        self.k, self.tile, self.ordinals, self.set_words = tile.k, tile, ordinals, set_words
+        self.moving = Array.named(tile.k, "moving set", U64)
 
     def run(self) -> None:
-        tile, by_columns = self.tile, self.signature.by_columns
+        tile = self.tile
+
+        def found(side: Side, output: Value) -> Found:
+            cells = side.array("cells", I32).load(output, tile.lanes)
+            return Found(side.array("found", tile.values.type).load(output, tile.lanes), cells)
+
         tile.read()
         self.ordinals.sort()
-        with self._box_rows() if by_columns else self._chord_rows() as row:
+        with self.rows() as row:
             tile.rank_row(row)
-            (self._search_boxes if by_columns else self._search_chords)(row)
+            self.find_words(row)
             for side in tile.sides():
                 self._find_cells(side)
-
-            def found(side: Side, output: Value) -> Found:
-                cells = side.array("cells", I32).load(output, tile.lanes)
-                return Found(side.array("found", tile.values.type).load(output, tile.lanes), cells)
-
             tile.write_row(row, found)
 
-    def _flip(self, cell: Value) -> None:
-        """Put a cell into the moving set or take it out."""
-        rank = self.ordinals.ranks[cell].to(U64)
-        self.moving[rank >> 6] ^= self.k.constant(1, U64) << (rank & 63)
-
-    def _bin(self, cell: Value) -> Value:
-        return self.ordinals.ranks[cell].to(I64) >> (self.k.count_bits("trailing", self.words) + 6)
-
-    def _clear(self) -> None:
-        self.moving.fill(self.set_words, self.k.constant(0, U64))
-
-    # Boxes
-
-    def _column_set(self, output: Value) -> Array:
-        # A line more than a set, or all would fall on the same few places in the cache.
-        return Array.named(self.k, "column sets", U64) + output * (self.set_words + 8)
-
     @contextlib.contextmanager
-    def _box_rows(self) -> Iterator[Row]:
-        k, tile, axis = self.k, self.tile, self.tile.inner
-
-        def flip_columns(begin: Value, end: Value) -> None:
-            with k.loop(begin, end) as column, k.loop(column, tile.cells, axis.length, entered=True) as cell:
-                self._flip(cell)
-
-        def move(cell: Value, column: Value, sign: int) -> Value:
-            number = self._bin(cell)
-            self._flip(cell)
-            return number
-
-        self._clear()
-        flip_columns(k.index(0), axis.window - axis.step)
-        with k.loop(0, axis.outputs, entered=True) as output:
-            left = output * axis.step
-            flip_columns(left + axis.window - axis.step, left + axis.window)
-            with k.loop(0, self.set_words, 8, entered=True) as word:
-                self._column_set(output)[word] = self.moving.load(word, 8)
-            flip_columns(left, left + axis.step)
-        with self.histograms.rows(tile, self._clear, move) as row:
-            yield row
-
-    def _search_boxes(self, row: Row) -> None:
-        for side in self.tile.sides():
-            self.histograms.locate_row(self.tile, side)
-            with self.k.loop(0, self.tile.inner.outputs, entered=True) as output:
-                self._find_word(side, output, self.moving, self._column_set(output))
-
-    # Chords
-
-    @contextlib.contextmanager
-    def _chord_rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[Row]:
         outer = self.tile.outer
         with self.k.loops([(0, axis.outputs) for axis in outer], entered=True) as outputs:
-            yield Row(
-                outputs, self.tile.offset([at * axis.step for at, axis in zip(outputs, outer, strict=True)])
-            )
+            corner = [at * axis.step for at, axis in zip(outputs, outer, strict=True)]
+            yield Row(outputs, self.tile.offset(corner))
+
+    @abstractmethod
+    def find_words(self, row: Row) -> None:
+        """For each output, note a word's number in "places", its "bits", and the rank in it in "lefts"."""
+
+    def _find_cells(self, side: Side) -> None:
+        k, tile = self.k, self.tile
+        with k.loop(0, tile.inner.outputs, entered=True) as output:
+            bit = _nth_bit(k, side.array("bits", U64)[output], side.array("lefts", I32)[output].to(U64))
+            cell = self.ordinals.cell(side.array("places", I32)[output].to(I64) * 64 + bit.to(I64))
+            side.array("found", tile.values.type)[output] = tile.values[cell]
+            if tile.pooling.reports_winner:
+                side.array("cells", I32)[output] = cell
+
+    def clear(self) -> None:
+        self.moving.fill(self.set_words, self.k.constant(0, U64))
+
+    def flip(self, cell: Value) -> Value:
+        """Put a cell into the moving set or take it out. Returns its rank."""
+        rank = self.ordinals.ranks[cell].to(U64)
+        self.moving[rank >> 6] ^= self.k.constant(1, U64) << (rank & 63)
+        return rank.to(I64)
 
     @contextlib.contextmanager
-    def _sliding(self, row: Row, move: Callable[[Value, Value | None], None]) -> Iterator[Value]:
-        """Loop over a row's outputs. `move` is told of each cell that enters, and of any that leaves."""
+    def sliding(self, row: Row, move: Callable[[Value, int], object]) -> Iterator[Value]:
+        """Loop over a row's outputs. `move(cell, sign)` is told of each cell that enters or leaves."""
         k, tile, axis = self.k, self.tile, self.tile.inner
         with tile.chords() as (start, end), k.loop(row.first + start, row.first + end, entered=True) as cell:
-            move(cell, None)
+            move(cell, 1)
         with k.loop(0, axis.outputs, entered=True) as output:
             yield output
             with k.when(output + 1 < axis.outputs), k.loop(0, axis.step, entered=True) as moved:
                 corner = row.first + output * axis.step + moved
                 with tile.chords() as (start, end):
-                    move(corner + end, corner + start)
+                    move(corner + end, 1)
+                    move(corner + start, -1)
 
-    def _search_chords(self, row: Row) -> None:
-        histograms, window = self.histograms, self.k.variable(self.histograms.empty)
 
-        def count(entering: Value, leaving: Value | None) -> None:
-            change = histograms.of_one(self._bin(entering))
-            window.set(
-                window.get() + (change if leaving is None else change - histograms.of_one(self._bin(leaving)))
-            )
+class _Cursor(_Search):
+    """Along a series a step changes one element, so the result is nearly always in the same word as the last."""
 
-        def flip(entering: Value, leaving: Value | None) -> None:
-            self._flip(entering)
-            if leaving is not None:
-                self._flip(leaving)
+    def find_words(self, row: Row) -> None:
+        k, zero = self.k, self.k.index(0)
+        # A word, and the members before it.
+        cursors = [k.variable((zero, zero)) for _ in range(1 + self.tile.pooling.formula.interpolates)]
 
-        with self._sliding(row, count) as output:
-            for side in self.tile.sides():
-                histograms.locate(window.get(), side, output)
-        self._clear()
-        with self._sliding(row, flip) as output:
-            for side in self.tile.sides():
-                self._find_word(side, output, self.moving)
+        def move(cell: Value, sign: int) -> None:
+            word = self.flip(cell) >> 6
+            for cursor in cursors:
+                place, before = cursor.get()
+                cursor.set((place, before + (word < place).to(I64) * sign))
 
-    # Searching
+        self.clear()
+        with self.sliding(row, move) as output:
+            for side, cursor in zip(self.tile.sides(), cursors, strict=True):
+                rank = side.array("ranks", I32)[output].to(I64)
+                with k.forever():
+                    place, before = cursor.get()
+                    bits, left = self.moving[place], rank - before
+                    k.break_if(left.to(U64) < k.count_bits("set", bits))
+                    cursor.set(self._stepped(place, before, left < 0))
+                side.array("places", I32)[output], side.array("lefts", I32)[output] = place, left
+                side.array("bits", U64)[output] = bits
 
-    def _find_word(self, side: Side, output: Value, *sets: Array) -> None:
+    def _stepped(self, place: Value, before: Value, is_down: Value) -> tuple[Value, Value]:
+        """Past one word, or a line of empty ones."""
+        k, sign = self.k, self.k.select(is_down, -1, self.k.index(1))
+        passed = k.count_bits("set", self.moving[place - is_down.to(I64)]).to(I64)
+        is_empty = k.or_lanes(self.moving.load(place - is_down.to(I64) * _LINE, _LINE)).eq(0)
+        return place + k.select(is_empty, sign * _LINE, sign), before + sign * passed
+
+
+class _Binned(_Search):
+    """No branch depends on the data."""
+
+    def __init__(self, tile: Tile, ordinals: Ordinals, bins: Bins, histograms: Histograms) -> None:
+        self.histograms, self._known_words = histograms, bins.words
+        self._words = (
+            tile.k.index(bins.words) if bins.words else tile.k.parameter("set words") // histograms.bins
+        )
+        super().__init__(tile, ordinals, self._words * histograms.bins)
+
+    def bin_of(self, rank: Value) -> Value:
+        return rank.to(I64) >> (self.k.count_bits("trailing", self._words) + 6)
+
+    def find_word(self, side: Side, output: Value, *sets: Array) -> None:
         """From a bin and a rank in it to a word of the sets' intersection and a rank in that."""
-        k, words = self.k, self.signature.words
-        places, ranks = side.array("places", I32), side.array("lefts", I32)
-        first = places[output].to(I64) * self.words
+        k, known = self.k, self._known_words
+        places, lefts = side.array("places", I32), side.array("lefts", I32)
+        first = places[output].to(I64) * self._words
 
         def word(number: Value) -> Value:
             bits = [(members + first)[number] for members in sets]
             return bits[0] & bits[-1]
 
         found = k.index(0)
-        if words != 1:
-            state = k.variable((ranks[output], ranks[output], k.constant(0, I32)))
-            unrolled = words or MOST_UNROLLED_WORDS
-            with k.loop(0, self.words, unrolled, entered=True) as group:
+        if known != 1:
+            state = k.variable((lefts[output], lefts[output], k.constant(0, I32)))
+            unrolled = known or MOST_UNROLLED_WORDS
+            with k.loop(0, self._words, unrolled, entered=True) as group:
                 left, least, excess = state.get()
-                for at in range(unrolled - bool(words)):
+                for at in range(unrolled - bool(known)):  # the last word of all need not be counted
                     left -= k.count_bits("set", word(group + at)).to(I32)
                     least, excess = k.choose(left < 0, least, left, unpredictable=True), excess + (left >> 31)
                 state.set((left, least, excess))
             _, least, excess = state.get()
-            found = self.words - bool(words) + excess.to(I64)
-            places[output], ranks[output] = first + found, least
+            found = self._words - bool(known) + excess.to(I64)
+            places[output], lefts[output] = first + found, least
         side.array("bits", U64)[output] = word(found)
 
-    def _find_cells(self, side: Side) -> None:
-        k, tile = self.k, self.tile
-        places, cells = side.array("places", I32), side.array("cells", I32)
-        with k.loop(0, tile.inner.outputs, entered=True) as output:
-            bit = _nth_bit(k, side.array("bits", U64)[output], side.array("lefts", I32)[output].to(U64))
-            cell = self.ordinals.cell(places[output].to(I64) * 64 + bit.to(I64))
-            side.array("found", tile.values.type)[output] = tile.values[cell]
-            if tile.pooling.reports_winner:
-                cells[output] = cell
+
+class _Columns(_Binned):
+    """A box holds the ranks that its rows and its columns share, so it costs the same at any size."""
+
+    def _column_set(self, output: Value) -> Array:
+        # A line more than a set, or all would fall on the same few places in the cache.
+        return Array.named(self.k, "column sets", U64) + output * (self.set_words + _LINE)
+
+    @contextlib.contextmanager
+    def rows(self) -> Iterator[Row]:
+        k, tile, axis = self.k, self.tile, self.tile.inner
+
+        def flip_columns(begin: Value, end: Value) -> None:
+            with k.loop(begin, end) as column, k.loop(column, tile.cells, axis.length, entered=True) as cell:
+                self.flip(cell)
+
+        self.clear()
+        flip_columns(k.index(0), axis.window - axis.step)
+        with k.loop(0, axis.outputs, entered=True) as output:
+            left = output * axis.step
+            flip_columns(left + axis.window - axis.step, left + axis.window)
+            with k.loop(0, self.set_words, _LINE, entered=True) as word:
+                self._column_set(output)[word] = self.moving.load(word, _LINE)
+            flip_columns(left, left + axis.step)
+        with self.histograms.rows(tile, self.clear, lambda cell, *_: self.bin_of(self.flip(cell))) as row:
+            yield row
+
+    def find_words(self, row: Row) -> None:
+        for side in self.tile.sides():
+            self.histograms.locate_row(self.tile, side)
+            with self.k.loop(0, self.tile.inner.outputs, entered=True) as output:
+                self.find_word(side, output, self.moving, self._column_set(output))
+
+
+class _Chords(_Binned):
+    """Any window moves its histogram and its set along by the ends of its chords."""
+
+    def find_words(self, row: Row) -> None:
+        histograms, window = self.histograms, self.k.variable(self.histograms.empty)
+
+        def count(cell: Value, sign: int) -> None:
+            change = histograms.of_one(self.bin_of(self.ordinals.ranks[cell]))
+            window.set(window.get() + change if sign > 0 else window.get() - change)
+
+        with self.sliding(row, count) as output:
+            for side in self.tile.sides():
+                histograms.locate(window.get(), side, output)
+        self.clear()
+        with self.sliding(row, lambda cell, _: self.flip(cell)) as output:
+            for side in self.tile.sides():
+                self.find_word(side, output, self.moving)
 
 
 def _nth_bit(k: VectorEmitter, word: Value, rank: Value) -> Value:
