@@ -102,6 +102,7 @@ CASES = {
     "volume": (COLUMNS, median(noise((12, 20, 24), "int32"), (5, 4, 5), q=0.25, stride=(2, 1, 3))),
     "winners": (COLUMNS, median(np.asfortranarray(ties((40, 50))), (7, 9), skipna=True, **PICKED)),
     "gradient": (COLUMNS, median(holed(ties((40, 50)), 0.002), (8, 9), ("x",), edge="constant", cval=1)),
+    "gradient of one element": (CURSOR, median(holed(ties((400,)), 0.002), 41, ("x",), edge="mirror")),
     "masked": (COLUMNS, median(ties((30, 50), "int16"), (9, 9), where=np.arange(50) % 23 > 11, dilation=2)),
     "long series": (CURSOR, median(noise((5000,), "float64"), 301, q=0.1, padding="causal")),
     "close doubles": (CURSOR, median(CLOSE, 200, **PICKED)),

@@ -57,7 +57,7 @@ class Method(NamedTuple):
     @property
     def rating(self) -> float:
         """Its time, with a little added if it would leave the threads of a large machine idle."""
-        return self.tasks * self.task_cycles * max(ENOUGH_TASKS / self.tasks, 1) ** 0.15
+        return self.tasks * self.task_cycles * math.pow(max(ENOUGH_TASKS / self.tasks, 1), 0.15)
 
 
 def prepare_long(problem: Pool, strides: Mapping[str, Strides], target: Target) -> Kernel:

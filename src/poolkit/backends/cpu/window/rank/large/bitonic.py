@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.rank.large.tile import Array
+from poolkit.backends.cpu.window.rank.large.scratch import Array
 from poolkit.formulas.emitter import Value
 
 GROUP = 8  # vectors that go through three stages in registers

@@ -1,7 +1,7 @@
 """Quantiles of large windows of any type, from the set of a tile's ranks that each window holds (Suomela).
 
-The search finds the word of the set that holds a rank, and then the bit. Each step of it has its own loop over
-a row of outputs: in one loop they are a chain of some seventy cycles, too long to overlap with the next.
+The search finds the word of the set that holds a rank, and then the bit. Each step of it has its own loop
+over a row of outputs: in one loop they are a chain of some seventy cycles, too long to overlap with the next.
 """
 
 from __future__ import annotations
@@ -13,8 +13,11 @@ from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.rank.large.columns import Counters, Histograms
+from poolkit.backends.cpu.window.rank.large.counts import Counts
 from poolkit.backends.cpu.window.rank.large.ordinals import Ordinals
-from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Row, Side, Tile
+from poolkit.backends.cpu.window.rank.large.results import Found, write_row
+from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
+from poolkit.backends.cpu.window.rank.large.tile import Row, Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
 from poolkit.formulas.emitter import I32, I64, U64, ScalarType, Value
 
@@ -54,23 +57,23 @@ def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
 class _Search(ABC):
     def __init__(self, tile: Tile, ordinals: Ordinals, set_words: Value) -> None:
         self.k, self.tile, self.ordinals, self.set_words = tile.k, tile, ordinals, set_words
-        self.moving = Array.named(tile.k, "moving set", U64)
+        self.moving, self.counts = Array.named(tile.k, "moving set", U64), Counts(tile)
 
     def run(self) -> None:
         tile = self.tile
 
         def found(side: Side, output: Value) -> Found:
-            cells = side.array("cells", I32).load(output, tile.lanes)
+            cells = side.array("cells", I32).load(output, tile.lanes) if tile.pooling.reports_winner else None
             return Found(side.array("found", tile.values.type).load(output, tile.lanes), cells)
 
-        tile.read()
+        self.counts.start(tile.read())
         self.ordinals.sort()
         with self.rows() as row:
-            tile.rank_row(row)
+            self.counts.move_to(row)
             self.find_words(row)
-            for side in tile.sides():
+            for side in self.counts.sides():
                 self._find_cells(side)
-            tile.write_row(row, found)
+            write_row(self.counts, row, found)
 
     @contextlib.contextmanager
     def rows(self) -> Iterator[Row]:
@@ -117,7 +120,7 @@ class _Search(ABC):
 
 
 class _Cursor(_Search):
-    """Along a series a step changes one element, so the result is nearly always in the same word as the last."""
+    """Along a series a step changes one element, so the result nearly always stays in its word."""
 
     def find_words(self, row: Row) -> None:
         k, zero = self.k, self.k.index(0)
@@ -132,7 +135,7 @@ class _Cursor(_Search):
 
         self.clear()
         with self.sliding(row, move) as output:
-            for side, cursor in zip(self.tile.sides(), cursors, strict=True):
+            for side, cursor in zip(self.counts.sides(), cursors, strict=True):
                 rank = side.array("ranks", I32)[output].to(I64)
                 with k.forever():
                     place, before = cursor.get()
@@ -216,7 +219,7 @@ class _Columns(_Binned):
             yield row
 
     def find_words(self, row: Row) -> None:
-        for side in self.tile.sides():
+        for side in self.counts.sides():
             self.histograms.locate_row(self.tile, side)
             with self.k.loop(0, self.tile.inner.outputs, entered=True) as output:
                 self.find_word(side, output, self.moving, self._column_set(output))
@@ -233,11 +236,11 @@ class _Chords(_Binned):
             window.set(window.get() + change if sign > 0 else window.get() - change)
 
         with self.sliding(row, count) as output:
-            for side in self.tile.sides():
+            for side in self.counts.sides():
                 histograms.locate(window.get(), side, output)
         self.clear()
         with self.sliding(row, lambda cell, _: self.flip(cell)) as output:
-            for side in self.tile.sides():
+            for side in self.counts.sides():
                 self.find_word(side, output, self.moving)
 
 

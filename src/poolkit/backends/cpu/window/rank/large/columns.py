@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
-from poolkit.backends.cpu.window.rank.large.tile import Array, Row, Side, Tile
+from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
+from poolkit.backends.cpu.window.rank.large.tile import Row, Tile
 from poolkit.formulas.emitter import I32, I64, U8, U16, U32, ScalarType, Value
 
 

@@ -13,7 +13,10 @@ from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
 from poolkit.backends.cpu.window.rank.large.columns import Counters, Histograms
-from poolkit.backends.cpu.window.rank.large.tile import Array, Found, Side, Tile
+from poolkit.backends.cpu.window.rank.large.counts import Counts
+from poolkit.backends.cpu.window.rank.large.results import Found, write_row
+from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
+from poolkit.backends.cpu.window.rank.large.tile import Tile
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
 from poolkit.formulas.emitter import I32, I64, U8, Value
 from poolkit.formulas.ranks import from_key, key_type
@@ -41,33 +44,33 @@ def emit(k: VectorEmitter, signature: HistogramSignature) -> None:
 
 
 def _emit_tile(k: VectorEmitter, tile: Tile, histograms: Histograms, fine: _Fine) -> None:
-    source = tile.pooling.source
+    source, counts = tile.pooling.source, Counts(tile)
     keys, sign = Array(k, tile.values.address, U8), 128 * key_type(source).is_signed
 
     def move(cell: Value, column: Value, sign: int) -> Value:
         key = keys[cell].to(I64)
-        counts, change = fine.columns + fine.place(key & -BINS, column), histograms.of_one(key & (BINS - 1))
-        counts[0] = counts.load(0, BINS) + change if sign > 0 else counts.load(0, BINS) - change
+        held, change = fine.columns + fine.place(key & -BINS, column), histograms.of_one(key & (BINS - 1))
+        held[0] = held.load(0, BINS) + change if sign > 0 else held.load(0, BINS) - change
         return key >> 4
 
     def found(side: Side, output: Value) -> Found:
         key = side.array("places", I32).load(output, tile.lanes).to(U8) ^ sign
         return Found(from_key(key.view(key_type(source)), source))
 
-    tile.read()
+    counts.start(tile.read())
     with k.loop(0, tile.cells, k.target.vector_bytes, entered=True) as cell:
         keys[cell] = tile.keys(cell, k.target.vector_bytes)[0].view(U8) ^ sign
     with histograms.rows(tile, fine.clear, move) as row:
-        tile.rank_row(row)
-        for side in tile.sides():
+        counts.move_to(row)
+        for side in counts.sides():
             histograms.locate_row(tile, side)
             places, lefts = side.array("places", I32), side.array("lefts", I32)
             window = fine.windows(places)
             with k.loop(0, tile.inner.outputs, entered=True) as output:
                 lowest = places[output].to(I64) * BINS
-                counts = window(fine.place(lowest, output * tile.inner.step))
-                places[output] = lowest + histograms.bin_of(counts, lefts[output])
-        tile.write_row(row, found)
+                histogram = window(fine.place(lowest, output * tile.inner.step))
+                places[output] = lowest + histograms.bin_of(histogram, lefts[output])
+        write_row(counts, row, found)
 
 
 class _Fine(ABC):

@@ -9,7 +9,8 @@ from __future__ import annotations
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.rank.large import bitonic
-from poolkit.backends.cpu.window.rank.large.tile import ABSENT, Array, Tile
+from poolkit.backends.cpu.window.rank.large.scratch import Array
+from poolkit.backends.cpu.window.rank.large.tile import ABSENT, Tile
 from poolkit.formulas.emitter import F64, I64, U8, U32, U64, ScalarType, Value
 from poolkit.spec.dtypes import DType
 

@@ -1,4 +1,4 @@
-"""A tile inside a kernel: copying it in, counting what its windows lack, and writing its results.
+"""A tile inside a kernel: where it lies, and copying it in.
 
 Edges, masks, NaN, dilation and layout end here. A method sees a dense box of cells in which every window is
 whole, and in which absent cells need only rank last.
@@ -7,57 +7,23 @@ whole, and in which absent cells need only rank last.
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.footprint import read_row
+from poolkit.backends.cpu.window.rank.large.scratch import Array
 from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
-from poolkit.formulas.emitter import I32, I64, TRUTH, U8, U32, ScalarType, Value, storage
-from poolkit.formulas.ranks import Picked, finish_ranked, highest_key, quantile_ranks, tie_key, to_key
+from poolkit.formulas.emitter import I32, I64, TRUTH, U8, U32, Value, storage
+from poolkit.formulas.ranks import highest_key, tie_key, to_key
 from poolkit.formulas.reductions import is_nan
-from poolkit.formulas.windows import padding_element, source_position, tap_numbers
+from poolkit.formulas.windows import padding_element, source_position
 from poolkit.spec.axis import REPEATING, Edge
-from poolkit.spec.dtypes import BOOL
 
 # The bits of a cell's flags. The first three are counted in each window, if the tile needs that.
 ABSENT, NAN, NEGATIVE, CONSTANT = range(4)
-
-
-@dataclass(frozen=True)
-class Array:
-    """Elements in scratch memory."""
-
-    k: VectorEmitter
-    address: Pointer
-    type: ScalarType
-
-    @classmethod
-    def named(cls, k: VectorEmitter, name: str, ty: ScalarType) -> Array:
-        return cls(k, k.scratch + k.parameter(f"{name}.at"), ty)
-
-    def __add__(self, index: Index) -> Array:
-        offset = index.to(I64) if isinstance(index, Value) else index
-        return Array(self.k, self.address + offset * self.type.size, self.type)
-
-    def __getitem__(self, index: Index) -> Value:
-        return self.load(index, 1)
-
-    def __setitem__(self, index: Index, value: Value) -> None:
-        self.k.store((self + index).address, value.to(self.type))
-
-    def load(self, index: Index, lanes: int) -> Value:
-        return self.k.load((self + index).address, self.type, lanes)
-
-    def gather(self, indices: Value) -> Value:
-        return self.k.join([self[self.k.lane(indices, lane)] for lane in range(indices.lanes)])
-
-    def fill(self, count: Index, value: Value) -> None:
-        lanes = self.k.target.vector_bytes // self.type.size
-        with self.k.loop(0, count, lanes) as at:
-            self[at] = self.k.splat(value, lanes)
 
 
 class TileAxis:
@@ -100,25 +66,6 @@ class Row(NamedTuple):
     first: Value  # the cell at which its first window starts
 
 
-@dataclass(frozen=True)
-class Side:
-    """The lower or the higher of the two order statistics that a quantile lies between."""
-
-    k: VectorEmitter
-    number: Index  # 0 or 1
-
-    def array(self, name: str, ty: ScalarType) -> Array:
-        """What is known of it, for each output of a row."""
-        return Array.named(self.k, name, ty) + self.k.parameter("side") * self.number
-
-
-class Found(NamedTuple):
-    """An order statistic of each window in a vector."""
-
-    value: Value
-    cell: Value | None = None  # if the kernel reports winners
-
-
 def _inside(cell: Value, bounds: tuple[Value, Value]) -> Value:
     return (cell >= bounds[0].to(cell.type)) & (cell < bounds[1].to(cell.type))
 
@@ -128,82 +75,62 @@ def has_flag(flags: Value, bit: int) -> Value:
 
 
 class Tile:
-    """`slot` moves what must last until `write_row`, by that many outputs, if a task has several tiles."""
-
-    def __init__(self, k: VectorEmitter, signature: TileSignature, number: Value, slot: Index = 0) -> None:
+    def __init__(self, k: VectorEmitter, signature: TileSignature, number: Value) -> None:
         self.k, self.signature, self.pooling = k, signature, signature.pooling
-        self.lanes = k.target.vector_bytes // 4
-        self._dtypes = dict(signature.operands)
-        self._arguments = {name: k.parameter(name, ty) for name, ty in self.pooling.argument_types.items()}
-        self._places: dict[int, Value] = {}
+        self.lanes = k.target.vector_bytes // I32.size  # of outputs
+        self.dtypes = dict(signature.operands)
+        self.arguments = {name: k.parameter(name, ty) for name, ty in self.pooling.argument_types.items()}
+        self._places: dict[int, Value] = {}  # along the axes that are not pooled
         for dim in range(signature.dims - 1, 0, -1):
-            self._places[dim], number = (
-                number % k.parameter(f"tiles{dim}"),
-                number // k.parameter(f"tiles{dim}"),
-            )
+            tiles = k.parameter(f"tiles{dim}")
+            self._places[dim], number = number % tiles, number // tiles
         self._places[0] = number
-        self.axes = [
-            TileAxis(
-                k,
-                dim,
-                edge,
-                self._places.pop(dim),
-                is_strided=signature.is_strided or dim != signature.cuts[-1][0],
-            )
-            for dim, edge in signature.cuts
-        ]
+        self.axes: list[TileAxis] = []
+        for dim, edge in signature.cuts:
+            is_strided = signature.is_strided or dim != signature.cuts[-1][0]
+            self.axes.append(TileAxis(k, dim, edge, self._places.pop(dim), is_strided=is_strided))
         *self.outer, self.inner = self.axes
-        self.pitches = [
-            math.prod((axis.length for axis in self.axes[n + 1 :]), start=k.index(1))
-            for n in range(len(self.axes))
-        ]
-        self.cells = self.pitches[0] * self.axes[0].length
+        self.cells = self.offset([self.axes[0].length])
         self.values = Array.named(k, "values", storage(self.pooling.source))
-        self.flags = Array.named(k, "flags", U8)
-        self._slot = slot
-        self._chords = Array.named(k, "chords", U32)
-
-        source = self.pooling.source
-        counted = [ABSENT] + [NAN] * (source.is_float and not self.pooling.skipna)
-        counted += [NEGATIVE] * (source.is_float and self.pooling.reports_winner)
-        self._counts = {bit: Array.named(k, f"counts{bit}", I32) + slot for bit in counted}
-        self._seen, self._has_pairs = k.variable(k.constant(0, U8)), k.variable(k.constant(True, TRUTH))
+        self.flags, self._chords = Array.named(k, "flags", U8), Array.named(k, "chords", U32)
+        # Winners rank the two zeros alike, so a count of negative elements gives a zero result its sign.
+        self.signs_zeros = self.pooling.source.is_float and self.pooling.reports_winner
 
     @property
     def has_outputs(self) -> Value:
         """Some phases of a dilated axis end before others."""
-        truths = [axis.outputs > 0 for axis in self.axes]
-        return truths[0] & truths[-1] & truths[len(truths) // 2]
+        return functools.reduce(operator.and_, (axis.outputs > 0 for axis in self.axes))
 
-    def _stride(self, name: str, dim: int) -> Value:
-        return self.k.parameter(f"{name}.stride{dim}")
+    def is_output(self, first: Value) -> Value:
+        """For each of a vector of places along the row."""
+        return self.k.vector(range(self.lanes), I32) < (self.inner.outputs - first).to(I32)
 
-    def _address(self, name: str, places: Sequence[Value]) -> Pointer:
-        """Of a row of an operand, given its place along the outer axes."""
-        address = self.k.operand(list(self._dtypes).index(name))
-        for dim, place in (
-            *self._places.items(),
-            *zip((axis.dim for axis in self.outer), places, strict=True),
-        ):
-            address += place * self._stride(name, dim)
+    def stride(self, name: str) -> Value:
+        """Along the rows."""
+        return self.k.parameter(f"{name}.stride{self.inner.dim}")
+
+    def address(self, name: str, places: Sequence[Value]) -> Pointer:
+        """In an operand, given a place along the first of the tile's axes."""
+        address = self.k.operand(list(self.dtypes).index(name))
+        pooled = {axis.dim: place for axis, place in zip(self.axes, places, strict=False)}
+        for dim, place in (self._places | pooled).items():
+            address += place * self.k.parameter(f"{name}.stride{dim}")
         return address
 
     def offset(self, places: Sequence[Value]) -> Value:
-        return sum(
-            (place * pitch for place, pitch in zip(places, self.pitches, strict=False)), self.k.index(0)
-        )
+        """The cell at a place along the first of the tile's axes."""
+        cell = self.k.index(0)
+        for number, axis in enumerate(self.axes):
+            cell = cell * axis.length + (places[number] if number < len(places) else 0)
+        return cell
 
-    # Reading
-
-    def read(self) -> None:
-        """Fill `values` and `flags`, and get ready to count."""
+    def read(self) -> Value:
+        """Fill `values` and `flags`. Returns the flags that need counting."""
         k = self.k
         seen = k.variable(k.constant(0, U8), 2 * self.lanes)
         with k.loops([(0, axis.length) for axis in self.outer], entered=True) as cells:
-            first, sources = (
-                self.offset(cells),
-                [axis.source(cell) for axis, cell in zip(self.outer, cells, strict=True)],
-            )
+            first = self.offset(cells)
+            sources = [axis.source(cell) for axis, cell in zip(self.outer, cells, strict=True)]
             self._copy_row("x", sources, self.values + first)
             if self.pooling.where:
                 self._copy_row("where", sources, self._mask)
@@ -214,25 +141,19 @@ class Tile:
             for is_at_edge in k.branches(is_cut):
                 with k.loop(0, self.inner.length, 2 * self.lanes, entered=True) as column:
                     seen.set(seen.get() | self._flag_cells(cells if is_at_edge else None, column, first))
-        self._seen.set(k.or_lanes(seen.get()))
         if self.signature.has_footprint:
             self._list_chords()
-        for bit in self._counts:
-            with k.when(has_flag(self._seen.get(), bit)):
-                self._sum_flags(bit)
+        return k.or_lanes(seen.get())
 
     @property
     def _mask(self) -> Array:
-        return Array.named(self.k, "mask", storage(self._dtypes["where"]))
+        return Array.named(self.k, "mask", storage(self.dtypes["where"]))
 
     def _copy_row(self, name: str, sources: Sequence[Value], into: Array) -> None:
         k, axis, ty = self.k, self.inner, into.type
-        row, stride, (begin, end) = self._address(name, sources), self._stride(name, axis.dim), axis.data
-        start, step, lanes = (
-            row + axis.position(k.index(0)) * stride,
-            stride * axis.dilation,
-            k.target.vector_bytes // ty.size,
-        )
+        row, stride, (begin, end) = self.address(name, sources), self.stride(name), axis.data
+        start, step = row + axis.position(k.index(0)) * stride, stride * axis.dilation
+        lanes = k.target.vector_bytes // ty.size
         for is_dense in k.branches(step.eq(ty.size) & (end - begin >= lanes)):
             with k.loop(begin, end, lanes if is_dense else 1) as cell:
                 if is_dense:
@@ -265,10 +186,8 @@ class Tile:
             present &= unmasked if constant is None else unmasked | constant
         truths = {}
         if constant is not None:
-            self.values[first + column] = x = k.select(
-                constant, padding_element(k, self.pooling, self._arguments), x
-            )
-            truths[CONSTANT] = constant
+            x = k.select(constant, padding_element(k, self.pooling, self.arguments), x)
+            self.values[first + column], truths[CONSTANT] = x, constant
         if self.pooling.skipna:
             present &= ~is_nan(x, source)
         elif source.is_float:
@@ -276,7 +195,7 @@ class Tile:
         truths[ABSENT] = ~present & is_real
         flags = sum((truth.to(U8) << bit for bit, truth in truths.items()), k.constant(0, U8))
         wanted = flags
-        if NEGATIVE in self._counts:  # only to give a zero its sign, since winners rank both zeros alike
+        if self.signs_zeros:
             key = to_key(k, x, source)
             wanted |= (present & key.eq(-1)).to(U8) << NEGATIVE
             flags |= (present & (key < 0)).to(U8) << NEGATIVE
@@ -294,201 +213,18 @@ class Tile:
     def _list_chords(self) -> None:
         k = self.k
         with k.loop(0, k.parameter("chords"), entered=True) as number:
-            *places, length = read_row(k, k.operand(len(self._dtypes)), number, len(self.axes) + 1)
+            *places, length = read_row(k, k.operand(len(self.dtypes)), number, len(self.axes) + 1)
             start = self.offset(places)
             self._chords[2 * number], self._chords[2 * number + 1] = start, start + length
 
     @contextlib.contextmanager
-    def chords(self) -> Iterator[tuple[Value, Value]]:
-        """Loop over a window's runs of cells, each from its start to its end."""
+    def chords(self, *, of_first_rows: bool = False) -> Iterator[tuple[Value, Value]]:
+        """Loop over a window's runs of cells, from start to end; or over the first in each plane of a box."""
         k = self.k
         if self.signature.has_footprint:
             with k.loop(0, 2 * k.parameter("chords"), 2, entered=True) as at:
                 yield self._chords[at].to(I64), self._chords[at + 1].to(I64)
         else:
-            with k.loops([(0, axis.window) for axis in self.outer], entered=True) as taps:
+            axes = self.outer[: len(self.outer) - of_first_rows]
+            with k.loops([(0, axis.window) for axis in axes], entered=True) as taps:
                 yield self.offset(taps), self.offset(taps) + self.inner.window
-
-    # Counting
-
-    def _sum_flags(self, bit: int) -> None:
-        """A summed-area table, in which each row carries on from the end of the one above."""
-        k, sums, pitch = self.k, Array.named(self.k, f"sums{bit}", I32), self.inner.length
-        if self.outer:
-            sums.fill(pitch, k.constant(0, I32))
-        total = k.variable(k.constant(0, I32))
-        with k.loop(0, self.cells + 1, entered=True) as cell:
-            (sums + pitch)[cell] = total.get() + sums[cell] if self.outer else total.get()
-            total.set(total.get() + ((self.flags[cell].to(I32) >> bit) & 1))
-
-    def _count_row(self, bit: int, first: Value) -> None:
-        k, counts, pitch, step = self.k, self._counts[bit], self.inner.length, self.inner.step
-        sums = Array.named(k, f"sums{bit}", I32) + first
-        with k.loop(0, (self.inner.outputs - 1) * step + 1, self.lanes, entered=True) as column:
-            count = k.variable(k.constant(0, I32), self.lanes)
-
-            def add_block(start: Value, end: Value, rows: Index) -> None:
-                def across(row: Array) -> Value:
-                    return (row + end).load(column, self.lanes) - (row + start).load(column, self.lanes)
-
-                below = across(sums + rows * pitch)
-                count.set(count.get() + (below - across(sums) if self.outer else below))
-
-            if self.signature.has_footprint or not self.outer:
-                with self.chords() as (start, end):
-                    add_block(start, end, 1)
-            else:
-                with k.loops([(0, axis.window) for axis in self.outer[:-1]], entered=True) as planes:
-                    add_block(
-                        self.offset(planes), self.offset(planes) + self.inner.window, self.outer[-1].window
-                    )
-            counts[column] = count.get()
-        if self.signature.is_strided:
-            with k.loop(0, self.inner.outputs) as output:
-                counts[output] = counts[output * step]
-
-    def _count(self, output: Value) -> tuple[Value, Value | None]:
-        """How many elements a vector of windows holds, and whether a NaN is one."""
-        count = self.k.parameter("taps", I32) - self._counts[ABSENT].load(output, self.lanes)
-        return count, self._counts[NAN].load(output, self.lanes).ne(0) if NAN in self._counts else None
-
-    @property
-    def usual_ranks(self) -> tuple[Value, Value]:
-        """In a window that lacks nothing."""
-        return quantile_ranks(self.k, self.pooling, self._arguments, self.k.parameter("taps", I32))[:2]
-
-    def is_irregular(self, output: Value) -> Value:
-        """Whether each of a vector of windows lacks an element."""
-        return self._counts[ABSENT].load(output, self.lanes).ne(0)
-
-    def rank_row(self, row: Row) -> None:
-        """Fill each side's "ranks". Rows must come in order."""
-        k, outputs, seen = self.k, self.inner.outputs, self._seen.get()
-        ranks = [Side(k, number).array("ranks", I32) + self._slot for number in range(2)]
-        with k.when(row.first.eq(0)):
-            for counts in self._counts.values():
-                counts.fill(outputs, k.constant(0, I32))
-            for array, rank in zip(ranks, usual := self.usual_ranks, strict=True):
-                array.fill(outputs, rank)
-            self._has_pairs.set(usual[0].ne(usual[1]))
-        with k.when(self.is_flagged):
-            for bit in self._counts:
-                with k.when(has_flag(seen, bit)):
-                    self._count_row(bit, row.first)
-            differs = k.variable(k.constant(0, I32), self.lanes)
-            with k.loop(0, outputs, self.lanes, entered=True) as output:
-                count, has_nan = self._count(output)
-                low, high, _ = quantile_ranks(k, self.pooling, self._arguments, count)
-                if has_nan is not None and self.pooling.reports_winner:
-                    low, high = (k.select(has_nan, count - 1, rank) for rank in (low, high))
-                ranks[0][output], ranks[1][output] = low, high
-                differs.set(differs.get() | k.select(self._is_output(output), low ^ high, 0))
-            self._has_pairs.set(k.any(differs.get().ne(0)))
-
-    @property
-    def is_flagged(self) -> Value:
-        """Whether any cell has a flag that is counted."""
-        return self._seen.get().ne(0)
-
-    def sides(self) -> Iterator[Side]:
-        """Emits a loop's body for the lower side, and for the higher in rows where that differs."""
-        yield Side(self.k, 0)
-        if self.pooling.formula.interpolates:
-            with self.k.when(self._has_pairs.get()):
-                yield Side(self.k, 1)
-
-    def _is_output(self, output: Value) -> Value:
-        return self.k.vector(range(self.lanes), I32) < (self.inner.outputs - output).to(I32)
-
-    # Writing
-
-    def write_row(self, row: Row, found: Callable[[Side, Value], Found]) -> None:
-        """`found` gives a vector of order statistics, from an output on."""
-        k, axis, lanes = self.k, self.inner, self.lanes
-        places = [
-            each.first_output + at * each.phases for each, at in zip(self.outer, row.outputs, strict=True)
-        ]
-        sides = [Side(k, 0), Side(k, self._has_pairs.get().to(I64))][: 1 + self.pooling.formula.interpolates]
-        with k.loop(0, axis.outputs, lanes, entered=True) as output:
-
-            def transfer(name: str, value: Value | None = None) -> Value:
-                ty, stride = storage(self._dtypes[name]), self._stride(name, axis.dim)
-                step, left = stride * axis.phases, axis.outputs - output
-                start = self._address(name, places) + axis.first_output * stride + output * step
-                held = Array(k, k.stack(lanes * ty.size), ty)
-                for is_ragged in k.branches(step.ne(ty.size) | (left < lanes)):
-                    if not is_ragged:
-                        k.store(
-                            *((held.address, k.load(start, ty, lanes)) if value is None else (start, value))
-                        )
-                        continue
-                    if value is not None:
-                        held[0] = value
-                    with k.loop(0, k.minimum(left, lanes), entered=True) as lane:
-                        if value is None:
-                            held[lane] = k.load(start + lane * step, ty)
-                        else:
-                            k.store(start + lane * step, held[lane])
-                return held.load(0, lanes) if value is None else value
-
-            for name, value in self._finish(
-                row, output, [found(side, output) for side in sides], transfer
-            ).items():
-                transfer(name, k.splat(value, lanes))
-
-    def _finish(
-        self, row: Row, output: Value, found: Sequence[Found], read: Callable[[str], Value]
-    ) -> dict[str, Value]:
-        k, pooling, (count, has_nan) = self.k, self.pooling, self._count(output)
-        *ranks, fraction = quantile_ranks(k, pooling, self._arguments, count)
-        values, taps, cells = [each.value for each in found], None, []
-        if pooling.source == BOOL:
-            values = [k.minimum(value, 1) for value in values]  # any non-zero byte is true
-        if NEGATIVE in self._counts:
-            negatives = self._counts[NEGATIVE].load(output, self.lanes)
-            values = [
-                self._signed(value, rank < negatives) for value, rank in zip(values, ranks, strict=False)
-            ]
-        if pooling.reports_winner:
-            cells = [
-                k.select(self._is_output(output), each.cell, 0) for each in found if each.cell is not None
-            ]
-            first = (row.first + output * self.inner.step).to(I32)
-            first += k.vector(range(self.lanes), I32) * self.inner.step.to(I32)
-            numbers = [self._tap_number(cell - first) for cell in cells]
-            taps = numbers[0], numbers[-1]
-        results = finish_ranked(
-            k,
-            pooling,
-            self._arguments,
-            Picked(values[0], values[1] if len(values) > 1 else None, fraction, taps),
-            count=count,
-            has_nan=has_nan,
-            read=read,
-            locate=lambda _: self._locate(cells[0]),
-        )
-        if cells and any(axis.edge == "constant" for axis in self.axes):
-            for name, cell in {"indices": cells[0], "argmax": cells[0], "upper": cells[-1]}.items():
-                if name in results:
-                    results[name] = k.select(has_flag(self.flags.gather(cell), CONSTANT), -1, results[name])
-        return results
-
-    def _signed(self, value: Value, is_negative: Value) -> Value:
-        bits = value.view(value.type.unsigned)
-        zero = is_negative.to(bits.type) << (bits.type.bits - 1)
-        return self.k.select((bits << 1).eq(0), zero, bits).view(value.type)
-
-    def _coordinates(self, cell: Value) -> list[Value]:
-        return tap_numbers(self.k, self.pooling, cell, [axis.length.to(I32) for axis in self.axes], I32)
-
-    def _tap_number(self, distance: Value) -> Value:
-        number = self.k.constant(0, I32)
-        for axis, tap in zip(self.axes, self._coordinates(distance), strict=True):
-            number = number * axis.window.to(I32) + tap
-        return number
-
-    def _locate(self, cell: Value) -> Value:
-        position = self.k.index(0)
-        for axis, at in zip(self.axes, self._coordinates(cell), strict=True):
-            position = position * axis.size + axis.source(at.to(I64))
-        return position
