@@ -35,7 +35,8 @@ def _photograph(shape: tuple[int, ...]) -> Array:
         enlarged = Image.open(file).convert("F").resize((width + depth - 1, height), Image.Resampling.BICUBIC)
     grey = np.asarray(enlarged) / 255
     clean = np.stack([grey[:, at : at + width] for at in range(depth)]).reshape(shape)
-    return np.clip(clean + NOISE * random_array(shape, False), 0, 1)
+    noisy: Array = np.clip(clean + NOISE * random_array(shape, False), 0, 1)
+    return noisy
 
 
 def _labels(shape: tuple[int, ...]) -> Array:
