@@ -19,7 +19,15 @@ import numpy as np
 
 from poolkit.api.coercion import as_array, spec_of
 from poolkit.api.table import gather
-from poolkit.api.update import adam_step_size, checked_table, state_dtype, state_shape, update, zeros_beside
+from poolkit.api.update import (
+    adam_step_size,
+    checked_table,
+    is_captured,
+    state_dtype,
+    state_shape,
+    update,
+    zeros_beside,
+)
 from poolkit.dispatch.frameworks import framework_of
 from poolkit.spec.arguments import integer
 from poolkit.spec.update import RULES
@@ -119,6 +127,11 @@ class Adam(Optimizer):
         super().__init__("adam", table, lr)
 
     def _constants(self, lr: float) -> tuple[float, ...]:
+        if is_captured(self.table):
+            raise RuntimeError(
+                "a CUDA graph would repeat one step's bias correction. Step outside the graph, or use "
+                "poolkit.torch.optim.SparseAdam with capturable=True."
+            )
         size = adam_step_size(lr, self.betas, self.steps + 1)
         return size, float(self.eps), 1.0 - self.betas[0], 1.0 - self.betas[1]
 

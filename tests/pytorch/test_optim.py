@@ -142,17 +142,18 @@ def test_closures_and_hooks_run_once_and_the_optimiser_pickles():
     assert calls == ["closure", "hook"]
 
 
-@pytest.mark.parametrize("name", ["Adagrad", "SparseAdam"])
-def test_a_bad_index_changes_neither_table_nor_state(name):
-    table = torch.nn.Parameter(torch.ones(4, 2))
-    optimiser = getattr(optim, name)([table])
-    table.grad = torch.sparse_coo_tensor([[1, 2]], torch.ones(2, 2), (4, 2), check_invariants=False)
+@pytest.mark.parametrize(("name", "spoilt"), [("Adagrad", 0), ("SparseAdam", 0), ("SparseAdam", 1)])
+def test_a_bad_index_changes_no_table_and_no_state(name, spoilt):
+    tables = [torch.nn.Parameter(torch.ones(4, 2)) for _ in range(2)]
+    optimiser = getattr(optim, name)(tables)
+    for table in tables:
+        table.grad = torch.sparse_coo_tensor([[1, 2]], torch.ones(2, 2), (4, 2), check_invariants=False)
     optimiser.step()
-    before = copy.deepcopy((table.data, optimiser.state[table]))
-    table.grad._indices()[0, 1] = 4
+    before = [table.detach().clone() for table in tables], saved(optimiser.state_dict())["state"]
+    tables[spoilt].grad._indices()[0, 1] = 4
     with pytest.raises(IndexError):
         optimiser.step()
-    torch.testing.assert_close((table.data, optimiser.state[table]), before, rtol=0, atol=0)
+    torch.testing.assert_close((tables, optimiser.state_dict()["state"]), before, rtol=0, atol=0)
 
 
 def test_a_rate_in_a_tensor_is_read_by_the_kernel_at_each_step(backend):

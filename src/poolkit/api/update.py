@@ -13,7 +13,7 @@ from poolkit.api.coercion import as_out, is_masked, spec_of
 from poolkit.api.table_checks import describe_scatter
 from poolkit.arrays.device import device_of
 from poolkit.dispatch.call import Call, dispatch
-from poolkit.dispatch.frameworks import framework_named, framework_of_type
+from poolkit.dispatch.frameworks import framework_named
 from poolkit.spec.dtypes import FLOAT32, DType
 from poolkit.spec.problem import Shape
 from poolkit.spec.table import GatherScatter
@@ -87,7 +87,7 @@ def describe_update(
 
 def checked_table(table: Any, rule: str) -> Any:
     table = as_out(table, "table")
-    if framework_of_type(type(table)) and not (_is_tensor(table) or device_of(table)):
+    if not (isinstance(table, np.ndarray) or _is_tensor(table) or device_of(table)):
         raise TypeError(
             f"table is a {type(table).__module__}.{type(table).__name__}, which cannot be updated in place. "
             "Pass a NumPy, PyTorch, CuPy or PyOpenCL array."
@@ -114,6 +114,17 @@ def state_shape(rule: str, table: Shape) -> Shape:
 def adam_step_size(lr: Any, betas: Sequence[float], steps: Any) -> Any:
     """With the bias correction for a step, counted from 1. Numbers and tensors alike."""
     return lr * (1 - betas[1] ** steps) ** 0.5 / (1 - betas[0] ** steps)
+
+
+def is_captured(table: Any) -> bool:
+    """Whether work on the table now goes into a CUDA graph, whose replays keep every constant."""
+    device = device_of(table)
+    if device is None or device.backend != "cuda":
+        return False
+    from poolkit.arrays.cuda import driver
+
+    with driver.on_device(device.handle):  # type: ignore[arg-type]
+        return driver.is_capturing(device.stream([table]))
 
 
 def zeros_beside(table: Any, shape: Shape, dtype: DType) -> Any:

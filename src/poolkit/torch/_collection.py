@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 import poolkit as pk
@@ -42,6 +43,7 @@ class EmbeddingBagCollection(torch.nn.Module):
     [1.0, 1.0]
     """
 
+    tables: Any
     steps: Tensor
 
     def __init__(
@@ -72,10 +74,11 @@ class EmbeddingBagCollection(torch.nn.Module):
         self._groups: list[dict[str, Any]] = [{"lr": lr}]
         self._scheduled: torch.optim.Optimizer | None = None
         self._rows: Tensor | None = None
-        self.tables: Any = torch.nn.ModuleList(
+        self.tables = torch.nn.ModuleList(
             torch.nn.EmbeddingBag(*shape, mode=mode, sparse=sparse, device=device, dtype=dtype)
             for shape in self.shapes
         )
+        table: Any
         for table in self.tables:
             for name in self._state:
                 shape = state_shape(str(optimizer), table.weight.shape)
@@ -187,7 +190,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             step_rows(self.optimizer, table, state, links, constants, skips=part.is_joined)
 
 
-_outside_graphs = torch._disable_dynamo(EmbeddingBagCollection._forward)
+_outside_graphs = _disable_dynamo(EmbeddingBagCollection._forward)
 
 
 class _NamingTable:

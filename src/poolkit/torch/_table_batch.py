@@ -36,13 +36,13 @@ class Part(NamedTuple):
         own = samples[:, self.columns]
         if not self.is_joined:
             return own
-        by_table = own.unflatten(1, (len(self.tables), -1)).transpose(0, 1).flatten(0, 1)
+        by_table = torch.unflatten(own, 1, (len(self.tables), -1)).transpose(0, 1).flatten(0, 1)
         return torch.nn.functional.pad(by_table, (0, 0, 1, 1))
 
     def place(self, bags: Tensor, samples: Tensor) -> None:
         """The inverse of `bags_of`, for a joined part."""
-        by_table = bags[1:-1].unflatten(0, (len(self.tables), -1))
-        samples[:, self.columns].unflatten(1, (len(self.tables), -1)).copy_(by_table.transpose(0, 1))
+        by_table = torch.unflatten(bags[1:-1], 0, (len(self.tables), -1))
+        torch.unflatten(samples[:, self.columns], 1, (len(self.tables), -1)).copy_(by_table.transpose(0, 1))
 
 
 def joins(table: Tensor) -> bool:
@@ -57,8 +57,8 @@ def separate_parts(
     starts = on_host[::batch] if batch else np.zeros(len(tables) + 1, int)
     counts, edges = np.diff(starts).tolist(), _edges(tables)
     windows = offsets.as_strided((len(tables), batch + 1), (batch * offsets.stride(0), offsets.stride(0)))
-    own_weights = [None] * len(tables) if weights is None else weights.split(counts)
-    own = zip(ids.split(counts), windows - windows[:, :1], own_weights, strict=True)
+    own_weights = [None] * len(tables) if weights is None else weights.split_with_sizes(counts)
+    own = zip(ids.split_with_sizes(counts), windows - windows[:, :1], own_weights, strict=True)
     return [Part(range(n, n + 1), slice(*edges[n : n + 2]), *each, False) for n, each in enumerate(own)]
 
 
@@ -93,7 +93,9 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
         return first
     if not all(itertools.starmap(_adjoin, itertools.pairwise(tensors))):
         with torch.inference_mode(False), torch.no_grad():
-            for tensor, moved in zip(tensors, torch.cat(list(tensors)).split(lengths), strict=True):
+            for tensor, moved in zip(
+                tensors, torch.cat(list(tensors)).split_with_sizes(lengths), strict=True
+            ):
                 tensor.data = moved
     return first.detach().as_strided((sum(lengths), first.shape[1]), (first.shape[1], 1))
 

@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _get_scalar_dtype
 
-from poolkit.api.update import state_shape
+from poolkit.api.update import is_captured, state_shape
 from poolkit.frameworks.torch.direct import has_own_memory
 from poolkit.spec.update import RULES
 from poolkit.torch._drop_in import has_kernels
@@ -51,18 +52,22 @@ class _OnRows(torch.optim.Optimizer):
     def _step_table(self, table: Tensor, group: Group) -> None:
         raise NotImplementedError
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        groups, others = self.param_groups, []
+        groups, tables, others = self.param_groups, [], []
         for group in groups:
             others.append({**group, "params": []})
             for parameter in group["params"]:
                 if self._takes(parameter, group):
-                    self._step_table(parameter, group)
+                    tables.append((parameter, group))
                 elif parameter.grad is not None:
                     others[-1]["params"].append(parameter)
+        for table, _ in tables[1:]:  # the first one's kernel checks before it writes
+            _check_rows(table)
+        for table, group in tables:
+            self._step_table(table, group)
         if any(group["params"] for group in others):
             own: Any = super().step.__func__  # type: ignore[attr-defined]
             self.param_groups = others
@@ -91,7 +96,7 @@ class _OnRows(torch.optim.Optimizer):
         """Its number, from 1."""
         state = self.state[table]
         if not group.get("capturable"):
-            if table.is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_captured(table):
                 raise RuntimeError("a CUDA graph would repeat one step's size. Pass capturable=True.")
         elif not isinstance(state["step"], Tensor) or state["step"].device != table.device:
             state["step"] = torch.full((), float(state["step"]), device=table.device)
@@ -111,6 +116,18 @@ class _OnRows(torch.optim.Optimizer):
             for name in self._STATE:
                 if parameter.dtype in _HALVES and name in saved and saved[name].dtype == torch.float32:
                     self.state[parameter][name] = saved[name].to(parameter.device)
+
+
+def _check_rows(table: Tensor) -> None:
+    """PyTorch does not check a sparse gradient's indices, which may even be the caller's own ids."""
+    grad = table.grad
+    if grad is not None and grad.is_sparse and grad.is_cpu and grad._nnz():
+        lowest, highest = map(int, grad._indices()[0].aminmax())
+        if lowest < 0 or highest >= len(table):
+            raise IndexError(
+                f"a sparse gradient names row {lowest if lowest < 0 else highest} of a table of {len(table)} "
+                "rows. Leave a lookup's ids as they are until the step."
+            )
 
 
 class SGD(_OnRows, torch.optim.SGD):
@@ -172,12 +189,14 @@ class Adagrad(_OnRows, torch.optim.Adagrad):
             total = torch.full_like(parameter, complex(first, first) if parameter.is_complex() else first)
         else:
             total = parameter.new_full(state_shape(rule, parameter.shape), first, dtype=state_type(parameter))
-        step = torch.zeros(
-            (),
-            dtype=_get_scalar_dtype(is_fused=group["fused"]),
-            device=parameter.device if group["fused"] else "cpu",
-        )
+        kind = _get_scalar_dtype(is_fused=group["fused"])  # type: ignore[no-untyped-call]
+        step = torch.zeros((), dtype=kind, device=parameter.device if group["fused"] else "cpu")
         self.state[parameter] = {"step": step, "sum": total}
+
+    def share_memory(self) -> None:
+        if not all(self.state.get(each) for group in self.param_groups for each in group["params"]):
+            raise RuntimeError("under rowwise=True a sum takes its shape at its first step. Step once first.")
+        super().share_memory()
 
     def _takes(self, table: Tensor, group: Group) -> bool:
         takes = super()._takes(table, group)
@@ -195,7 +214,7 @@ class Adagrad(_OnRows, torch.optim.Adagrad):
 
     def _step_table(self, table: Tensor, group: Group) -> None:
         lr = group["lr"]
-        if group["lr_decay"]:
+        if group["lr_decay"] or group.get("capturable"):
             lr = lr / (1 + (counted(self._next_step(table, group)) - 1) * group["lr_decay"])
         self._apply(self._rule(table), table, group, (lr, group["eps"]))
         self.state[table]["step"] += 1

@@ -1,6 +1,7 @@
 """The launch code, through the real cuda-bindings. test_cuda_on_host.py runs these on the stand-in driver."""
 
 import contextlib
+import functools
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from backends.gpu.families import numbers, skewed_ids
 from backends.gpu.host_cuda import counter
 
 import poolkit as pk
+from poolkit.api.update import update
 from poolkit.arrays.cuda import driver, frameworks
 from poolkit.arrays.cuda.foreign import CudaArray, adopt, driver_device
 from poolkit.backends.gpu import describe_devices
@@ -111,6 +113,37 @@ def test_a_graph_replays_with_new_data_and_a_bad_id_then_stops_the_device(stand_
     replay()
     with pytest.raises(driver.CudaError, match="assertion has stopped"):
         download(out)
+
+
+def test_a_captured_optimiser_reads_its_rate_at_each_replay():
+    stream, rate = new_stream(), np.full((5, 1), 0.5, "f4")
+    table, total, ids, grads, rate = (
+        upload(a, stream) for a in (X, np.zeros((5, 1), "f4"), IDS, X[:4], rate)
+    )
+    step = functools.partial(
+        update, "rowwise_adagrad", table, [total], ids, grads, None, None, "skip", rate, 0.1
+    )
+    step()
+    waits = counter("waits").value
+    with capturing(stream) as replay:
+        step()
+    assert counter("waits").value == waits
+    pk.scatter(rate, upload(np.arange(5), stream), upload(np.ones((5, 1), "f4"), stream))
+    replay()
+    expected = pk.optim.Adagrad(X.copy(), 0.5, 0.1, rowwise=True)
+    for expected.lr in (0.5, 1.5):
+        expected.step(IDS, X[:4])
+    np.testing.assert_allclose(download(table), expected.table, 1e-6, 1e-6)
+
+
+def test_adam_keeps_its_state_on_the_device_and_refuses_a_capture():
+    table, ids, grads = (upload(a, stream) for stream in [new_stream()] for a in (X, IDS, X[:4]))
+    ours, expected = pk.optim.Adam(table), pk.optim.Adam(X.copy())
+    ours.step(ids, grads)
+    expected.step(IDS, X[:4])
+    np.testing.assert_allclose(download(ours.state["exp_avg"]), expected.state["exp_avg"], 1e-6)
+    with capturing(table.stream), pytest.raises(RuntimeError, match="bias correction"):
+        ours.step(ids, grads)
 
 
 def test_a_capture_cannot_have_a_result_from_the_driver():

@@ -89,7 +89,7 @@ def _whole_model(name: str, work: Recommender, convert: Callable[[Any], Any], op
     """The bags, side by side, under a small perceptron. Under SparseAdam that has PyTorch's Adam."""
     empty = (torch.empty(work.rows, work.width) for _ in range(work.tables))
     bags = convert(
-        nn.ModuleList(nn.EmbeddingBag(*each.shape, mode="sum", sparse=True, _weight=each) for each in empty)
+        nn.ModuleList(nn.EmbeddingBag.from_pretrained(each, False, mode="sum", sparse=True) for each in empty)
     )
     top = nn.Sequential(nn.Linear(work.tables * work.width, 64), nn.ReLU(), nn.Linear(64, 1))
     clicks, tables = torch.randint(2, (work.batch, 1)).float(), list(bags.parameters())
