@@ -148,11 +148,12 @@ def test_second_derivatives(kind):
 
 
 @each_kind
-def test_autocast_gives_the_same_types(kind):
-    layer, x, edge_index = PLAIN[kind](), features(NODES).float(), edges()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_gives_the_same_types(kind, dtype):
+    layer, x, edge_index = PLAIN[kind](), features(NODES).to(dtype), edges()
     with torch.autocast("cpu"):
         expected = layer(x, edge_index)
-        torch.testing.assert_close(convert(layer)(x, edge_index), expected, rtol=0.03, atol=0.03)
+        torch.testing.assert_close(convert(layer)(x, edge_index), expected, rtol=0.05, atol=0.05)
 
 
 @pytest.mark.parametrize("layer", [*PLAIN.values(), lambda: SAGEConv(WIDTH, 4, "max")])

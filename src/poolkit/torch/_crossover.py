@@ -34,5 +34,5 @@ def lookup_gains(layer: Any, input: Any) -> bool:
 
 
 def graph_gains(layer: Any, *_: Any, **__: Any) -> bool:
-    """PyTorch Geometric's own way is through Python too, and the longer."""
+    """Always: the other way is through Python too, so only a few hundred edges lose, and by little."""
     return True

@@ -175,9 +175,10 @@ def _sum_of_linears(first: Any, x: Tensor, second: Any, y: Tensor | None) -> Ten
     if y is None:
         return out
     are_bare = all(type(each) is geometric.Linear and _is_bare(each) for each in (first, second))
-    fits = out.dtype == y.dtype and out.shape[:-1] == y.shape[:-1] == (len(y),)
-    if are_bare and fits and second.bias is None and are_plain([out, second.weight]):
-        return out.addmm_(y, second.weight.T)
+    if are_bare and second.bias is None and are_plain([out, second.weight]):
+        are_alike = out.dtype == y.dtype == second.weight.dtype  # autocast leaves `addmm_` alone
+        if are_alike and out.shape[:-1] == y.shape[:-1] == (len(y),):
+            return out.addmm_(y, second.weight.T)
     return out + second(y)  # type: ignore[no-any-return]
 
 
@@ -256,7 +257,7 @@ def _scores(x: Tensor, *attention: Tensor) -> tuple[Tensor, ...]:
         return tuple((x * each).sum(-1) for each in attention)
     diagonal = torch.eye(heads, dtype=x.dtype, device=x.device)[..., None]
     blocks = (torch.cat(attention)[:, None] * diagonal).flatten(2).flatten(0, 1)
-    return tuple(functional.linear(x.flatten(1), blocks).split(heads, 1))
+    return functional.linear(x.flatten(1), blocks).chunk(len(attention), 1)
 
 
 def _gat(

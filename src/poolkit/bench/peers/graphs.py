@@ -45,7 +45,7 @@ def _check(found: Tensor, layer: Any, x: Tensor, edge_index: Tensor) -> None:
     (sources, targets), nodes = edge_index, torch.randint(len(x), (_CHECKED_NODES,))
     near = torch.cat([nodes, sources[torch.isin(targets, nodes)]])
     part = edge_index[:, torch.isin(targets, near)]
-    kept, places = torch.cat([nodes, part.flatten()]).unique(return_inverse=True)
+    kept, places = torch.unique(torch.cat([nodes, part.flatten()]), return_inverse=True)
     expected = layer(x[kept], places[len(nodes) :].view(2, -1))[places[: len(nodes)]]
     if not torch.allclose(found[nodes], expected, rtol=1e-3, atol=1e-4):
         raise WrongResult(f"the first layer is off by {(found[nodes] - expected).abs().max():.3g}")
