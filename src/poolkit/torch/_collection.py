@@ -143,6 +143,14 @@ class EmbeddingBagCollection(torch.nn.Module):
         if self.optimizer or not torch.is_grad_enabled():
             return _FusedBags.apply(self, ids, offsets, weights, *tables)  # type: ignore[no-untyped-call]
         pooled = []
+        # A sparse gradient's size is its table's number of ids, which the host must wait for.
+        if _table_batch.joins(tables[0]) and not self.sparse and len(offsets) > 1:
+            for part in self._parts(tables, ids, offsets, weights):
+                table = _JoinedTables.apply(*(tables[number] for number in part.tables))  # type: ignore[no-untyped-call]
+                pooled.append(
+                    part.by_sample(_pooling(part)(table, part.ids, part.offsets, self.mode)).flatten(1)
+                )
+            return torch.cat(pooled, 1)
         for table, part in zip(tables, separate_parts(tables, ids, offsets, weights), strict=True):
             options = {"mode": self.mode, "sparse": self.sparse, "per_sample_weights": part.weights}
             with _NamingTable(self, part):
@@ -216,6 +224,19 @@ class _NamingTable:
 def _pooling(part: Part) -> Callable[..., Any]:
     invalid = "skip" if part.is_joined else "raise"
     return functools.partial(pk.gather_pool, weights=part.weights, invalid=invalid)
+
+
+class _JoinedTables(torch.autograd.Function):
+    """`torch.cat`, without the copy."""
+
+    @staticmethod
+    def forward(ctx: Any, *tables: Tensor) -> Tensor:
+        ctx.lengths = [len(table) for table in tables]
+        return joined(tables).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.split(ctx.lengths)  # type: ignore[no-untyped-call]
 
 
 class _FusedBags(torch.autograd.Function):

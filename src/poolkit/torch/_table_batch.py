@@ -39,10 +39,13 @@ class Part(NamedTuple):
         by_table = torch.unflatten(own, 1, (len(self.tables), -1)).transpose(0, 1).flatten(0, 1)
         return torch.nn.functional.pad(by_table, (0, 0, 1, 1))
 
+    def by_sample(self, bags: Tensor) -> Tensor:
+        """A joined part's bags as (batch, tables, width)."""
+        return torch.unflatten(bags[1:-1], 0, (len(self.tables), -1)).transpose(0, 1)
+
     def place(self, bags: Tensor, samples: Tensor) -> None:
         """The inverse of `bags_of`, for a joined part."""
-        by_table = torch.unflatten(bags[1:-1], 0, (len(self.tables), -1))
-        torch.unflatten(samples[:, self.columns], 1, (len(self.tables), -1)).copy_(by_table.transpose(0, 1))
+        torch.unflatten(samples[:, self.columns], 1, (len(self.tables), -1)).copy_(self.by_sample(bags))
 
 
 def joins(table: Tensor) -> bool:

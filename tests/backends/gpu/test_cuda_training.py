@@ -5,8 +5,9 @@ import copy
 import gc
 from unittest import mock
 
+import numpy as np
 import pytest
-from backends.gpu.families import numbers, skewed_ids
+from backends.gpu.families import RING, numbers, skewed_ids
 from backends.gpu.host_cuda import counter, switched_on
 
 import poolkit as pk
@@ -101,6 +102,54 @@ def test_poolkits_own_functions_wait_once_to_raise_and_never_in_backward(put, in
             counts(lambda call=call, operands=operands: torch.autograd.grad(call().sum(), operands))[1]
             == waits
         )
+
+
+SEGMENTS = {"count": 5, "invalid": "skip"}
+OPERATIONS = {
+    "std": lambda x, ids: pk.std_pool(x, (3, 3), stride=1),
+    "median": lambda x, ids: pk.median_pool(x, (3, 3), stride=1),
+    "quantile": lambda x, ids: pk.quantile_pool(x, (9, 7), q=0.3, stride=1),
+    "footprint": lambda x, ids: pk.max_pool(x, footprint=RING, stride=1),
+    "weights": lambda x, ids: pk.avg_pool(x, (2, 2), weights=x * x + 1),
+    "segment variance": lambda x, ids: pk.segment_pool(x, ids, "var", **SEGMENTS),
+    "segment median": lambda x, ids: pk.segment_pool(x, ids, "median", **SEGMENTS),
+    "segment logsumexp": lambda x, ids: pk.segment_pool(x, ids, "logsumexp", **SEGMENTS),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_statistics_and_their_gradients_never_wait(put, name):
+    operation, host = OPERATIONS[name], (numbers(24, 16), skewed_ids(24, 5))
+    x, ids = put(host[0], learns=True), put(host[1])
+    np.testing.assert_allclose(operation(x, ids).detach().cpu(), operation(*host), 1e-5, 1e-5)
+    assert counts(lambda: gradient(operation(x, ids), x))[1] == 0
+
+
+@pytest.mark.parametrize("optimizer", [None, "rowwise_adagrad", "adam"])
+def test_a_collection_of_tables_never_waits(put, device, optimizer):
+    bags = poolkit.torch.nn.EmbeddingBagCollection(
+        [(9, 4), (7, 4), (5, 2)], optimizer=optimizer, device=device
+    )
+    ids, offsets = put([8, 8, 0, 6, 1, 4]), put([0, 2, 3, 3, 5, 5, 6])
+    tables = [table.weight for table in bags.tables]
+    own = zip(tables, ids.split([3, 2, 1]), put([[0, 2], [0, 0], [0, 0]]), strict=True)
+    expected = torch.cat([nn.functional.embedding_bag(i, t, o, mode="sum") for t, i, o in own], 1)
+    torch.testing.assert_close(bags(ids, offsets), expected)
+    if not optimizer:
+        found = torch.autograd.grad(bags(ids, offsets), tables, expected.detach())
+        torch.testing.assert_close(found, torch.autograd.grad(expected, tables, expected.detach()))
+
+    def step():
+        bags(ids, offsets).sum().backward()
+
+    del expected
+    assert counts(step)[1] == 0
+    if optimizer and device == "cuda":  # the stand-in's graphs record none of PyTorch's own operators
+        twin = copy.deepcopy(bags)
+        captured(step)[0].replay()
+        for _ in range(2):
+            twin(ids, offsets).sum().backward()
+        torch.testing.assert_close(bags.state_dict(), twin.state_dict())
 
 
 def test_a_softmax_waits_once(put):
