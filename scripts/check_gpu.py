@@ -122,6 +122,7 @@ def main() -> int:
     )
     parser.add_argument("--rehearse", action="store_true", help="on the stand-in driver, without a GPU")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the step in hand is ended too
     options.folder.mkdir(parents=True, exist_ok=True)
     end, verdicts = time.monotonic() + 60 * options.minutes, []
     source, stand_in = [Path("src"), Path("tests")], [TESTS / "host_cuda/site"] * options.rehearse

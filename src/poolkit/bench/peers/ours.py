@@ -73,7 +73,7 @@ def filter_call(work: Filter, x: Any) -> Call:
         keywords["q"] = work.q
     if work.nan:
         keywords["skipna"] = True
-    if work.op == "median" and x.dtype.kind != "f":
+    if work.op == "median" and "float" not in work.dtype:
         keywords["dtype"] = x.dtype
     keywords |= {"footprint": work.footprint} if work.disk else {"window": work.window}
     return partial(getattr(pk, f"{work.op}_pool"), x, **keywords)
