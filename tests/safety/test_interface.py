@@ -13,7 +13,9 @@ PINNED = Path(__file__).with_name("interface.txt")
 COMPAT = [f"poolkit.compat.{name}" for name in ("mocha", "onednn", "paddle", "tiny_dnn", "torch7")]
 # Each with a module that it needs.
 MODULES = {
-    **dict.fromkeys(["poolkit", "poolkit.cache", "poolkit.ndimage", "poolkit.optim", "poolkit.post", *COMPAT], "numpy"),
+    **dict.fromkeys(
+        ["poolkit", "poolkit.cache", "poolkit.ndimage", "poolkit.optim", "poolkit.post", *COMPAT], "numpy"
+    ),
     **dict.fromkeys(
         ["poolkit.torch", "poolkit.torch.functional", "poolkit.torch.nn", "poolkit.torch.optim"], "torch.nn"
     ),

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 import torch
-from cases.windows import FEATURES, SHAPED, random_case
+from cases.windows import FEATURES, SHAPED, on_reference, random_case
+from safety.cases import Case, Tangent
 from scipy import ndimage
 
 import poolkit as pk
@@ -58,6 +59,31 @@ def test_disks_cross_strips_and_bands(radius, dtype):
     np.testing.assert_array_equal(pk.min_pool(x, **options), expected)
     sums = ndimage.correlate(x.astype(float), 1 * disk(radius), mode="nearest")
     np.testing.assert_allclose(pk.sum_pool(x, **options), sums, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [("max", {}), ("avg", {"divisor": "padded"}), ("avg", {"skipna": True}), ("std", {"min_count": 3})],
+)
+def test_tangents_and_gradients_where_windows_overhang(op, options, kernel_backend):
+    x = np.random.default_rng(0).standard_normal((2, 7, 21))
+    x[0, 3, 4] = np.nan if "skipna" in options else 0
+    arguments = {"x": x, "footprint": ELL, "edge": ("omit", "constant"), "cval": 0.5, **options}
+    arguments |= {"stride": (1, 2), "padding": [(1, 1), (1, 0)], "ceil_mode": True}
+    for case in (Tangent(f"{op}_pool", arguments), Case(f"{op}_pool", arguments, ("x",))):
+        np.testing.assert_allclose(case.run()[-1], on_reference(case.run)[-1], atol=1e-12)
+
+
+def test_constant_padding_needs_no_data(backend):
+    options = {"padding": 2, "edge": "constant", "cval": 7}
+    assert pk.sum_pool(np.zeros(0), 2, **options).tolist() == [14, 14]
+    assert pk.min_pool(np.zeros(0, int), footprint=[False, True], **options).tolist() == [7, 7]
+
+
+def test_dask_tells_footprints_apart():
+    x = da.arange(4, chunks=2)
+    first, second = da.compute(*(pk.sum_pool(x, footprint=each) for each in ([True, False], [False, True])))
+    assert (first.tolist(), second.tolist()) == ([0, 2], [1, 3])
 
 
 def test_one_kernel_serves_every_footprint():

@@ -260,7 +260,7 @@ def _spoilt(op: Callable[..., Any], data: str, arguments: Arguments, plain: Argu
     if arguments.get("skipna") or not (is_padded or _is_dask(missing) or missing.any()):
         return ()
     if "reduce" in _signature(op).parameters:
-        any_of = functools.partial(op, reduce="max")
+        any_of: Callable[..., Any] = functools.partial(op, reduce="max")
     else:
         any_of = OPERATIONS["adaptive_max_pool" if "size" in plain else "max_pool"]
         shared |= {"min_count": plain.get("min_count", 1)} | ({"cval": True} if is_padded else {})

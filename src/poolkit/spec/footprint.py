@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +16,19 @@ class Footprint:
     """A bool array as a value that can be hashed. Taps keep their row-major numbers in the whole window."""
 
     shape: Shape
-    cells: bytes = field(repr=False)  # row-major, and not 0 where a tap counts
+    cells: bytes  # row-major, and not 0 where a tap counts
 
     @staticmethod
     def of(mask: NDArray[np.bool_]) -> Footprint:
         return _interned(mask.shape, mask.tobytes())
 
-    @functools.cached_property
+    @property
     def mask(self) -> NDArray[np.bool_]:
-        return np.frombuffer(self.cells, np.uint8).reshape(self.shape) != 0
+        return np.frombuffer(self.cells, np.uint8).reshape(self.shape).astype(bool)
 
-    @functools.cached_property
+    @property
     def count(self) -> int:
-        return int(np.count_nonzero(self.mask))
+        return len(self.cells) - self.cells.count(0)
 
 
 # Equal footprints are mostly one object, which makes a call's key quick to compare.

@@ -61,8 +61,8 @@ def _within_footprint(geometry: Geometry, outputs: Integers, taps: Taps) -> Taps
     kept = np.frombuffer(geometry.footprint.cells, np.uint8) != 0
     filled = tuple(replace(axis, edge="constant") for axis in geometry.windows)
     padded = _window_taps(filled, outputs, in_full=True).present[:, kept].sum(-1)
-    cells, numbers, present, constant = (listed[:, kept] for listed in taps[:4])
-    return Taps(cells, numbers, present, constant, padded, np.full(len(outputs), kept.sum()))
+    listed = taps.cells[:, kept], taps.numbers[:, kept], taps.present[:, kept], taps.constant[:, kept]
+    return Taps(*listed, padded, np.full(len(outputs), kept.sum()))
 
 
 def _window_taps(axes: tuple[Axis, ...], outputs: Integers, *, in_full: bool) -> Taps:

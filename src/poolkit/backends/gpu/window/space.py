@@ -137,11 +137,13 @@ def axis_values(k: Builder, axis: Axis, *, unrolled: bool = False) -> AxisValues
 
 def in_footprint(k: Builder, footprint: Footprint | None, tap: Value | int) -> Condition:
     """Any number is safe to ask about."""
-    if footprint is None or isinstance(tap, int):
-        return footprint is None or bool(footprint.mask.flat[tap])
+    if footprint is None:
+        return True
+    if isinstance(tap, int):
+        return footprint.cells[tap] != 0
     bits = np.packbits(footprint.mask, bitorder="little").tobytes()
     table = k.table(np.frombuffer(bits + bytes(-len(bits) % 4), "<u4").tolist())
-    number = k.minimum(tap.to(U32), footprint.mask.size - 1)
+    number = k.minimum(tap.to(U32), len(footprint.cells) - 1)
     return ((table(number >> 5) >> (number & 31)) & 1).ne(0)
 
 

@@ -27,7 +27,7 @@ from poolkit.backends.cpu.window.chords.tables import Tables, plan_tables
 from poolkit.backends.cpu.window.footprint import footprint_operands, ranked_mask, words
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.schedule import coordinate_type, transposed
-from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, check_scratch, lanes_for
+from poolkit.backends.cpu.window.separable.tiling import MOST_SCRATCH, ScratchLayout, lanes_for
 from poolkit.formulas.emitter import I32, I64
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
@@ -127,7 +127,11 @@ class _Schedule:
         scratch.add("tags", slots * I64.size)
         scratch.add("places", len(tables.pieces) * I64.size)
         scratch.add("cells", longest * channels * I32.size)
-        check_scratch(scratch.bytes, self.bytes_moved)
+        if scratch.bytes > max(MOST_SCRATCH, self.bytes_moved):  # and no other kernel takes these windows
+            raise ValueError(
+                f"windows of shape {self.mask.shape} need {scratch.bytes} bytes of tables for each thread. "
+                "Use a smaller footprint, or pad the array with np.pad and pool boxes."
+            )
 
         band_axis = self.outer[-1].axis if self.outer else None
         rows = band_axis.outputs if band_axis else 1
