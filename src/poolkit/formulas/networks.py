@@ -113,8 +113,13 @@ class Network:
     def cost(self, outputs: Iterable[Wire]) -> int:
         return sum(isinstance(self._nodes[wire], _Gate) for wire in self._live(outputs))
 
-    def emit(self, k: Emitter, outputs: Sequence[Wire], load: Callable[..., Value]) -> list[Value]:
-        """Of integers. `load(label)` is called just before an input's first use, to spare registers."""
+    def emit(
+        self, k: Emitter, outputs: Sequence[Wire], load: Callable[..., Value], *, by_xor: bool = False
+    ) -> list[Value]:
+        """Of integers. `load(label)` is called just before an input's first use, to spare registers.
+
+        Some compilers take exponential time over nested minima and maxima, unless the latter are `by_xor`.
+        """
         values: dict[Wire, Value] = {}
 
         def value(wire: Wire) -> Value:
@@ -126,7 +131,11 @@ class Network:
 
         for wire in self._live(outputs):
             if isinstance(gate := self._nodes[wire], _Gate):
-                values[wire] = (k.maximum if gate.is_max else k.minimum)(value(gate.a), value(gate.b))
+                a, b = value(gate.a), value(gate.b)
+                if gate.is_max:
+                    values[wire] = a ^ b ^ k.minimum(a, b) if by_xor else k.maximum(a, b)
+                else:
+                    values[wire] = k.minimum(a, b)
         return list(map(value, outputs))
 
 

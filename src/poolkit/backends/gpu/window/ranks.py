@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -58,7 +59,7 @@ def counting(program: GpuProgram, pool: Pool, setting: Setting) -> None:
     kernel.add_to(program)
 
 
-class RankKernel:
+class RankKernel(ABC):
     unrolls = False
 
     def __init__(self, pool: Pool, setting: Setting, *, shares: bool) -> None:
@@ -76,10 +77,11 @@ class RankKernel:
         self.arguments = runtime_arguments(k, signature, pool, narrow=narrow)
         self.coding, self.windows = Keys(signature), Windows(k, space, unrolled=self.unrolls)
         self.views = open_views(k, space.select(["x", "where"] if pool.where else ["x"]))
+        self.is_opencl = not setting.limits.capability
         self.is_mode = "q" not in pool.reduction.parameters
 
-    def find(self) -> Found:
-        raise NotImplementedError
+    @abstractmethod
+    def find(self) -> Found: ...
 
     def add_to(self, program: GpuProgram) -> None:
         k, pool, (picked, count, largest) = self.k, self.pool, self.find()
@@ -160,7 +162,9 @@ class NetworkKernel(RankKernel):
         ascending = sorter.sort(sorter.inputs(range(len(keys))))
 
         def ranked(ranks: Sequence[int]) -> list[Value]:
-            found = sorter.emit(k, [ascending[rank] for rank in ranks], lambda n: keys[n].to(wide))
+            found = sorter.emit(
+                k, [ascending[rank] for rank in ranks], lambda n: keys[n].to(wide), by_xor=self.is_opencl
+            )
             return [key.to(self.coding.type) for key in found]
 
         if self.is_mode:
