@@ -245,7 +245,9 @@ class ColumnKernel(LaneKernel):
             else:
                 network, half = Network(), SortedList(made.column, made.span // 2)
                 a, b = (network.inputs((n, tap) for n in range(half.length)) for tap in (0, half.span))
-                ranked = network.emit(k, network.merge(a, b), lambda n: self.keys(self._row(half, *n, at)))
+                ranked = network.emit(
+                    k, network.merge(a, b), lambda n: self.keys(self._row(half, n[0], n[1], at))
+                )
                 counts = [self._row(half, half.length, tap, at) for tap in (0, half.span)]
             for rank, keys in enumerate([*ranked, *self._total(counts)]):
                 k.store(self._row(made, rank, 0, at), keys)
@@ -269,7 +271,9 @@ class ColumnKernel(LaneKernel):
         def whole() -> None:
             low, *high = found(network.select(lists, sorted(set(method.ranks))))
             fraction = self.ranks(k.constant(taps, ty)).fraction if method.fraction not in (0, 0.5) else None
-            self.finish(row, at, Picked(low, *high or [None], fraction), k.constant(taps, ty), largest())
+            self.finish(
+                row, at, Picked(low, high[0] if high else None, fraction), k.constant(taps, ty), largest()
+            )
 
         def counted(count: Value) -> None:
             ranks = self.ranks(count)

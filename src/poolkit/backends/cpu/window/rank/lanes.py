@@ -217,7 +217,7 @@ class OutputRow(NamedTuple):
 class Ranks(NamedTuple):
     """Of a step's windows, in the signature's count type. One lane stands for all."""
 
-    count: Value
+    present: Value  # the count
     low: Value
     high: Value
     fraction: Value | None

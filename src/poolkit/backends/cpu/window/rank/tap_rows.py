@@ -22,6 +22,7 @@ from poolkit.backends.cpu.window.rank.lanes import LaneKernel, LaneLayout, LaneS
 from poolkit.formulas.emitter import I32, I64, Value
 from poolkit.formulas.networks import emit_sort, most_frequent
 from poolkit.formulas.ranks import Picked, Winner
+from poolkit.formulas.reductions import State
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool
 
@@ -224,12 +225,12 @@ class TapKernel(LaneKernel):
         )
         taps = self._winners(at, ranks, low, high, largest) if self.pooling.reports_winner else None
         picked = Picked(low, None if self.pooling.selects else high, ranks.fraction, taps)
-        self.finish(row, at, picked, ranks.count, largest)
+        self.finish(row, at, picked, ranks.present, largest)
 
-    def _ranks(self, row: OutputRow, at: Value) -> tuple[Ranks, tuple[Value, ...]]:
+    def _ranks(self, row: OutputRow, at: Value) -> tuple[Ranks, State]:
         """With the lowest and the highest in any lane."""
         k, whole = self.k, self.ranks(self.taps.to(self.signature.count_type))
-        span = k.index(whole.low), k.index(whole.high)
+        span: State = k.index(whole.low), k.index(whole.high)
         if not self.signature.has_absent_taps:
             return whole, span
         count = self._staged_count(at) if self.signature.stages_presence else None
@@ -237,7 +238,7 @@ class TapKernel(LaneKernel):
             k.variable(tuple(each for each in whole if each is not None), self.lanes),
             k.variable(span),
         )
-        lacks_taps = ~self.is_whole(row, at) if count is None else k.any(count.ne(whole.count))
+        lacks_taps = ~self.is_whole(row, at) if count is None else k.any(count.ne(whole.present))
         with k.when(lacks_taps, rarely=True):
             own = self.ranks(self.count(row, at) if count is None else count)
             ranks.set(tuple(each for each in own if each is not None))
@@ -269,9 +270,7 @@ class TapKernel(LaneKernel):
                 k.store(first + number * length + rank * step, k.splat(keys, self.lanes))
         return first, first + length, step
 
-    def _from_halves(
-        self, at: Value, ranks: Ranks, span: tuple[Value, ...]
-    ) -> tuple[Value, Value, Value | None]:
+    def _from_halves(self, at: Value, ranks: Ranks, span: State) -> tuple[Value, Value, Value | None]:
         """A rank of two sorted lists is the least, over the ways to take that many, of the last one taken.
 
         An odd window's last tap is then clamped between two neighbouring ranks of the others.
@@ -279,11 +278,12 @@ class TapKernel(LaneKernel):
         k, ty, half, odd = self.k, self.key_type, self.half, self.taps & 1
         a, b, step = self._halves(at)
         last, absent = self.keys(self._tap(self.taps - 1, at)), k.constant(self.coding.absent, ty)
-        picked = k.variable((absent, absent), self.lanes)
+        nothing: State = absent, absent
+        picked = k.variable(nothing, self.lanes)
         with k.loop(span[0], span[1] + 1, 2 - odd, entered=True) as rank:
             lower = rank - odd
             first, end = k.maximum(lower + 1 - half, 0), k.minimum(lower + 2, half) + 1
-            pair = k.variable((absent, absent), self.lanes)
+            pair = k.variable(nothing, self.lanes)
             following = k.variable(self.keys(b + (lower + 1 - first) * step))
             other = k.variable(b + (lower - first) * step)
             with k.loop((first - 1) * step, (end - 1) * step, step, entered=True) as offset:
@@ -306,7 +306,7 @@ class TapKernel(LaneKernel):
             largest = functools.reduce(
                 k.maximum, (self.keys(each + (self.method.size - 1) * step) for each in (a, b)), last
             )
-        return *picked.get(), largest
+        return picked.get()[0], picked.get()[1], largest
 
     def _bisect(self, at: Value, ranks: Ranks) -> tuple[Value, Value, Value | None]:
         """The largest key that has no more than the rank below it, from its top bit down."""
@@ -338,8 +338,10 @@ class TapKernel(LaneKernel):
         k, found = self.k, []
         for key, rank in ((low, ranks.low), (high, ranks.high))[: 2 - self.pooling.selects]:
             winner = Winner.of(k, self.coding, key, rank, largest)
-            left = self._fold(winner.rank, lambda n, slot: winner.skip(n, self.keys(self._tap(slot, at))))  # noqa: B023
-            state = k.variable((left, k.constant(0, self.pooling.position_type)), self.lanes)
+            left = k.variable(winner.rank, self.lanes)
+            with k.loop(0, self.taps, entered=True) as slot:
+                left.set(winner.skip(left.get(), self.keys(self._tap(slot, at))))
+            state = k.variable((left.get(), k.constant(0, self.pooling.position_type)), self.lanes)
             with k.loop(0, self.taps, entered=True) as slot:
                 present = self._presence(slot, at).ne(0) if self.signature.stages_presence else None
                 tap_number = slot if self.method.shares else k.load(self.tap_numbers + slot * I32.size, I32)
