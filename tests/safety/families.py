@@ -154,7 +154,7 @@ FAMILIES = {
         ),
     ),
     "long quantile": Family(
-        ("ranks by cursor",),
+        ("ranks by chords",),
         lambda n: pool("quantile", data(n + 900, dtype="float64"), window=301, stride=1, q=0.1),
     ),
     "small median": Family(

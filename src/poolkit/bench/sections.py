@@ -24,7 +24,7 @@ from poolkit.bench.workloads.window import Window
 
 DEFAULT_SECTIONS = ("network", "narrow", "science", "table", "table_steps", "latency")
 WINDOW_SIDES = (3, 5, 9, 15, 31, 51, 101)
-MEDIAN_SIDES = (3, 5, 7, 9, 11, 15, 17, 21, 31, 51, 75, 101)
+MEDIAN_SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 75, 101)
 SMALL_LOOKUPS = ((32, 16), (200, 32), (200, 128), (1000, 64))  # ids and width
 SWEEP_ROWS = 240
 IMAGE_SIZES = 200

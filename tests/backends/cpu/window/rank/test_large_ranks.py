@@ -16,8 +16,7 @@ from poolkit.backends.cpu.window.rank import large
 from poolkit.dispatch.cache import forget_plans
 from poolkit.spec.dtypes import DTYPES
 
-SERIES, BYTES = "sorted windows", "histograms"
-CURSOR, COLUMNS, CHORDS = (f"ranks by {way}" for way in ("cursor", "columns", "chords"))
+SERIES, BYTES, COLUMNS, CHORDS = "sorted windows", "histograms", "ranks by columns", "ranks by chords"
 
 
 @pytest.fixture
@@ -102,12 +101,12 @@ CASES = {
     "volume": (COLUMNS, median(noise((12, 20, 24), "int32"), (5, 4, 5), q=0.25, stride=(2, 1, 3))),
     "winners": (COLUMNS, median(np.asfortranarray(ties((40, 50))), (7, 9), skipna=True, **PICKED)),
     "gradient": (COLUMNS, median(holed(ties((40, 50)), 0.002), (8, 9), ("x",), edge="constant", cval=1)),
-    "gradient of one element": (CURSOR, median(holed(ties((400,)), 0.002), 41, ("x",), edge="mirror")),
+    "gradient of one element": (CHORDS, median(holed(ties((400,)), 0.002), 41, ("x",), edge="mirror")),
     "masked": (COLUMNS, median(ties((30, 50), "int16"), (9, 9), where=np.arange(50) % 23 > 11, dilation=2)),
-    "long series": (CURSOR, median(noise((5000,), "float64"), 301, q=0.1, padding="causal")),
-    "close doubles": (CURSOR, median(CLOSE, 200, **PICKED)),
-    "small int64": (CURSOR, median(ties((900,), "int64"), 100, edge="wrap")),
-    "across a gap": (CURSOR, median(GAPPED, 701)),
+    "long series": (CHORDS, median(noise((5000,), "float64"), 301, q=0.1, padding="causal")),
+    "close doubles": (CHORDS, median(CLOSE, 200, **PICKED)),
+    "small int64": (CHORDS, median(ties((900,), "int64"), 100, edge="wrap")),
+    "across a gap": (CHORDS, median(GAPPED, 701)),
     "disk": (CHORDS, median(holed(noise((40, 60), "float32")), footprint=disk(5), skipna=True)),
     "ball": (CHORDS, median(ties((10, 12, 14), "uint8").T, footprint=disk(2, 3)[1:], edge="constant")),
     "post-ops": (
@@ -137,7 +136,7 @@ def test_windows_of_more_taps_than_16_bits_count(check):
 
 def random_case(rng, name):
     dtype = pick(rng, [each for each in DTYPES if name != BYTES or DTYPES[each].size == 1])
-    axes = 1 if name in (SERIES, CURSOR) else pick(rng, [2, 2, 3])
+    axes = 1 if name == SERIES else pick(rng, [1, 2, 2, 3][name != CHORDS :])
     window = tuple(rng.integers(2, (80, 20, 7)[axes - 1], axes).tolist())
     shape = (*[2] * rng.integers(2), *rng.integers(1, (900, 70, 20)[axes - 1], axes).tolist())
     x = scrambled(rng, pick(rng, [noise, ties])(shape, dtype))
@@ -163,7 +162,7 @@ def random_case(rng, name):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", [SERIES, BYTES, CURSOR, COLUMNS, CHORDS])
+@pytest.mark.parametrize("name", [SERIES, BYTES, COLUMNS, CHORDS])
 def test_random_calls(check, name, count):
     rng = np.random.default_rng(count)
     assert sum(check(name, random_case(rng, name), seed) for seed in range(count)) >= count // 2

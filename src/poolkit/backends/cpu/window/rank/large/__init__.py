@@ -34,7 +34,6 @@ BYTES_PER_CYCLE = 4  # the runtime counts time in bytes moved
 REASONS = {
     "sorted windows": "each lane keeps the window of a stretch of a series sorted",
     "histograms": "bytes are counted in a histogram for each column",
-    "ranks by cursor": "each tile is sorted once, and a cursor follows the result through a window's ranks",
     "ranks by columns": "each tile is sorted once, and a box holds what its rows and columns share",
     "ranks by chords": "each tile is sorted once, and ranks enter and leave at the ends of a window's chords",
 }
@@ -158,51 +157,38 @@ def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
     while cells <= min(128 * least, ordinals.MOST_CELLS):
         tiling = whole.within(cells)
         if tiling.cells <= cells and (2 * tiling.cells > cells or cells == least):
-            if tiling.chord_count == 1 == len(tiling.cuts):
-                yield _bitset("ranks by cursor", tiling, cells, target, None, 8 * tiling.cells)
-            else:
-                yield _binned(tiling, cells, target, by_columns=False)
-                if tiling.chords is None and tiling.cuts[-1].outputs * cells // 8 <= MOST_SET_BYTES:
-                    yield _binned(tiling, cells, target, by_columns=True)
+            yield _bitset(tiling, cells, target, by_columns=False)
+            is_box = tiling.chords is None and len(tiling.cuts) > 1
+            if is_box and tiling.cuts[-1].outputs * cells // 8 <= MOST_SET_BYTES:
+                yield _bitset(tiling, cells, target, by_columns=True)
         cells *= 2
 
 
-def _sides(tiling: Tiling) -> int:
-    """The order statistics that most rows need."""
-    pool = tiling.nest.pool
-    return 1 + (pool.reduction.interpolates and (pool.is_masked or (tiling.taps - 1) * pool.q % 1 > 0))
+def _bitset(tiling: Tiling, cells: int, target: Target, *, by_columns: bool) -> Method:
+    """For tiles that are padded to this power of two."""
+    pool, row, taps, bins = tiling.nest.pool, tiling.cuts[-1], tiling.taps, 32 if cells <= 8192 else 64
+    counters = Counters.of(bins, tiling.chord_count if by_columns else taps, taps)
+    word, words = ordinals.word_type(pool.source, cells), max(cells // (64 * bins), 1)
+    unrolled = words if words <= bitsets.MOST_UNROLLED_WORDS else None
+    signature = bitsets.BitsetSignature(tiling.signature, word, counters, unrolled, by_columns)
+    buffers = ordinals.buffers(pool.source, cells) | counters.buffers(row.length * by_columns)
+    buffers["moving set"] = 8 * words * bins
+    buffers["column sets"] = row.outputs * (8 * words * bins + CACHE_LINE) * by_columns
 
-
-def _bitset(
-    name: str, tiling: Tiling, cells: int, target: Target, bins: bitsets.Bins | None, cycles: float
-) -> Method:
-    """For tiles that are padded to `cells`, a power of two, and in which words are found in `cycles`."""
-    source, row, set_words = tiling.nest.pool.source, tiling.cuts[-1], max(cells // 64, 32)
-    buffers = ordinals.buffers(source, cells) | {"moving set": 8 * set_words}
-    if bins:
-        buffers |= bins.counters.buffers(row.length * bins.by_columns)
-        buffers["column sets"] = row.outputs * (8 * set_words + CACHE_LINE) * bins.by_columns
-    word = ordinals.word_type(source, cells)
     spill = max(math.log2(cells * word.size / (8 << 10)), 0)  # the first cache holds only the smallest tiles
-    cycles += cells * (
-        3 + 2 * spill + math.log2(cells) ** 2 / target.vector_bytes * (0.9 if word == U32 else 2.9)
+    stages = math.log2(cells) ** 2 / target.vector_bytes
+    cycles = cells * (3 + 2 * spill + stages * (0.9 if word == U32 else 2.9))
+    sides = 1 + (pool.reduction.interpolates and (pool.is_masked or (taps - 1) * pool.q % 1 > 0))
+    column_registers, registers = (
+        bins * ty.size / target.vector_bytes for ty in (counters.column, counters.window)
     )
-    cycles += tiling.outputs * (5 + 7 * _sides(tiling))
-    signature = bitsets.BitsetSignature(tiling.signature, word, bins)
-    return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"set words": set_words})
-
-
-def _binned(tiling: Tiling, cells: int, target: Target, *, by_columns: bool) -> Method:
-    row, taps, count = tiling.cuts[-1], tiling.taps, 32 if cells <= 8192 else 64
-    counters = Counters.of(count, tiling.chord_count if by_columns else taps, taps)
-    words, registers = max(cells // (64 * count), 1), count / target.vector_bytes
-    bins = bitsets.Bins(counters, words if words <= bitsets.MOST_UNROLLED_WORDS else None, by_columns)
-    cycles = tiling.outputs * _sides(tiling) * (6 + registers * counters.window.size + 1.8 * words)
-    if not by_columns:
+    cycles += tiling.outputs * (5 + sides * (13 + registers + 1.8 * words))
+    if by_columns:
+        cycles += 4 * tiling.cells + buffers["column sets"] / 16
+        cycles += tiling.outputs * words * min(words, 32) / 4  # large sets miss the second cache
+        cycles += _column_updates(tiling) * (4 + 1.5 * column_registers)
+    else:
         moves = tiling.outputs * (taps / row.outputs + 2 * tiling.chord_count * row.step)
-        cycles += moves * (3 + registers * counters.window.size / 2)
-        return _bitset("ranks by chords", tiling, cells, target, bins, cycles)
-    cycles += 4 * tiling.cells + row.outputs * cells / 128  # the columns' sets,
-    cycles += tiling.outputs * words * min(words, 32) / 4  # which when large miss the second cache
-    cycles += _column_updates(tiling) * (4 + 1.5 * registers * counters.column.size)
-    return _bitset("ranks by columns", tiling, cells, target, bins, cycles)
+        cycles += moves * (3 + registers / 2)
+    name = f"ranks by {'columns' if by_columns else 'chords'}"
+    return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})

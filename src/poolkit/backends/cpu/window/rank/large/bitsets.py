@@ -1,7 +1,9 @@
 """Quantiles of large windows of any type, from the set of a tile's ranks that each window holds (Suomela).
 
-The search finds the word of the set that holds a rank, and then the bit. Each step of it has its own loop
-over a row of outputs: in one loop they are a chain of some seventy cycles, too long to overlap with the next.
+A histogram over the ranks names the few words of the set to look in, and popcounts find the bit. No branch
+depends on the data. (A cursor that follows the result is a little faster on a noisy series, and many times
+slower on one that alternates.) Each step has its own loop over a row of outputs: in one loop they are a chain
+of some seventy cycles, too long to overlap with the next.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
@@ -26,38 +29,31 @@ _LINE = 8  # words
 
 
 @dataclass(frozen=True)
-class Bins:
-    """A histogram over the ranks, which names the few words of the set to look in."""
-
-    counters: Counters
-    words: int | None  # in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
-    by_columns: bool
-
-
-@dataclass(frozen=True)
 class BitsetSignature:
     tile: TileSignature
     word: ScalarType  # what is sorted
-    bins: Bins | None
+    counters: Counters
+    words: int | None  # of the set, in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
+    by_columns: bool
 
 
 def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
-    bins = signature.bins
-    histograms = bins and Histograms(k, bins.counters)
+    histograms = Histograms(k, signature.counters)
     with k.loop(k.begin, k.end) as task:
         tile = Tile(k, signature.tile, task)
         with k.when(tile.has_outputs):
-            ordinals = Ordinals(k, tile, signature.word)
-            if bins and histograms:
-                (_Columns if bins.by_columns else _Chords)(tile, ordinals, bins, histograms).run()
-            else:
-                _Cursor(tile, ordinals, k.parameter("set words")).run()
+            (_Columns if signature.by_columns else _Chords)(k, signature, tile, histograms).run()
 
 
 class _Search(ABC):
-    def __init__(self, tile: Tile, ordinals: Ordinals, set_words: Value) -> None:
-        self.k, self.tile, self.ordinals, self.set_words = tile.k, tile, ordinals, set_words
-        self.moving, self.counts = Array.named(tile.k, "moving set", U64), Counts(tile)
+    def __init__(
+        self, k: VectorEmitter, signature: BitsetSignature, tile: Tile, histograms: Histograms
+    ) -> None:
+        self.k, self.tile, self.histograms = k, tile, histograms
+        self.counts, self.ordinals = Counts(tile), Ordinals(k, tile, signature.word)
+        self._known_words = signature.words
+        self._words = k.index(signature.words) if signature.words else k.parameter("bin words")
+        self.moving, self.set_words = Array.named(k, "moving set", U64), self._words * histograms.bins
 
     def run(self) -> None:
         tile = self.tile
@@ -75,12 +71,9 @@ class _Search(ABC):
                 self._find_cells(side)
             write_row(self.counts, row, found)
 
-    @contextlib.contextmanager
-    def rows(self) -> Iterator[Row]:
-        outer = self.tile.outer
-        with self.k.loops([(0, axis.outputs) for axis in outer], entered=True) as outputs:
-            corner = [at * axis.step for at, axis in zip(outputs, outer, strict=True)]
-            yield Row(outputs, self.tile.offset(corner))
+    @abstractmethod
+    def rows(self) -> AbstractContextManager[Row]:
+        """Loop over the tile's rows of outputs."""
 
     @abstractmethod
     def find_words(self, row: Row) -> None:
@@ -103,65 +96,6 @@ class _Search(ABC):
         rank = self.ordinals.ranks[cell].to(U64)
         self.moving[rank >> 6] ^= self.k.constant(1, U64) << (rank & 63)
         return rank.to(I64)
-
-    @contextlib.contextmanager
-    def sliding(self, row: Row, move: Callable[[Value, int], object]) -> Iterator[Value]:
-        """Loop over a row's outputs. `move(cell, sign)` is told of each cell that enters or leaves."""
-        k, tile, axis = self.k, self.tile, self.tile.inner
-        with tile.chords() as (start, end), k.loop(row.first + start, row.first + end, entered=True) as cell:
-            move(cell, 1)
-        with k.loop(0, axis.outputs, entered=True) as output:
-            yield output
-            with k.when(output + 1 < axis.outputs), k.loop(0, axis.step, entered=True) as moved:
-                corner = row.first + output * axis.step + moved
-                with tile.chords() as (start, end):
-                    move(corner + end, 1)
-                    move(corner + start, -1)
-
-
-class _Cursor(_Search):
-    """Along a series a step changes one element, so the result nearly always stays in its word."""
-
-    def find_words(self, row: Row) -> None:
-        k, zero = self.k, self.k.index(0)
-        # A word, and the members before it.
-        cursors = [k.variable((zero, zero)) for _ in range(1 + self.tile.pooling.formula.interpolates)]
-
-        def move(cell: Value, sign: int) -> None:
-            word = self.flip(cell) >> 6
-            for cursor in cursors:
-                place, before = cursor.get()
-                cursor.set((place, before + (word < place).to(I64) * sign))
-
-        self.clear()
-        with self.sliding(row, move) as output:
-            for side, cursor in zip(self.counts.sides(), cursors, strict=True):
-                rank = side.array("ranks", I32)[output].to(I64)
-                with k.forever():
-                    place, before = cursor.get()
-                    bits, left = self.moving[place], rank - before
-                    k.break_if(left.to(U64) < k.count_bits("set", bits))
-                    cursor.set(self._stepped(place, before, left < 0))
-                side.array("places", I32)[output], side.array("lefts", I32)[output] = place, left
-                side.array("bits", U64)[output] = bits
-
-    def _stepped(self, place: Value, before: Value, is_down: Value) -> tuple[Value, Value]:
-        """Past one word, or a line of empty ones."""
-        k, sign = self.k, self.k.select(is_down, -1, self.k.index(1))
-        passed = k.count_bits("set", self.moving[place - is_down.to(I64)]).to(I64)
-        is_empty = k.or_lanes(self.moving.load(place - is_down.to(I64) * _LINE, _LINE)).eq(0)
-        return place + k.select(is_empty, sign * _LINE, sign), before + sign * passed
-
-
-class _Binned(_Search):
-    """No branch depends on the data."""
-
-    def __init__(self, tile: Tile, ordinals: Ordinals, bins: Bins, histograms: Histograms) -> None:
-        self.histograms, self._known_words = histograms, bins.words
-        self._words = (
-            tile.k.index(bins.words) if bins.words else tile.k.parameter("set words") // histograms.bins
-        )
-        super().__init__(tile, ordinals, self._words * histograms.bins)
 
     def bin_of(self, rank: Value) -> Value:
         return rank.to(I64) >> (self.k.count_bits("trailing", self._words) + 6)
@@ -192,7 +126,7 @@ class _Binned(_Search):
         side.array("bits", U64)[output] = word(found)
 
 
-class _Columns(_Binned):
+class _Columns(_Search):
     """A box holds the ranks that its rows and its columns share, so it costs the same at any size."""
 
     def _column_set(self, output: Value) -> Array:
@@ -225,8 +159,29 @@ class _Columns(_Binned):
                 self.find_word(side, output, self.moving, self._column_set(output))
 
 
-class _Chords(_Binned):
+class _Chords(_Search):
     """Any window moves its histogram and its set along by the ends of its chords."""
+
+    @contextlib.contextmanager
+    def rows(self) -> Iterator[Row]:
+        outer = self.tile.outer
+        with self.k.loops([(0, axis.outputs) for axis in outer], entered=True) as outputs:
+            corner = [at * axis.step for at, axis in zip(outputs, outer, strict=True)]
+            yield Row(outputs, self.tile.offset(corner))
+
+    @contextlib.contextmanager
+    def _sliding(self, row: Row, move: Callable[[Value, int], object]) -> Iterator[Value]:
+        """Loop over a row's outputs. `move(cell, sign)` is told of each cell that enters or leaves."""
+        k, tile, axis = self.k, self.tile, self.tile.inner
+        with tile.chords() as (start, end), k.loop(row.first + start, row.first + end, entered=True) as cell:
+            move(cell, 1)
+        with k.loop(0, axis.outputs, entered=True) as output:
+            yield output
+            with k.when(output + 1 < axis.outputs), k.loop(0, axis.step, entered=True) as moved:
+                corner = row.first + output * axis.step + moved
+                with tile.chords() as (start, end):
+                    move(corner + end, 1)
+                    move(corner + start, -1)
 
     def find_words(self, row: Row) -> None:
         histograms, window = self.histograms, self.k.variable(self.histograms.empty)
@@ -235,11 +190,11 @@ class _Chords(_Binned):
             change = histograms.of_one(self.bin_of(self.ordinals.ranks[cell]))
             window.set(window.get() + change if sign > 0 else window.get() - change)
 
-        with self.sliding(row, count) as output:
+        with self._sliding(row, count) as output:
             for side in self.counts.sides():
                 histograms.locate(window.get(), side, output)
         self.clear()
-        with self.sliding(row, lambda cell, _: self.flip(cell)) as output:
+        with self._sliding(row, lambda cell, _: self.flip(cell)) as output:
             for side in self.counts.sides():
                 self.find_word(side, output, self.moving)
 
