@@ -11,6 +11,7 @@ from poolkit.bench.peers import PEERS, Options
 from poolkit.bench.sections import BenchRow, Section
 from poolkit.bench.trial import Skipped, wall_clock
 from poolkit.bench.workloads.filters import Filter
+from poolkit.bench.workloads.labelled import Field, Pyramid
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
@@ -45,6 +46,10 @@ LABELS = Filter("mode", (12, 12, 12), (2, 2, 2), "uint32", 0, 2)
 MODELS = [Model("vgg", 1, 32), Model("unet3d", 1, 8)]
 FUSED = [Recommender(op, True, 2, 50, 8, 4) for op in ("sgd", "adagrad", "rowwise_adagrad")]
 RECOMMENDERS = [Recommender(op, False, 2, 50, 8, 4) for op in ("sgd", "adagrad", "adam")]
+FIELDS = [
+    Field("std", "coarsen", (2, 8, 12), (1, 4, 4)),
+    Field("median", "rolling", (12, 3, 4), (5, 1, 1), (6, 3, 4)),
+]
 ROWS = {
     "poolkit": [*TRAINED, replace(BINS, post=True), *TABLES, *MISSING],
     "poolkit-torch": [*TRAINED, *MODELS, *FUSED, *RECOMMENDERS],
@@ -66,6 +71,9 @@ ROWS = {
     "polars": [SPECTRA, ROLLING, DECILE],
     "tinybrain": [LABELS],
     "dask": [BINS],
+    "poolkit-xarray": FIELDS,
+    "xarray": FIELDS,
+    "poolkit-command": [Pyramid("avg", 3, 128)],
 }
 
 

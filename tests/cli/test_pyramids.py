@@ -44,18 +44,21 @@ def test_each_level_is_the_average_of_the_one_before(command, options):
     assert [each.scale["z"] for each in images] == [1, 2, 4, 4]
 
 
-def test_the_input_is_read_once(command, monkeypatch):
-    zarr.create_array("in.zarr", data=CZYX[0], chunks=(2, 32, 32))
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("options", ["", "--dtype int32", "--memory 40K"])
+def test_the_input_is_read_once(command, monkeypatch, version, options):
+    zarr.create_array("in.zarr", data=CZYX[0], chunks=(2, 32, 32), zarr_format=version)
     reads, get = [], zarr.storage.LocalStore.get
 
     def counted(store, key, *arguments, **keywords):
-        if store.root.name == "in.zarr" and key.startswith("c/"):
+        if store.root.name == "in.zarr" and key[-1].isdecimal():
             reads.append(key)
         return get(store, key, *arguments, **keywords)
 
     monkeypatch.setattr(zarr.storage.LocalStore, "get", counted)
-    command("pool in.zarr out.zarr --levels 3 --memory 1M")
+    command(f"pool in.zarr out.zarr --levels 3 {options}")
     assert len(reads) == len(set(reads)) == 18
+    assert_array_equal(opened("out.zarr")[0].data, CZYX[0])
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
@@ -73,6 +76,8 @@ def test_a_group_keeps_its_version_voxels_channels_and_labels(command, version):
     assert_array_equal(cells.data, 9 * (halved(labels, (0, 1, 2), np.mean) > 4.5))
     assert (image.scale["z"], image.translation["x"], image.axes_units["y"]) == (4, 10.25, "micrometer")
     assert zarr.open_group("out.zarr").metadata.zarr_format == zarr.open_group("in.zarr").metadata.zarr_format
+    command("pool in.zarr/labels/cells/scale0/image out.npy --op avg --window 2")  # 0 is no fill value here
+    assert_array_equal(np.load("out.npy"), halved(labels, (1, 2), np.mean))
     command("pool in.zarr out.npy --window 2")
     assert_array_equal(np.load("out.npy"), halved(CZYX, (2, 3), np.max))
 

@@ -88,10 +88,11 @@ def test_the_bits_do_not_depend_on_the_thread_count(command, expected):
     "stored",
     [
         {"tile": (16, 32), "compression": "zlib"},
+        {},
         {"rowsperstrip": 3, "compression": "lzw"},
         {"imagej": True, "metadata": {"axes": "ZYX"}},
     ],
-    ids=["tiles", "strips", "imagej"],
+    ids=["tiles", "raw", "strips", "imagej"],
 )
 def test_a_tiff_streams_in_and_out(command, stored):
     tifffile = pytest.importorskip("tifffile")
@@ -122,7 +123,9 @@ def test_sigterm_leaves_no_file_or_process(command, scheduler):
 
 @pytest.mark.parametrize("scheduler", ["synchronous", "processes"])
 def test_local_schedulers(command, expected, scheduler):
-    command(f"pool in.npy out.npy {OVERLAPPING} --scheduler {scheduler}")
+    tifffile = pytest.importorskip("tifffile")
+    tifffile.imwrite("in.tif", VOLUME, tile=(16, 16))  # whose open file cannot be sent as it is
+    command(f"pool in.tif out.npy {OVERLAPPING} --scheduler {scheduler}")
     assert_array_equal(np.load("out.npy"), expected)
 
 

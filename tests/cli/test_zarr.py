@@ -111,6 +111,13 @@ def test_another_store_gets_the_coordinates(command, weather):
     xr.testing.assert_allclose(xr.open_zarr("other.zarr").heat, weather.heat.coarsen(lat=2, lon=2).mean())
 
 
+def test_a_plain_group_stays_plain(command):
+    zarr.create_group("in.zarr", zarr_format=2).create_array("a", data=np.ones((4, 4), "u1"), fill_value=1)
+    command("pool in.zarr/a in.zarr/b --window 2x2")
+    new = zarr.open_array("in.zarr/b")
+    assert (new[:].tolist(), new.fill_value, dict(new.attrs)) == ([[1, 1], [1, 1]], 1, {})
+
+
 def test_a_map_keeps_its_place_and_its_cells_their_bounds(command):
     pytest.importorskip("rioxarray")
     rasterio = pytest.importorskip("rasterio")

@@ -55,7 +55,7 @@ def _cell(timing: Timing | None, per_second: float) -> str:
 def _section(results: Results, name: str) -> Grid:
     lines = results.section(name)
     unit, per_second = ("us", 1e6) if name in ("latency", "host") else ("ms", 1e3)
-    title = f"{name}, {unit} a call" + (" (and peak memory)" if name in ("models", "graphs") else "")
+    title = f"{name}, {unit} a call" + " (and peak memory)" * (name in ("models", "graphs", "pyramid"))
     if name == "sweep" and len(lines) > _SWEEP_SHOWN:
         title += f": the {_SWEEP_SHOWN} of {len(lines)} rows furthest from the floor"
         lines = sorted(lines, key=lambda line: -(summary.over_floor(line) or 0))[:_SWEEP_SHOWN]

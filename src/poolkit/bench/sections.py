@@ -16,6 +16,7 @@ import numpy as np
 from poolkit.backends.cpu.target import host_targets
 from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.filters import Filter
+from poolkit.bench.workloads.labelled import Field, Pyramid
 from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, GraphModel, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
@@ -102,6 +103,20 @@ def _window_size_rows() -> Iterator[BenchRow]:
 def _median_size_rows() -> Iterator[BenchRow]:
     for dtype, side in itertools.product(("uint8", "uint16", "float32"), MEDIAN_SIDES):
         yield BenchRow(f"{dtype}_{side}x{side}", Filter("median", (1024, 1024), (side, side), dtype))
+
+
+def _field_rows(on_dask: bool) -> Iterator[BenchRow]:
+    """Daily values on a grid of one degree. On Dask there are four chunks of days."""
+    for name, days, window in (
+        ("coarsen_4x4", 120, (1, 4, 4)),
+        ("rolling_30_days", 120, (30, 1, 1)),
+        ("rolling_5x5", 16, (1, 5, 5)),
+    ):
+        for op in ("mean", "std", "median"):
+            chunks = (days // 4, 180, 360) if on_dask else ()
+            yield BenchRow(
+                f"{name}_{op}", Field(op, name.partition("_")[0], (days, 180, 360), window, chunks)
+            )
 
 
 def _small_rows() -> Iterator[BenchRow]:
@@ -213,6 +228,11 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
         Section("torch", training + latency, ("poolkit-torch", "poolkit", "torch")),
         Section("jax", training, ("poolkit-jax", "poolkit", "jax")),
         Section("dask", _named(science, "bin_4x4", "volume_pyramid"), ("poolkit-dask", "dask")),
+        Section("xarray", tuple(_field_rows(on_dask=False)), ("poolkit-xarray", "xarray")),
+        Section("xarray_dask", tuple(_field_rows(on_dask=True)), ("poolkit-xarray", "xarray")),
+        Section(
+            "pyramid", (BenchRow("volume_2GiB", Pyramid("avg", 5, 1024)),), ("poolkit-command", "ngff-zarr")
+        ),
         Section("models", _listed_rows("models", Model), ("poolkit-torch", "torch")),
         Section("graphs", _listed_rows("graphs", GraphModel), ("poolkit-pyg", "pyg", "pyg-csr")),
         Section("embeddings", _listed_rows("embeddings", Recommender), ("poolkit-torch", "fbgemm")),

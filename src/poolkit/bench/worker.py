@@ -14,6 +14,7 @@ from poolkit.bench.peers import PEERS, Options, Trials
 from poolkit.bench.results import FLOORS, Timing
 from poolkit.bench.trial import Skipped, Trial, fastest
 from poolkit.bench.workloads.base import Workload, WrongResult
+from poolkit.bench.workloads.labelled import Pyramid
 from poolkit.bench.workloads.program import Model
 from poolkit.bench.workloads.small import SmallCall
 
@@ -25,10 +26,11 @@ class Request:
     options: Options
 
 
-def _peak_bytes() -> int:
+def _peak_bytes(of_children: bool = False) -> int:
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    whose = resource.RUSAGE_CHILDREN if of_children else resource.RUSAGE_SELF
+    return resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _summary(error: BaseException) -> str:
@@ -69,6 +71,8 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
         return refusal
     trial, samples = fastest(checked, options.seconds)
     peak = _peak_bytes() - idle_bytes if isinstance(work, Model) else None
+    if isinstance(work, Pyramid):
+        peak = _peak_bytes(of_children=True)  # a whole process's, with Python and its libraries
     counts = trial.count(trial.call) if trial.count else ()
     return Timing(
         "ok", trial.name, statistics.median(samples), min(samples), len(samples), peak, traffic, *counts

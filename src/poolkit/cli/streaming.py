@@ -40,8 +40,8 @@ class Streamer:
 
     def check(self, need: int, what: str) -> None:
         if self.cap is not None and need > self.cap:
-            # Half of a larger cap may go to larger pieces.
-            raise ValueError(f"{what} need --memory {ceil_div(2 * need, 1 << 20)}M, not {self.cap} bytes")
+            enough = min(4 * need, need + (256 << 20))  # the pieces grow with the cap
+            raise ValueError(f"{what} need --memory {ceil_div(enough, 1 << 20)}M, not {self.cap} bytes")
         if need > machine.usable_memory():
             raise ValueError(f"{what} need {need >> 20:,} MiB at once, which is more than this machine has")
 

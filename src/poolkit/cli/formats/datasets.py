@@ -16,15 +16,19 @@ from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
 
 
-def _opened(folder: Path) -> Any:
+def _opened(folder: Path, is_whole: bool = True) -> Any:
     with needing("xarray", "a Zarr group with coordinates"):
         import xarray
 
-    if not all(all(zarr_arrays.names_of(array)) for array in zarr_arrays.members(folder).values()):
-        raise ValueError("its arrays do not name their axes, as xarray's do. Name one array's own folder.")
+    unnamed = [
+        name for name, array in zarr_arrays.members(folder).items() if not all(zarr_arrays.names_of(array))
+    ]
+    if unnamed and is_whole:
+        raise ValueError(f"its array {unnamed[0]!r} does not name its axes. Name one array's own folder.")
     return xarray.open_zarr(
         folder,
         chunks=None,
+        drop_variables=unnamed,
         consolidated=False,
         decode_times=False,
         decode_timedelta=False,
@@ -100,7 +104,9 @@ def write_group(path: Path, raster: Raster, job: Job, nodata: float | None) -> R
             shutil.copytree(folder / name, path / name)
         else:
             own = job.prepared(zarr_arrays.read(folder / name, job.streamer).hiding(nodata))
-            zarr_arrays.write(path / name, job.result(own, windows), job.streamer, version)
+            zarr_arrays.write(
+                path / name, job.result(own, windows), job.streamer, version, is_for_xarray=True
+            )
     zarr_arrays.consolidate(path)
     return job.result(job.prepared(raster), windows)
 
@@ -119,12 +125,18 @@ def write_member(
         for array in others.values()
         for pair in zip(zarr_arrays.names_of(array), array.shape, strict=True)
     }
+    if not any(result.names) and not any(dim for dim, _ in taken):  # neither is xarray's
+        zarr_arrays.write(path, result, streamer, version, is_for_xarray=False)
+        return
     names = {
         dim: f"{dim}_{n}" for dim, n in result.sizes.items() if any(dim == d and n != m for d, m in taken)
     }
     coords, attrs = None, dict(result.attrs)
-    if "group" in source.native:
-        data = _opened(source.native["group"])
+    folder = source.native.get("group")
+    if folder and (
+        zarr_arrays.members(folder, source.dims) or attrs.keys() & {"coordinates", "grid_mapping"}
+    ):
+        data = _opened(folder, is_whole=False)
         data = data.drop_vars(
             [
                 name
@@ -154,7 +166,7 @@ def write_member(
         for key in attrs.keys() & {"coordinates", "grid_mapping"}:
             attrs[key] = " ".join(names.get(name, name) for name in attrs[key].split())
     renamed = replace(result, names=tuple(names.get(dim, dim) for dim in result.dims), attrs=attrs)
-    zarr_arrays.write(path, renamed, streamer, version)
+    zarr_arrays.write(path, renamed, streamer, version, is_for_xarray=True)
     if coords is not None:
         _save(coords, path.with_name("coordinates"), version)
         for name in coords.variables:

@@ -56,10 +56,6 @@ def read(path: Path, streamer: Streamer) -> Raster:
     if not set(space) <= set("xyz"):
         roles |= zip(reversed(space), "xyz", strict=False)
     raster = zarr_arrays.read(path / multiscale["datasets"][0]["path"], streamer)
-    if not raster.native[
-        "missing"
-    ]:  # the fill value is the background, even where xarray could open the level
-        raster = replace(raster, values=zarr_arrays.Stored(raster.native["zarr"]).lazy(), nodata=None)
     channels = ome.get("omero", {}).get("channels", ())
     return replace(
         raster,
@@ -180,11 +176,12 @@ def _store_both(first: Raster, second: Raster, arrays: list[Any], job: Job, wind
     if cost > streamer.memory or job.backend != "cpu":
         return False
     pool = functools.partial(job.reduction(first, keeps_type=True), **windows.keywords(first.dims))
-    levels = [
-        _Level(array, order, level.filled().nodata)
-        for array, level in zip(arrays, (first, second), strict=True)
-    ]
-    streamer.run(functools.partial(_both, values.read, pool, steps, levels), values.shape, block, cost)
+    copying = zarr_arrays.copying(first, arrays[0]) if order == sorted(order) else None
+    fine, coarse = (
+        _Level(a, order, each.filled().nodata) for a, each in zip(arrays, (first, second), strict=True)
+    )
+    task = functools.partial(_both, (copying or values).read, pool, steps, None if copying else fine, coarse)
+    streamer.run(task, values.shape, block, cost)
     return True
 
 
@@ -201,13 +198,19 @@ class _Level:
 
 
 def _both(
-    read: Callable[[Region], Any], pool: Any, steps: Shape, levels: list[_Level], region: Region
+    read: Callable[[Region], Any],
+    pool: Any,
+    steps: Shape,
+    fine: _Level | None,
+    coarse: _Level,
+    region: Region,
 ) -> None:
     block = read(region)
-    levels[0].put([span.start for span in region], block)
+    if fine:
+        fine.put([span.start for span in region], block)
     starts = [span.start // step for span, step in zip(region, steps, strict=True)]
-    if all(start < levels[1].array.shape[n] for start, n in zip(starts, levels[1].order, strict=True)):
-        levels[1].put(starts, pool(block))
+    if all(start < coarse.array.shape[n] for start, n in zip(starts, coarse.order, strict=True)):
+        coarse.put(starts, pool(block))
 
 
 def _metadata(levels: list[Raster], job: Job) -> dict[str, Any]:

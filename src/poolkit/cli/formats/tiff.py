@@ -68,7 +68,7 @@ class _OpenFile:
         self.parts = _main_parts(self.tiff)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.path,)
+        return _reopened, (self.path, self.path.stat().st_mtime_ns)
 
     def __del__(self) -> None:
         if hasattr(self, "tiff"):
@@ -85,7 +85,10 @@ class _OpenFile:
         return array[region]
 
 
-_reopened = functools.lru_cache(maxsize=1)(_OpenFile)
+@functools.lru_cache(maxsize=1)
+def _reopened(path: Path, changed: int) -> _OpenFile:
+    """A cluster's worker outlives a run, and the file may have been replaced since."""
+    return _OpenFile(path)
 
 
 def _store(part: Any) -> Any:
@@ -322,7 +325,8 @@ def write(path: Path, raster: Raster, streamer: Streamer, is_ome: bool) -> None:
     if 8 * values.nbytes <= min(streamer.memory, 1 << 28):
         tifffile.imwrite(path, streamer.load(values).reshape(shape), **settings)
         return
-    if settings["compression"] and not settings["tile"]:
+    # Strips that need encoding, as bits do, would be taken a whole page at a time.
+    if (settings["compression"] or values.dtype == bool) and not settings["tile"]:
         settings["tile"] = _TILE
     rows = (*(settings["tile"] or (1, 1)), *[samples] * bool(samples))
     unit = (*[1] * (values.ndim - len(rows)), *rows)

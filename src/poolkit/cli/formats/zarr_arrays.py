@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import math
+import re
 import struct
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +50,33 @@ class Stored:
             raise ValueError(f"cannot read {self.array.store.root / self.array.path}: {error}") from error
 
 
+class _CopyingStore(zarr.storage.LocalStore):
+    """Each chunk that is read is also written, as it is, to another array."""
+
+    target: Any
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is not None and key[-1].isdecimal():
+            index = tuple(map(int, re.findall(r"\d+", key)))
+            await (self.target.store_path / self.target.metadata.encode_chunk_key(index)).set(chunk)
+        return chunk
+
+
+def copying(raster: Raster, target: Any) -> Lazy | None:
+    """The raster's values, whose reading fills `target` with no encoding, if that stores them alike."""
+    source = raster.native.get("zarr")
+    if source is None or source.shards or raster.values.is_masked:
+        return None
+    ignored = dict.fromkeys(("attributes", "dimension_names", "chunk_key_encoding", "dimension_separator"))
+    is_unpacked = not raster.packing and source.attrs.keys() & {"scale_factor", "add_offset"}
+    if is_unpacked or source.metadata.to_dict() | ignored != target.metadata.to_dict() | ignored:
+        return None
+    store = _CopyingStore(source.store.root, read_only=True)
+    store.target = target
+    return Stored(zarr.open_array(store, mode="r")).lazy()
+
+
 def opened(path: Path) -> Any:
     node = zarr.open(path, mode="r")
     if isinstance(node, zarr.Group):
@@ -78,14 +108,20 @@ def names_of(array: Any) -> tuple[str | None, ...]:
     return tuple(names or [None] * array.ndim)
 
 
-def members(folder: Path) -> dict[str, Any]:
-    """The arrays of a group."""
-    nodes = {
-        path.name: opened(path)
-        for path in sorted(folder.iterdir())
-        if (path / "zarr.json").exists() or (path / ".zarray").exists()
-    }
-    return {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
+def members(folder: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """The arrays of a group, or those of some names that it has."""
+    paths = sorted(folder.iterdir()) if names is None else [folder / name for name in names if name]
+    paths = [path for path in paths if (path / "zarr.json").exists() or (path / ".zarray").exists()]
+    return {path.name: opened(path) for path in paths if not is_group(path)}
+
+
+def _pyramid_above(path: Path) -> dict[str, Any] | None:
+    """OME-Zarr's description of the image that an array is a level of."""
+    for folder in itertools.takewhile(is_group, path.parents):
+        attrs = opened(folder).attrs.asdict()
+        if pyramids := attrs.get("ome", attrs).get("multiscales"):
+            return pyramids[0] if isinstance(pyramids, list) else None
+    return None
 
 
 def _number(value: Any) -> Any:
@@ -104,8 +140,12 @@ def read(path: Path, streamer: Streamer) -> Raster:
         for value in declared.values()
         for each in (value if isinstance(value, list) else [value])
     ]
+    is_xarrays = attrs.pop(_DIMENSIONS, None) is not None
+    if pyramid := _pyramid_above(path):
+        axes = [axis["name"] if isinstance(axis, dict) else axis for axis in pyramid.get("axes", ())]
+        names = tuple(axes) if len(axes) == array.ndim and not any(names) else names
     # An array's fill value is only its background, unless it is NaN or the array is xarray's, in version 2.
-    if attrs.pop(_DIMENSIONS, None) is not None or array.fill_value != array.fill_value:
+    if (is_xarrays and not pyramid) or array.fill_value != array.fill_value:
         sentinels.insert(0 if "_FillValue" not in declared else len(sentinels), array.fill_value)
     if values.dtype.kind == "i" and attrs.pop("_Unsigned", None) == "true":
         values = values.mapped(np.dtype(f"u{values.dtype.itemsize}").type)
@@ -131,7 +171,7 @@ def read(path: Path, streamer: Streamer) -> Raster:
 
 def _placed(raster: Raster, folder: Path) -> Raster:
     """With what the coordinates beside an array say."""
-    arrays, roles, spacing = members(folder), {}, {}
+    arrays, roles, spacing = members(folder, (*raster.dims, raster.attrs.get("grid_mapping"))), {}, {}
     for dim in arrays.keys() & set(raster.dims):
         attrs, role = arrays[dim].attrs, role_of(dim)
         roles[dim] = {"degrees_east": "x", "degrees_north": "y"}.get(
@@ -231,7 +271,9 @@ def store(values: Lazy, array: Any, streamer: Streamer) -> None:
     streamer.store(values, array, array.shards or array.chunks)
 
 
-def write(path: Path, raster: Raster, streamer: Streamer, version: int | None = None) -> None:
+def write(
+    path: Path, raster: Raster, streamer: Streamer, version: int | None = None, is_for_xarray: bool = False
+) -> None:
     """An array whose attributes hold its place; or, given its group's `version`, one beside coordinates."""
     raster = raster.filled()
     if version is None or "group" not in raster.native:
@@ -250,7 +292,7 @@ def write(path: Path, raster: Raster, streamer: Streamer, version: int | None = 
     chunks = shrunk(
         clipped(values.chunks, values.shape), lambda shape: math.prod(shape) * values.dtype.itemsize <= most
     )
-    is_for_xarray = version is not None or all(raster.names)
+    is_for_xarray = is_for_xarray or all(raster.names)
     store(values, create(path, raster, version or version_of(raster), chunks, is_for_xarray), streamer)
 
 

@@ -127,20 +127,31 @@ def _aligned(operand: Any, argument: str, x: Any, dims: Sequence[Hashable]) -> A
 
 
 def _coordinates(x: Any, windows: NamedWindows) -> Any:
-    moved = set(windows.moved)
-    changed = {name: each for name, each in x.coords.variables.items() if moved.intersection(each.dims)}
-    if not changed:
+    """Built with their indexes, since assigning them would align them, which takes longer than pooling."""
+    moved, variables, indexes = set(windows.moved), {}, dict(x.xindexes)
+    if not moved:
         return x.coords
-    coords = x.coords.to_dataset().drop_vars(changed)
-    if not windows.keepdims:
-        return coords.coords
-    for dim in moved & x.xindexes.keys():
-        if (index := x.indexes[dim]).nlevels > 1:
-            coords = coords.assign_coords(
-                xr.Coordinates.from_pandas_multiindex(index[windows.firsts(dim)], dim)
-            )
-    new = {name: _labels(each, windows) for name, each in changed.items() if name not in coords}
-    return coords.assign_coords(new).coords
+    for name, variable in x.coords.variables.items():
+        if moved.isdisjoint(variable.dims):
+            variables[name] = variable
+        elif not windows.keepdims:
+            indexes.pop(name, None)
+        elif name not in variables:
+            old = indexes.pop(name, None)
+            if isinstance(old, xr.indexes.PandasMultiIndex):
+                index: Any = old.isel({old.dim: windows.firsts(old.dim)})
+                new = index.create_variables(x.coords.variables)
+            else:
+                new = {name: _labels(variable, windows)}
+                index = (
+                    xr.indexes.PandasIndex.from_variables(new, options={})
+                    if variable.dims == (name,)
+                    else None
+                )
+                new = new if index is None else index.create_variables(new)
+            variables |= new
+            indexes |= {} if index is None else dict.fromkeys(new, index)
+    return xr.Coordinates(variables, indexes)
 
 
 def _labels(variable: Any, windows: NamedWindows) -> Any:
@@ -150,7 +161,9 @@ def _labels(variable: Any, windows: NamedWindows) -> Any:
     if has_mean and variable.ndim == 1 and data.dtype.kind in "fmM" and _tiles(axis):
         # xarray joins on exact labels, so these must be rounded just as `coarsen` rounds them.
         boundary = "pad" if axis.is_clipped else "trim"
-        means = variable.coarsen({moved[0]: axis.window}, "mean", boundary).data
+        # `skipna` may have numbagg compile for seconds, and can change only sums that round or have gaps.
+        skipna = axis.is_clipped or not _sums_exactly(data, axis.window)
+        means = variable.coarsen({moved[0]: axis.window}, "mean", boundary, skipna=skipna).data
     else:
         means = windows.means(data, variable.dims) if has_mean else None
     if means is None:
@@ -167,3 +180,12 @@ def _tiles(axis: Axis) -> bool:
         and axis.size > 0
         and abs(axis.size - axis.outputs * axis.window) < axis.window
     )
+
+
+def _sums_exactly(labels: Any, count: int) -> bool:
+    if not isinstance(labels, np.ndarray):
+        return False
+    if labels.dtype.kind != "f":
+        return bool((labels == labels.astype(f"{labels.dtype.kind}8[s]")).all())
+    step = np.spacing(abs(labels).max() * count)  # of the largest sum
+    return bool(np.isfinite(step) and not np.fmod(labels, step).any())
