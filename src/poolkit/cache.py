@@ -6,10 +6,11 @@ import contextlib
 import functools
 import hashlib
 import os
-import sys
 import threading
 import time
 from typing import NamedTuple
+
+from poolkit.system import host
 
 __all__ = ["clear", "directory", "usage"]
 
@@ -30,9 +31,7 @@ def directory() -> str | None:
     root = os.environ.get("POOLKIT_CACHE_DIR")
     if root == "off":
         return None
-    if not root:
-        default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or default, "poolkit")
+    root = root or os.path.join(host.cache_home(), "poolkit")
     return os.path.join(os.path.expanduser(root), "kernels")
 
 
@@ -56,7 +55,7 @@ def read(key: str) -> bytes | None:
     name = _name(key)
     try:
         with open(os.path.join(folder, name), "rb", buffering=0) as file:
-            if not _is_private(os.fstat(file.fileno())):
+            if not host.is_private(file.fileno()):  # entries are run as machine code
                 return None
             entry = file.read()
     except OSError:
@@ -77,7 +76,7 @@ def write(key: str, content: bytes) -> None:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(_checksum(name, content) + content)
         os.replace(draft, os.path.join(folder, name))
-    except OSError:
+    except OSError:  # on Windows, also if another process is reading the same entry
         _remove(draft)
     # The name is as good as a die, and unlike a counter it also works for many short-lived processes.
     # Looking at a sixteenth of the entries keeps the pause short.
@@ -106,16 +105,16 @@ def source_version(*paths: str) -> str | None:
     except OSError:  # a frozen or zipped application has no files to go by
         return None
     now = time.time_ns()
-    if not stamps or any(_IMPORTED_NS < changed <= now for _, _, changed in stamps):
+    if not stamps or any(_IMPORTED_NS < changed <= now for _, _, *times in stamps for changed in times):
         return None
     return _name(repr(stamps))
 
 
-def _stamps(path: str) -> list[tuple[str, int, int]]:
+def _stamps(path: str) -> list[tuple[str, int, int, int]]:
     if path.endswith(".py"):
         status = os.stat(path)
-        # Not the modification time, which installers and archives set to what they like.
-        return [(path, status.st_size, status.st_ctime_ns)]
+        # Installers set the modification time to what they like, and on Windows no edit changes `ctime`.
+        return [(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)]
     with os.scandir(path) as entries:
         sources = [e.path for e in entries if e.name.endswith(".py") or (e.is_dir() and e.name[0] != "_")]
     return [stamp for source in sources for stamp in _stamps(source)]
@@ -128,11 +127,6 @@ def _name(key: str) -> str:
 def _checksum(name: str, content: bytes) -> bytes:
     # With the name in it, a whole entry that was copied over another does not pass.
     return hashlib.blake2b(name.encode() + content, digest_size=_DIGEST_BYTES).digest()
-
-
-def _is_private(status: os.stat_result) -> bool:
-    # Entries are run as machine code. Root may have filled the cache, as in a container image.
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
 def _files(prefix: str = "") -> list[tuple[str, os.stat_result]]:

@@ -1,15 +1,13 @@
-import os
-
 import pytest
 import threadpoolctl
 
-from poolkit.system import machine, threads
+from poolkit.system import host, machine, threads
 
 
 @pytest.fixture(autouse=True)
 def undecided_on_64_cores(monkeypatch):
     monkeypatch.setattr(threads.limit, "value", 0)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(host, "cores", lambda: 64)
     monkeypatch.setattr(threads, "usable_cores", lambda: 64)
     for name in ("POOLKIT_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from poolkit.arrays.layout import dense_strides
 from poolkit.spec.sizes import CACHE_LINE, round_up
+from poolkit.system import host
 from poolkit.system.finalisers import as_finaliser
 from poolkit.system.machine import usable_memory
 
@@ -97,12 +98,12 @@ class _Block:
     def __init__(self, size: int) -> None:
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
         self.size = size
-        self.memory = mmap.mmap(-1, size + alignment - mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self.memory = host.map_memory(size + alignment - mmap.PAGESIZE)
         start = _address(self.memory)
         skipped = -start % alignment
-        if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        if size >= _HUGE_PAGE and host.HUGE_PAGE_ADVICE:
             with contextlib.suppress(OSError):  # a system built without them
-                self.memory.madvise(mmap.MADV_HUGEPAGE, skipped, size)
+                self.memory.madvise(host.HUGE_PAGE_ADVICE, skipped, size)
         self.new_lease = functools.partial(_Lease, size, np.dtype(np.uint8), self.memory, skipped)
 
     def give_back(self) -> None:

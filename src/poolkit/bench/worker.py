@@ -17,6 +17,7 @@ from poolkit.bench.workloads.base import Workload, WrongResult
 from poolkit.bench.workloads.labelled import Pyramid
 from poolkit.bench.workloads.program import Model
 from poolkit.bench.workloads.small import SmallCall
+from poolkit.system import host
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,6 @@ class Request:
     peer: str
     works: list[Workload]
     options: Options
-
-
-def _peak_bytes(of_children: bool = False) -> int:
-    import resource
-
-    whose = resource.RUSAGE_CHILDREN if of_children else resource.RUSAGE_SELF
-    return resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _summary(error: BaseException) -> str:
@@ -50,7 +44,7 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
     """Check each way that a peer has to do `work`, then time those that are right."""
     peer = PEERS[name]
     make_trials = _small_calls(name) if isinstance(work, SmallCall) and "cuda" not in name else peer.load()
-    idle_bytes = _peak_bytes()
+    idle_bytes = host.peak_memory()
     arrays = work.arrays(aligned=not name.startswith("poolkit"))
     traffic = sum(map(sum, work.traffic(arrays))) if name in FLOORS else None
     checked: list[Trial] = []
@@ -70,9 +64,9 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
     if not checked:
         return refusal
     trial, samples = fastest(checked, options.seconds)
-    peak = _peak_bytes() - idle_bytes if isinstance(work, Model) else None
+    peak = host.peak_memory() - idle_bytes if isinstance(work, Model) else None
     if isinstance(work, Pyramid):
-        peak = _peak_bytes(of_children=True)  # a whole process's, with Python and its libraries
+        peak = host.peak_memory_of_children()  # a whole process's, with Python and its libraries
     counts = trial.count(trial.call) if trial.count else ()
     return Timing(
         "ok", trial.name, statistics.median(samples), min(samples), len(samples), peak, traffic, *counts
@@ -84,9 +78,8 @@ def main() -> None:
     # Libraries print; only timings may reach the runner.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    if hasattr(os, "sched_setaffinity"):
-        # XLA has no thread setting, but counts the cores that it may use.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: request.options.threads])
+    # XLA has no thread setting, but counts the cores that it may use.
+    host.keep_to_cores(request.options.threads)
     for work in request.works:
         try:
             timing = measure(request.peer, work, request.options)

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.metadata
 import platform
-from pathlib import Path
 from typing import Any
 
 import poolkit as pk
 from poolkit.backends.cpu.target import current_target, host_targets
 from poolkit.backends.gpu import describe_devices
+from poolkit.system import host
 
 _PACKAGES = ("numpy", "llvmlite", "pillow", "tifffile", "torch", "jax", "onnx", "dask", "zarr", "pyopencl")
 
 
 def processor() -> str:
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                name = line.partition(":")[2].strip()
-                break
-    return f"{name} ({host_targets()[0].cpu})"
+    return f"{host.processor_name() or platform.machine()} ({host_targets()[0].cpu})"
 
 
 def machine(backend: str) -> dict[str, Any]:

@@ -8,22 +8,19 @@ from __future__ import annotations
 
 import _signal  # `signal` spends microseconds a call on its enums
 import contextlib
-import ctypes
 import functools
 import importlib
 import logging  # noqa: F401  # so that a fork takes its lock after waiting for sections, which may need it
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 
+from poolkit.system import host
 from poolkit.system.finalisers import Finaliser
 
 _SIGNALS = tuple(_signal.valid_signals())
-_SIGACTION_BYTES = 256  # more than any C library's `struct sigaction`
-_sigaction = None if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
 
 _inside: set[int] = set()  # the threads that are in a section
 _entrance = threading.RLock()  # held by a thread that is about to fork
@@ -102,15 +99,7 @@ class _HeldSignals:
 
 def _set_handler(number: int, handler: object) -> None:
     """Change Python's handler alone. A native library may have put its own in front, or set flags."""
-    if _sigaction is None:
-        _signal.signal(number, handler)
-        return
-    native = (ctypes.c_char * _SIGACTION_BYTES)()
-    _sigaction(number, None, native)
-    try:
-        _signal.signal(number, handler)
-    finally:
-        _sigaction(number, native, None)
+    host.keeping_native_handler(number, lambda: _signal.signal(number, handler))
 
 
 _held_by_fork: list[_HeldSignals] = []
@@ -132,9 +121,8 @@ def _after_fork() -> _HeldSignals:
     return signals
 
 
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: Finaliser(_after_fork().deliver),  # delivered once this hook has returned
-        after_in_child=_after_fork,
-    )
+host.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: Finaliser(_after_fork().deliver),  # delivered once this hook has returned
+    after_in_child=_after_fork,
+)

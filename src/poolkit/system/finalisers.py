@@ -12,10 +12,11 @@ import ctypes
 import functools
 import itertools
 import operator
-import os
 import sys
 import threading
 from collections.abc import Callable
+
+from poolkit.system import host
 
 
 def as_finaliser(action: Callable[[], object]) -> Callable[[], object]:
@@ -77,5 +78,4 @@ _thread = _Thread()
 _wakes = map(operator.methodcaller("wake"), itertools.repeat(_thread))  # each step wakes its own thread
 _run_due_soon = _Runner(_run_due).as_pending_call()
 _Runner(_become_main_thread).as_pending_call()()  # any thread may be the one that imports this
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_become_main_thread)
+host.register_at_fork(after_in_child=_become_main_thread)

@@ -1,14 +1,19 @@
-"""How much of the machine this process may use, containers included."""
+"""How much of the machine this process may use, containers included.
+
+Only Linux has the files that tell of containers and forks. Without them, no quota binds.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 
+from poolkit.system import host
+
 
 def usable_cores(root: str = "/") -> int:
     """The cores in this process's affinity mask, or its container's CPU quota rounded up if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = host.cores()
     for group in _control_groups(root, "cpu"):
         limit = (
             _read(group, "cpu.max")
@@ -22,7 +27,7 @@ def usable_cores(root: str = "/") -> int:
 
 def usable_memory(root: str = "/") -> int:
     """The bytes of physical memory, or the container's limit if that is less."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = host.physical_memory()
     for group in _control_groups(root, "memory"):
         limit = _read(group, "memory.max") or _read(group, "memory.limit_in_bytes")
         if limit.isdecimal():

@@ -6,6 +6,7 @@ import functools
 import os
 from dataclasses import dataclass, replace
 
+from poolkit.system import host
 from poolkit.system.critical import critical_section
 
 
@@ -50,7 +51,7 @@ def host_targets() -> tuple[Target, ...]:
     """The targets that this processor runs, widest first. The widest uses all that the processor has."""
     import llvmlite.binding as llvm
 
-    triple = llvm.get_process_triple()
+    triple = llvm.get_process_triple() + host.OBJECT_FORMAT
     if triple.startswith(("aarch64", "arm64")):
         return (replace(TARGETS["neon"], triple=triple),)
     if not triple.startswith("x86_64"):

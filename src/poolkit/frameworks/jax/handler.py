@@ -6,11 +6,11 @@ key has either been filed by lowering the same call, or is refused.
 
 from __future__ import annotations
 
-import mmap
 from enum import IntEnum
 
 from poolkit.backends.cpu.runtime import MAX_OPERANDS
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
+from poolkit.system import host
 
 BUCKETS = 4096
 MESSAGE_BYTES = 1024
@@ -95,10 +95,10 @@ def _buffer_addresses(p: ModuleBuilder, frame: Word, result_bytes: Word) -> Word
 
 def _ask_for_huge_pages(p: ModuleBuilder, address: Word, size: Word) -> None:
     """XLA maps large results afresh at each call, and small pages take longer to fault in than to fill."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if host.HUGE_PAGE_ADVICE:
         with p.when(size >= 2 * _HUGE_PAGE):
             first = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
-            p.call("madvise", first, ((address + size) & -_HUGE_PAGE) - first, mmap.MADV_HUGEPAGE)
+            p.call("madvise", first, ((address + size) & -_HUGE_PAGE) - first, host.HUGE_PAGE_ADVICE)
 
 
 def _error(p: ModuleBuilder, frame: Word, key: Word, *details: Word | int) -> Word:

@@ -34,9 +34,9 @@ def _keep_log(p, operands, parameters, begin, end, scratch):
     smallest = p.variable(0)
     with p.loop(begin, end) as task:
         with p.when(parameters[0]):
-            p.call("usleep", parameters[0])
+            p.system.sleep(parameters[0])
         row = operands[0] + task * (8 * COLUMNS)
-        row[VISITS], row[THREAD], row[SCRATCH] = row[VISITS] + 1, p.call("pthread_self"), scratch
+        row[VISITS], row[THREAD], row[SCRATCH] = row[VISITS] + 1, p.system.thread_id(), scratch
         half = p.compute(f"fmul double {p.compute(f'bitcast i64 {row[HALVED]} to double')}, 0.5")
         row[HALVED] = p.compute(f"bitcast double {half} to i64")
         with p.when((row[STATUS] != 0) & ((smallest.get() == 0) | (row[STATUS] < smallest.get()))):

@@ -117,7 +117,7 @@ def test_a_job_releases_the_gil_and_a_second_caller_works_alone():
         operands[0].atomic(0).set(1)
         with p.forever():
             p.break_if(operands[0].atomic(1).get())
-            p.call("usleep", 1000)
+            p.system.sleep(1000)
 
     first = threading.Thread(
         target=probes.launch, args=[Job(probes.compiled(wait_at_the_gate), [], 4, cost=1 << 30), gate]

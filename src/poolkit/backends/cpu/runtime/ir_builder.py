@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from poolkit.backends.cpu.codegen.listing import Listing
+from poolkit.system import host
 
 Operand: TypeAlias = "Word | int"
 
@@ -103,6 +104,7 @@ class ModuleBuilder:
         self._functions: set[str] = set()
         self._declarations: dict[str, str] = {}
         self._listing = Listing()
+        self.system = host.NativeCalls(self)
 
     def __str__(self) -> str:
         # A function that is called by name before its definition was taken for an external one.

@@ -14,10 +14,11 @@ from poolkit.backends.cpu.runtime import foreign
 from poolkit.backends.cpu.runtime.compiler import object_code, using_llvm
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.target import Target, host_targets
+from poolkit.system import host
 from poolkit.system.finalisers import Finaliser
 
 KERNELS_KEPT = 1024
-_GENERATORS = ("spec", "formulas", "backends/cpu")
+_GENERATORS = ("spec", "formulas", "backends/cpu", "system")
 _COMPILER = "backends/cpu/runtime/compiler.py"
 # ORC keeps a little of each library that it has unloaded, until the linker itself goes.
 _LIBRARIES_PER_LINKER = 256
@@ -44,7 +45,7 @@ def compile_kernel(key: str, emit: Callable[[], str], target: Target) -> Compile
     with using_llvm():
         kernel = _kernels.pop((key, target), None)
         if kernel is None:
-            if not any(target.name == host.name for host in host_targets()):
+            if not any(target.name == each.name for each in host_targets()):
                 raise ValueError(f"this processor cannot run {target.name} code. `assembly` cross-compiles.")
             kernel = Compiled(cached_code(key, emit, target), ["kernel"])
         _kernels[key, target] = kernel
@@ -100,8 +101,7 @@ class _Linker:
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        # JITLink keeps a library's sections together, as the small code model needs.
-        self.engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        self.engine = llvm.create_lljit_compiler(use_jit_link=host.USES_JIT_LINK, suppress_errors=True)
         self.linked = 0
 
 
@@ -114,7 +114,7 @@ class _Library:
             linker = _Library._newest_linker = _Linker()
         linker.linked += 1
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in imports.items():
+        for name, address in {**host.imports_of(code), **imports}.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)

@@ -17,7 +17,7 @@ from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder
 from poolkit.backends.cpu.runtime.jit import Compiled, load_module
 from poolkit.backends.cpu.runtime.records import JobField, SettingField
 from poolkit.backends.cpu.target import host_targets
-from poolkit.system import machine, threads
+from poolkit.system import host, machine, threads
 from poolkit.system.critical import critical_section
 
 # In units of a job's cost: bytes moved, or as many as could be moved in its time.
@@ -94,7 +94,7 @@ def openmp_caller(library: str, thread_count: Callable[[], int]) -> Callable[...
     runtime = native()
     on_our_pool = functools.partial(_call_within, thread_count)
     try:
-        loaded = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
+        loaded = ctypes.CDLL(library, mode=host.ONLY_IF_LOADED)
         entries = {
             SettingField.OPENMP_THREAD_NUMBER: loaded.omp_get_thread_num,
             SettingField.OPENMP_PARALLEL: loaded.GOMP_parallel,  # LLVM's and Intel's runtimes offer it too
@@ -134,7 +134,7 @@ class Native:
         self.settings[SettingField.MAIN_THREAD] = threading.main_thread().ident or 0
         self.swap_caller_limit = self.function("swap_caller_limit", 1)
         self._reset = self.function("reset_after_fork")
-        os.register_at_fork(after_in_child=self._after_fork)
+        host.register_at_fork(after_in_child=self._after_fork)
         self.bind = foreign.builtin_factory(b"launch", self.code.symbols["launch"])
 
     def function(self, name: str, arguments: int = 0) -> Callable[..., int]:

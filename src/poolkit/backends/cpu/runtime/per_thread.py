@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Operand, Word
 from poolkit.backends.cpu.target import Target
-from poolkit.spec.sizes import CACHE_LINE
 
 SCRATCH_KEPT = 16 << 20  # a thread frees more than this when the job ends
+_LINE = 128  # Apple silicon's cache line, and the pair that x86 fetches
 _MXCSR_DEFAULT = 0x1F80  # round to nearest, keep denormals, trap nothing
 _MXCSR_FLAGS = 0x3F
 
@@ -23,39 +23,38 @@ class ThreadLocal:
 
     def create(self, destructor: Operand = 0) -> Word:
         """Once in a process. Gives 0 or an error number."""
-        return self._p.call("pthread_key_create", self._key, destructor).as_c_int()
+        return self._p.system.create_key(self._key, destructor)
 
     def get(self) -> Word:
-        return self._p.call("pthread_getspecific", self._key[0])
+        return self._p.system.get_local(self._key[0])
 
     def set(self, value: Operand) -> None:
-        self._p.call("pthread_setspecific", self._key[0], value)
+        self._p.system.set_local(self._key[0], value)
 
 
 class ThreadScratch:
     """One block a thread, which grows on demand. Its first cache line holds its size."""
 
     def __init__(self, p: ModuleBuilder) -> None:
-        self._p = p
+        self._p, self._free = p, p.system.free()
         self._block = block = ThreadLocal(p, "scratch_key")
 
         @p.function
         def scratch_of_size(size: Word) -> Word:
             old = block.get()
             with p.when(old):
-                p.return_if(old[0] >= size, old + CACHE_LINE)
-            place = p.local(1)
-            p.return_if(p.call("posix_memalign", place, CACHE_LINE, size + CACHE_LINE).as_c_int())
-            new = place[0]
+                p.return_if(old[0] >= size, old + _LINE)
+            new = p.system.allocate(size + _LINE, _LINE)
+            p.return_if(new == 0)
             new[0] = size
             block.set(new)
-            p.call("free", old)
-            return new + CACHE_LINE
+            p.call(self._free, old)
+            return new + _LINE
 
         self._of_size = scratch_of_size
 
     def create(self) -> Word:
-        return self._block.create(destructor=self._p.external("free"))
+        return self._block.create(destructor=self._free)
 
     def take(self, size: Word) -> Word:
         """The address of at least `size` bytes, or 0 if there is no memory."""
@@ -67,12 +66,12 @@ class ThreadScratch:
         kept = self._block.get()
         self._block.set(0)
         yield
-        self._p.call("free", self._block.get())
+        self._p.call(self._free, self._block.get())
         self._block.set(kept)
 
     def finish(self, size: Word) -> None:
         with self._p.when(size > SCRATCH_KEPT):
-            self._p.call("free", self._block.get())
+            self._p.call(self._free, self._block.get())
             self._block.set(0)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 from poolkit.backends.cpu.runtime.per_thread import FloatMode, ThreadLocal, ThreadScratch
 from poolkit.backends.cpu.runtime.records import INTERRUPTED, OUT_OF_MEMORY, JobField, SettingField
-from poolkit.backends.cpu.runtime.workers import Workers, now_ns
+from poolkit.backends.cpu.runtime.workers import Workers
 from poolkit.backends.cpu.target import Target
 from poolkit.system.threads import MAX_THREADS
 
@@ -59,7 +59,7 @@ class ThreadPool:
         self._busy[0] = 0
 
     def is_main_thread(self) -> Word:
-        return self._p.call("pthread_self") == self._settings[SettingField.MAIN_THREAD]
+        return self._p.system.thread_id() == self._settings[SettingField.MAIN_THREAD]
 
     def run_job(self, job: Word, operands: Word, python: Word) -> Word:
         p = self._p
@@ -170,7 +170,7 @@ class ThreadPool:
     def _check_signals(self, run: Word) -> None:
         """Now and then, let Python run its signal handlers. If one raises, the other tasks are dropped."""
         p = self._p
-        now = now_ns(p)
+        now = p.system.now_ns()
         with p.when(run[_NEXT_CHECK] == 0):
             run[_NEXT_CHECK] = now + SIGNAL_CHECK_NS
         with p.when(now > run[_NEXT_CHECK]):

@@ -6,7 +6,6 @@ that has not been taken up when the tasks run out, so a sleeping or descheduled 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
@@ -17,15 +16,9 @@ SPIN_NS = 100_000  # bridges the Python between two calls; waking a sleeper take
 _WAKES_EACH = 4  # workers wake one another, so that the caller makes few system calls
 _NAP_US = 20
 
-# A worker's seat, in words. The mutex and the condition get more room than any C library needs.
+# A worker's seat, in words. The mutex and the condition have room for any system's.
 _STATE, _ASLEEP, _MUTEX, _CONDITION, _SEAT_WORDS = 0, 1, 16, 24, 32
 _IDLE, _INVITED, _WORKING = range(3)
-
-
-def now_ns(p: ModuleBuilder) -> Word:
-    clock = p.local(2)
-    p.call("clock_gettime", time.CLOCK_MONOTONIC, clock)
-    return clock[0] * 10**9 + clock[1]
 
 
 class Workers:
@@ -61,12 +54,10 @@ class Workers:
         """Start the workers that are missing. Gives the threads to be had: the system may refuse some."""
         p = self._p
         with p.loop(self._started[0] + 1, threads) as thread:
-            seat, handle = self._seat(thread), p.local(1)
+            seat = self._seat(thread)
             seat[_STATE], seat[_ASLEEP] = _IDLE, 0
-            p.call("pthread_mutex_init", seat + 8 * _MUTEX, 0)
-            p.call("pthread_cond_init", seat + 8 * _CONDITION, 0)
-            p.break_if(p.call("pthread_create", handle, 0, self._serve, thread).as_c_int())
-            p.call("pthread_detach", handle[0])
+            p.system.initialise(seat + 8 * _MUTEX, seat + 8 * _CONDITION)
+            p.break_if(p.system.start_thread(self._serve, thread) == 0)
             self._started[0] = thread
         return p.minimum(threads, self._started[0] + 1)
 
@@ -79,13 +70,13 @@ class Workers:
         self._invitation[0], self._invitation[1] = run, threads
         with self._p.loop(1, threads) as thread:
             self._seat(thread).atomic(_STATE).set(_INVITED)
-        with self._p.when(is_long | (now_ns(self._p) - self._last_dismissal[0] < SPIN_NS)):
+        with self._p.when(is_long | (self._p.system.now_ns() - self._last_dismissal[0] < SPIN_NS)):
             self._p.call(self._wake_followers, 0)
 
     def dismiss(self, threads: Word, while_waiting: Callable[[], object]) -> None:
         """Returns once no worker can touch the run again."""
         p = self._p
-        self._last_dismissal[0] = now = now_ns(p)
+        self._last_dismissal[0] = now = p.system.now_ns()
         patience = now + SPIN_NS
         with p.loop(1, p.minimum(threads, self._started[0] + 1)) as thread:
             state = self._seat(thread).atomic(_STATE)
@@ -93,32 +84,32 @@ class Workers:
             with p.forever():
                 p.break_if(state.get() == _IDLE)
                 self._pause()
-                with p.when(now_ns(p) > patience):  # the worker may be waiting for this very core
-                    p.call("usleep", _NAP_US)
+                with p.when(p.system.now_ns() > patience):  # the worker may be waiting for this very core
+                    p.system.sleep(_NAP_US)
                     while_waiting()
 
     def _await_invitation(self, seat: Word) -> None:
         """Spin, then sleep. A worker that is woken too late spins again, and is in time for the next job."""
         p = self._p
         state, asleep = seat.atomic(_STATE), seat.atomic(_ASLEEP)
-        bedtime = now_ns(p) + SPIN_NS
+        bedtime = p.system.now_ns() + SPIN_NS
         with p.forever():
-            p.break_if((state.get() == _INVITED) | (now_ns(p) > bedtime))
+            p.break_if((state.get() == _INVITED) | (p.system.now_ns() > bedtime))
             self._pause()
         with p.when(state.get() != _INVITED):
-            p.call("pthread_mutex_lock", seat + 8 * _MUTEX)
+            p.system.acquire(seat + 8 * _MUTEX)
             asleep.set(1)
             with p.when(state.get() != _INVITED):  # either this sees the invitation, or `_wake` sees `asleep`
-                p.call("pthread_cond_wait", seat + 8 * _CONDITION, seat + 8 * _MUTEX)
+                p.system.wait(seat + 8 * _CONDITION, seat + 8 * _MUTEX)
             asleep.set(0)
-            p.call("pthread_mutex_unlock", seat + 8 * _MUTEX)
+            p.system.release(seat + 8 * _MUTEX)
 
     def _wake(self, seat: Word) -> None:
         p = self._p
         with p.when(seat.atomic(_ASLEEP).get()):
-            p.call("pthread_mutex_lock", seat + 8 * _MUTEX)  # once this is ours, the worker is in its wait
-            p.call("pthread_mutex_unlock", seat + 8 * _MUTEX)
-            p.call("pthread_cond_signal", seat + 8 * _CONDITION)
+            p.system.acquire(seat + 8 * _MUTEX)  # once this is ours, the worker is in its wait
+            p.system.release(seat + 8 * _MUTEX)
+            p.system.notify(seat + 8 * _CONDITION)
 
     def _seat(self, thread: Word) -> Word:
         return self._seats + thread * (8 * _SEAT_WORDS)
