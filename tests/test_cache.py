@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from safety.processes import needs_posix
 
 from poolkit import cache
 
@@ -15,9 +16,21 @@ def folder(monkeypatch, tmp_path):
     return Path(cache.directory())
 
 
-def test_entries_come_back_and_are_private(folder):
+def test_entries_come_back():
+    cache.write("key", b"line\r\nends\n\x1a")
+    assert (cache.read("key"), cache.read("other")) == (b"line\r\nends\n\x1a", None)
+
+
+def test_writing_an_entry_that_is_being_read_leaves_one_whole_entry(folder):
     cache.write("key", b"code")
-    assert (cache.read("key"), cache.read("other")) == (b"code", None)
+    with next(folder.iterdir()).open("rb"):
+        cache.write("key", b"code")
+    assert (cache.read("key"), cache.usage().entries) == (b"code", 1)
+
+
+@needs_posix
+def test_entries_are_private(folder):
+    cache.write("key", b"code")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())] == [0o700, 0o600]
 
 
@@ -39,6 +52,7 @@ def test_an_entry_under_anothers_name_is_a_miss(folder):
     assert cache.read("a") is cache.read("b") is None
 
 
+@needs_posix
 def test_an_entry_that_others_may_write_is_a_miss(folder):
     cache.write("key", b"code")
     next(folder.iterdir()).chmod(0o666)
@@ -86,7 +100,8 @@ def test_the_source_version_follows_edits_and_is_withheld_during_them(monkeypatc
     source = tmp_path / "generators" / "deep" / "kernel.py"
     source.parent.mkdir(parents=True)
     versions = []
-    for text in ("x = 1", "x = 22"):
+    for text in ("x = 1", "x = 2"):
+        time.sleep(0.02)  # a tick of the file system's clock
         source.write_text(text)
         monkeypatch.setattr(cache, "_IMPORTED_NS", time.time_ns())
         versions.append(cache.source_version.__wrapped__(str(tmp_path)))

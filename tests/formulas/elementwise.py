@@ -1,6 +1,7 @@
 """Runs a formula over arrays on the CPU, and measures floats in units in the last place."""
 
 import numpy as np
+import pytest
 from backends.cpu.runtime.probes import launch
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
@@ -31,6 +32,13 @@ def evaluate(target, formula, arrays, results):
     compiled = compile_kernel(source, lambda: source, TARGETS[target])
     launch(Job(compiled, [], len(padded[0]) // LANES, cost=size * 64), *padded, *outputs)
     return [output[:size] for output in outputs]
+
+
+def extended(x):
+    """`x` in a wider type. On Windows and Apple silicon float64 has none, and the test is skipped."""
+    if np.finfo(np.longdouble).nmant <= np.finfo(x.dtype).nmant:
+        pytest.skip("long double is no wider than float64")
+    return x.astype(np.longdouble)
 
 
 def ulps(found, expected):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from formulas.elementwise import TARGETS, evaluate, ulps
+from formulas.elementwise import TARGETS, evaluate, extended, ulps
 
 from poolkit.formulas import elementary
 from poolkit.spec.dtypes import FLOAT32, FLOAT64
@@ -41,7 +41,7 @@ def test_functions_keep_their_stated_error(target, dtype, name):
     precise, bound = FUNCTIONS[name]
     x = samples(dtype)
     x = x[(x > -1) & (x < np.inf)] if name == "log1p" else x
-    assert ulps(run(target, dtype, name, x), precise(x.astype(np.longdouble))).max() <= bound
+    assert ulps(run(target, dtype, name, x), precise(extended(x))).max() <= bound
 
 
 def test_the_normal_distribution_is_accurate_into_its_tail(target, dtype):
@@ -58,7 +58,7 @@ def test_the_error_of_a_power_grows_only_with_its_exponent(target, dtype):
     x, rng = samples(dtype), np.random.default_rng(1)
     exponents = rng.normal(0, 1, len(x)) * rng.choice([0.3, 3, 30, 3000], len(x))
     exponents = np.where(rng.random(len(x)) < 0.3, np.rint(exponents), exponents).astype(dtype.numpy)
-    errors = ulps(run(target, dtype, "power", x, exponents), np.power(x.astype(np.longdouble), exponents))
+    errors = ulps(run(target, dtype, "power", x, exponents), np.power(extended(x), exponents))
     assert (errors - np.abs(exponents)).max() <= 3
 
 
@@ -66,7 +66,7 @@ def test_powers_of_special_values_are_those_of_c(target, dtype):
     x, exponents = (grid.ravel().astype(dtype.numpy) for grid in np.meshgrid(SPECIAL, SPECIAL))
     found, expected = (
         run(target, dtype, "power", x, exponents),
-        np.power(x.astype(np.longdouble), exponents),
+        np.power(extended(x), exponents),
     )
     assert ulps(found, expected).max() <= 6
     assert (np.signbit(found) == np.signbit(expected))[~np.isnan(found)].all()

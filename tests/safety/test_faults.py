@@ -1,12 +1,12 @@
 """What real programs do to a library: threads, forks, signals, exits, and running out of things."""
 
 import gc
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from safety.processes import output_of, run_python, start_python
+from safety.processes import needs_posix, needs_proc, output_of, run_python, start_python
 from safety.workload import image, is_pooled, pooled
 
 import poolkit as pk
@@ -18,7 +18,6 @@ import poolkit as pk
 from safety.workload import image, is_pooled, pooled, works
 pk.set_num_threads(3)
 """
-needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
 
 
 def run(script, **environment):
@@ -48,7 +47,7 @@ def test_calls_from_32_threads_while_settings_change():
     assert run(script, POOLKIT_CACHE_DIR="off") == "32"
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_worker_processes_finish(method):
     script = f"""
         import multiprocessing
@@ -59,6 +58,7 @@ def test_worker_processes_finish(method):
     assert run(script) == "[True, True, True, True] True"
 
 
+@needs_posix
 def test_a_child_forked_amid_jobs_and_compiles_gets_threads_of_its_own():
     script = """
         from backends.cpu.runtime.probes import compiled, launch, logging_job, threads_used
@@ -85,6 +85,7 @@ def test_a_child_forked_amid_jobs_and_compiles_gets_threads_of_its_own():
     assert run(script, POOLKIT_CACHE_DIR="off") == "000000"
 
 
+@needs_posix
 def test_a_childs_results_do_not_show_in_its_parents():
     script = """
         x = image(0)
@@ -131,7 +132,7 @@ def test_ctrl_c_stops_a_job_that_would_take_hours(threads):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         pk.set_num_threads({threads})
         endless(batch=2)
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
         try:
             endless()
         except KeyboardInterrupt:
@@ -152,10 +153,10 @@ def test_ctrl_c_stops_a_task_that_would_take_hours(call):
         import signal
         import numpy as np
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGALRM, lambda *_: works() and os.kill(os.getpid(), signal.SIGINT))
+        signal.signal(signal.SIGTERM, lambda *_: works() and signal.raise_signal(signal.SIGINT))
         pk.set_num_threads(3)
         assert works()
-        signal.setitimer(signal.ITIMER_REAL, 1)
+        threading.Timer(1, signal.raise_signal, [signal.SIGTERM]).start()
         try:
             {call}
         except KeyboardInterrupt:
@@ -171,8 +172,8 @@ def test_a_signal_handler_may_pool_in_the_middle_of_a_job():
         assert works()
         job, log = logging_job(600, sleep_us=2000, scratch_bytes=64, cost=1 << 40)
         seen = []
-        signal.signal(signal.SIGALRM, lambda *_: seen.append((bool(log[:, VISITS].all()), works())))
-        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        signal.signal(signal.SIGTERM, lambda *_: seen.append((bool(log[:, VISITS].all()), works())))
+        threading.Timer(0.02, signal.raise_signal, [signal.SIGTERM]).start()
         job.launch(log)
         print(seen, set(log[:, VISITS].tolist()))
     """
@@ -304,6 +305,7 @@ class TestCache:
         (tmp_path / "file").touch()  # permissions would not stop root
         assert run("print(works())", POOLKIT_CACHE_DIR=str(tmp_path / "file")) == "True"
 
+    @needs_posix
     def test_on_a_full_disk(self, tmp_path):
         script = """
             import resource

@@ -17,3 +17,10 @@ def test_a_norm_and_its_gradient_at_the_ends_of_the_range(backend, p):
     np.testing.assert_array_equal(
         pk.lp_pool(np.float32([np.inf, 1, np.nan, np.inf]), 2, p=p), [np.inf, np.nan]
     )
+
+
+def test_the_reference_gives_a_norm_whose_root_alone_would_overflow():
+    with pk.use_backend("reference"):
+        norm = pk.lp_pool(np.full(4, 2.0**-1000), 4, p=2.0**-9)
+        steeper = pk.lp_pool(np.full(8, 2.0**-1000), 8, p=2.0**-9)
+    assert (norm.item(), steeper.item()) == (2.0**24, 2.0**536)

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 from cases.windows import on_reference
-from formulas.elementwise import ulps
+from formulas.elementwise import extended, ulps
 
 import poolkit as pk
 from poolkit.spec.post import BINARY, PLAIN, SIGNATURES, formula_name
@@ -86,7 +86,7 @@ def test_functions_keep_their_stated_error(kernel_backend, name, dtype):
     rng, step = np.random.default_rng(0), getattr(pk.post, name)(*constants)
     x = np.concatenate([rng.uniform(-9, 9, 2000), rng.normal(0, 1, 1000), rng.normal(0, 1e-4, 99), [0, 2.5]])
     x = x.astype(dtype)
-    precise = x.astype(np.longdouble)
+    precise = extended(x)
     errors = ulps(apply(x, step), definition(precise))
     assert (errors <= (bound(precise) if callable(bound) else bound)).all(), errors.max()
 

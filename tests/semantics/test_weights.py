@@ -1,14 +1,10 @@
 """Weighted averages of windows."""
 
-import dask.array as da
-import jax
 import numpy as np
 import pytest
-import torch
 from cases.windows import FEATURES, SHAPED, random_case
 
 import poolkit as pk
-from poolkit.frameworks.dask import parts
 
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((3, 8, 9)), RNG.random((8, 1))
@@ -49,6 +45,8 @@ def test_another_divisor_is_refused():
     "shape", [{"window": (2, 2)}, {"footprint": np.eye(3, dtype=bool), "edge": "constant"}]
 )
 def test_every_framework_gives_the_same_gradients(shape):
+    torch, jax, da = map(pytest.importorskip, ("torch", "jax", "dask.array"))
+
     def mean(x, weights):
         return pk.avg_pool(x, weights=weights, fill=0, **shape, **OPTIONS)
 
@@ -69,6 +67,7 @@ def test_every_framework_gives_the_same_gradients(shape):
 
 @pytest.mark.parametrize("learns_weights", [False, True])
 def test_pytorch_has_tangents_and_second_derivatives(learns_weights):
+    torch = pytest.importorskip("torch")
     inputs = torch.tensor(X[2, :4, :4], requires_grad=True), torch.tensor(W[:4], requires_grad=learns_weights)
 
     def mean(x, weights):
@@ -79,6 +78,7 @@ def test_pytorch_has_tangents_and_second_derivatives(learns_weights):
 
 
 def test_dask_joins_windows_that_span_chunks(monkeypatch):
+    da, parts = map(pytest.importorskip, ("dask.array", "poolkit.frameworks.dask.parts"))
     monkeypatch.setattr(parts, "ASSEMBLED_BYTES", 0)
     options = {"axes": (1, 2), "weights": W * (np.arange(9) > 3), "skipna": True}
     (y, backward), (lazy, back) = (pk.vjp(pk.avg_pool, x, **options) for x in (X, da.from_array(X, 4)))

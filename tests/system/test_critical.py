@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from safety.processes import run_python
+from safety.processes import needs_posix, run_python
 
 from poolkit.system.critical import critical_section
 
@@ -47,6 +47,7 @@ def test_ctrl_c_is_raised_when_the_outermost_section_ends_even_by_an_error(ctrl_
     assert steps == ["inner", "outer"]
 
 
+@needs_posix
 def test_no_handler_runs_inside_an_import_llvm_or_a_finaliser():
     script = """
         places = []
@@ -93,6 +94,7 @@ def test_ctrl_c_as_a_module_has_been_parsed_leaves_llvm_usable(interrupt):
     assert run(script) == "stopped 15.0"
 
 
+@needs_posix
 def test_a_native_librarys_own_handler_stays_in_front():
     script = """
         import faulthandler, tempfile
@@ -107,6 +109,7 @@ def test_a_native_librarys_own_handler_stays_in_front():
     assert run(script) == "[1] True"
 
 
+@needs_posix
 def test_children_forked_throughout_another_threads_first_calls_finish():
     script = """
         caller = threading.Thread(target=first_calls)
@@ -124,6 +127,7 @@ def test_children_forked_throughout_another_threads_first_calls_finish():
     assert run(script) == "[0, 0, 0, 0]"
 
 
+@needs_posix
 def test_ctrl_c_is_heard_by_a_parent_whose_fork_is_waiting():
     script = """
         from poolkit.system.critical import critical_section

@@ -158,8 +158,11 @@ def _norms(sizes: Array, p: float) -> tuple[Array, Array, Array]:
     if p == math.inf:
         return largest, largest, np.ones_like(largest)
     is_regular = (largest > 0) & (largest < math.inf)
-    totals = np.where(is_regular, ((sizes / largest[..., None]) ** p).sum(-1), 1).astype(np.longdouble)
-    return np.asarray(totals ** (1 / p) * largest, np.float64), largest, totals ** (1 / p - 1)
+    totals = np.where(is_regular, ((sizes / largest[..., None]) ** p).sum(-1), 1)
+    # With a small p the root can overflow where the norm does not. Its own fourth root cannot.
+    root, part = totals ** (1 / p), totals ** (0.25 / p)
+    norms = np.where(root < math.inf, largest * root, largest * part * part * part * part)
+    return norms, largest, totals ** (1 / p - 1)
 
 
 def _distances(x: Array, pivots: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from backends.cpu.runtime import probes
 from backends.cpu.runtime.probes import HALVED, SCRATCH, STATUS, THREAD, VISITS, logging_job, threads_used
-from safety.processes import run_python
+from safety.processes import needs_proc, run_python
 
 from poolkit.backends.cpu.program import JobStep, Varying, as_word, link
 from poolkit.backends.cpu.runtime import (
@@ -193,6 +193,7 @@ def test_denormals_are_kept_on_threads_that_were_born_flushing_them():
     assert run_python(script) == "{2} [0]"
 
 
+@needs_proc
 def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_count():
     pytest.importorskip("torch.nn")
     script = """
