@@ -122,7 +122,10 @@ class RankKernel(ABC):
             coordinates[d] = axis.source(positions[d])
         (loaded,) = read_lanes(self.views, coordinates, 1, both(counts, on_data))
         if isinstance(on_data, Value):
-            padding = {"x": padding_element(k, self.signature, self.arguments), "where": 1}
+            padding: dict[str, Value | float] = {
+                "x": padding_element(k, self.signature, self.arguments),
+                "where": 1,
+            }
             loaded = {name: k.select(on_data, value, padding[name]) for name, value in loaded.items()}
         key, present = self.coding.element(k, loaded.__getitem__)
         return k.where(counts, key, self.coding.absent), both(counts, True if present is None else present)
