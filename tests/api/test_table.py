@@ -295,10 +295,13 @@ class TestBadValues:
     @pytest.mark.parametrize(
         "offsets", [[0, 9, 1, 3], [1, 2, 2, 3], [0, 1, 2, 2], [0, 1, 2, 4], [0, -1, 2, 3]]
     )
-    def test_bad_offsets(self, offsets):
-        out = TABLE.copy()
+    def test_bad_offsets(self, offsets, backend):
+        out, invalid = (
+            TABLE.copy(),
+            "raise" if backend in ("cuda", "opencl") else "skip",
+        )  # a GPU would clamp them
         with pytest.raises(ValueError, match=r"offsets\["):
-            pk.gather_pool(TABLE, [0, 1, 2], offsets, invalid="skip", out=out)
+            pk.gather_pool(TABLE, [0, 1, 2], offsets, invalid=invalid, out=out)
         with pytest.raises(ValueError, match=r"offsets\["):
             pk.scatter(out, [0, 1, 2], TABLE, offsets=offsets)
         assert out.tolist() == TABLE.tolist()
