@@ -8,8 +8,9 @@ import pytest
 
 from poolkit.bench import runner
 from poolkit.bench.peers import PEERS, Options
-from poolkit.bench.sections import BenchRow, Section
+from poolkit.bench.sections import BenchRow, Section, sections
 from poolkit.bench.trial import Skipped, wall_clock
+from poolkit.bench.worker import measure
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.labelled import Field, Pyramid
 from poolkit.bench.workloads.missing import Missing
@@ -152,3 +153,12 @@ def test_small_calls(ours):
     lookups = [SmallCall("embedding", 16, 4), SmallCall("embedding_bag", 16, 4, train=True)]
     for work in (*map(SmallCall, ("dtype", "post", "numpy_window", "functional")), *lookups):
         check_every_way(trials, work, timed=False)
+
+
+@pytest.mark.parametrize("peer", ["poolkit", "numpy", "torch", "bottleneck", "opencv"])
+def test_everyday_calls_give_right_results(peer):
+    if not PEERS[peer].is_installed():
+        pytest.skip(f"needs {peer}")
+    works = [row.work.scaled(0.01) for row in sections()["everyday"].rows]
+    statuses = {measure(peer, work, OPTIONS).status for work in works}
+    assert statuses - {"skipped"} == {"ok"}

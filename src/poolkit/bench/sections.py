@@ -15,6 +15,7 @@ import numpy as np
 
 from poolkit.backends.cpu.target import host_targets
 from poolkit.bench.workloads.base import Workload
+from poolkit.bench.workloads.everyday import Everyday
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.labelled import Field, Pyramid
 from poolkit.bench.workloads.missing import Missing
@@ -217,9 +218,16 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
     )
     tenfold = tuple(BenchRow(f"{row.name}_x10", row.work.scaled(10)) for row in usual)
     large_results = _named(inference + training + table, *_LARGE_RESULTS)
+    planes = tuple(
+        row for train in (False, True) for row in _window_rows("planes", train=train) if row.layout == "first"
+    )
     narrower = tuple(f"poolkit-{target.name}" for target in host_targets()[1:])
     found += [
         Section("missing", _listed_rows("missing", Missing), (*ours, "torch", "numpy", "bottleneck")),
+        Section(
+            "everyday", _listed_rows("everyday", Everyday), (*ours, "numpy", "torch", "bottleneck", "opencv")
+        ),
+        Section("planes", planes, (*ours, "torch", "onednn", "onnxruntime")),
         Section("post", fused, ("poolkit",)),
         Section("window_size", tuple(_window_size_rows()), (*ours, "opencv", "scipy")),
         Section("rank", _listed_rows("rank", Filter), (*ours, *_FILTERS)),

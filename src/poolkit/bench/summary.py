@@ -69,6 +69,7 @@ def _figures(results: Results) -> Iterator[Figure]:
         ("post", "three post-ops over the plain call", " post", "", statistics.geometric_mean),
         ("window_size", "101x101 over 5x5, worst", "101x101", "5x5", max),
         ("median_size", "a median of 101x101 over 15x15, worst", "101x101", "15x15", max),
+        ("everyday", "a maximum with 1% NaN over one without", "nan_max", "max", statistics.geometric_mean),
         ("tenfold", "ten times the data over the usual size", "_x10", "", statistics.geometric_mean),
     ):
         lines = results.section(section)

@@ -10,10 +10,11 @@ import sys
 from dataclasses import asdict, dataclass
 from functools import partial
 
-from poolkit.bench.peers import PEERS, Options, Trials
+from poolkit.bench.peers import PEERS, Options, Trials, everyday
 from poolkit.bench.results import FLOORS, Timing
 from poolkit.bench.trial import Skipped, Trial, fastest
 from poolkit.bench.workloads.base import Workload, WrongResult
+from poolkit.bench.workloads.everyday import Everyday
 from poolkit.bench.workloads.labelled import Pyramid
 from poolkit.bench.workloads.program import Model
 from poolkit.bench.workloads.small import SmallCall
@@ -44,6 +45,8 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
     """Check each way that a peer has to do `work`, then time those that are right."""
     peer = PEERS[name]
     make_trials = _small_calls(name) if isinstance(work, SmallCall) and "cuda" not in name else peer.load()
+    if isinstance(work, Everyday) and name not in FLOORS:
+        make_trials = getattr(everyday, name)
     idle_bytes = host.peak_memory()
     arrays = work.arrays(aligned=not name.startswith("poolkit"))
     traffic = sum(map(sum, work.traffic(arrays))) if name in FLOORS else None
