@@ -44,6 +44,8 @@ SPECTRA = Filter("median", (6, 80), (1, 9))
 ROLLING = Filter("median", (200,), (6,), "float64", "causal")
 DECILE = Filter("quantile", (200,), (21,), "float64", "causal", q=0.1)
 LABELS = Filter("mode", (12, 12, 12), (2, 2, 2), "uint32", 0, 2)
+DISKS = [Filter("min", (20, 30), dtype="uint16", disk=3), Filter("max", (20, 30), disk=2)]
+SPREADS = [Filter("std", (200,), (10,), "float64", "causal"), Filter("var", (20, 30), (5, 5))]
 MODELS = [Model("vgg", 1, 32), Model("unet3d", 1, 8)]
 FUSED = [Recommender(op, True, 2, 50, 8, 4) for op in ("sgd", "adagrad", "rowwise_adagrad")]
 RECOMMENDERS = [Recommender(op, False, 2, 50, 8, 4) for op in ("sgd", "adagrad", "adam")]
@@ -52,7 +54,7 @@ FIELDS = [
     Field("median", "rolling", (12, 3, 4), (5, 1, 1), (6, 3, 4)),
 ]
 ROWS = {
-    "poolkit": [*TRAINED, replace(BINS, post=True), *TABLES, *MISSING],
+    "poolkit": [*TRAINED, replace(BINS, post=True), *TABLES, *MISSING, *DISKS, *SPREADS],
     "poolkit-torch": [*TRAINED, *MODELS, *FUSED, *RECOMMENDERS],
     "poolkit-jax": TRAINED,
     "poolkit-dask": [BINS],
@@ -64,12 +66,12 @@ ROWS = {
     "openvino": [STEM, BOX, BYTES],
     "jax": [*TRAINED, *TABLES],
     "numpy": [*TABLES, *MISSING],
-    "opencv": [STEM, BOX, BINS, SERIES, BYTES, SMOOTH],
-    "scipy": [STEM, BOX, SERIES, SMOOTH, SPECTRA, ROLLING, DECILE],
+    "opencv": [STEM, BOX, BINS, SERIES, BYTES, SMOOTH, *DISKS, *SPREADS],
+    "scipy": [STEM, BOX, SERIES, SMOOTH, SPECTRA, ROLLING, DECILE, *DISKS, *SPREADS],
     "skimage": [BINS],
-    "bottleneck": [BOX, SERIES, MISSING[2], SKY, SPECTRA, ROLLING],
-    "diplib": [SMOOTH, SPECTRA, DECILE, Filter("median", (9, 10, 3), (3, 3, 3), "uint16")],
-    "polars": [SPECTRA, ROLLING, DECILE],
+    "bottleneck": [BOX, SERIES, MISSING[2], SKY, SPECTRA, ROLLING, SPREADS[0]],
+    "diplib": [SMOOTH, SPECTRA, DECILE, Filter("median", (9, 10, 3), (3, 3, 3), "uint16"), *DISKS, *SPREADS],
+    "polars": [SPECTRA, ROLLING, DECILE, SPREADS[0]],
     "tinybrain": [LABELS],
     "dask": [BINS],
     "poolkit-xarray": FIELDS,
