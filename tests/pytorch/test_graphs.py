@@ -109,6 +109,12 @@ def test_with_edge_weights(kind, options):
     assert_same(PLAIN[kind](**options), features(NODES), edges(), weights())
 
 
+@pytest.mark.parametrize("out_channels", [WIDTH - 1, WIDTH, WIDTH + 1])
+def test_whether_rows_narrow_or_widen(out_channels):
+    assert_same(SAGEConv(WIDTH, out_channels), features(NODES), edges())
+    assert_same(GraphConv(WIDTH, out_channels), features(NODES), edges(), weights())
+
+
 @pytest.mark.parametrize("aggr", ["max", "min"])
 def test_ties_share_the_gradient_of_an_extreme(aggr):
     x = torch.randint(-1, 2, (NODES, WIDTH)).double().requires_grad_()
@@ -192,6 +198,7 @@ def test_what_is_not_covered_runs_as_before(caplog):
         lambda layer: layer.register_message_forward_hook,
         lambda layer: layer.register_propagate_forward_hook,
         lambda layer: layer.aggr_module.register_forward_hook,
+        lambda layer: layer.lin_l.register_forward_hook,
         lambda layer: layer.lin_r.register_forward_hook,
     ],
 )

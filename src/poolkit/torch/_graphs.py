@@ -169,17 +169,39 @@ def _plus(fresh: Tensor, term: Tensor | None) -> Tensor:
     return fresh.add_(term) if fits else fresh + term
 
 
-def _sum_of_linears(first: Any, x: Tensor, second: Any, y: Tensor | None) -> Tensor:
-    """first(x) + second(y). The second product adds into the first, unless anything watches the two."""
-    out: Tensor = first(x)
-    if y is None:
+def _is_matrix_product(linear: Any, x: Tensor) -> bool:
+    """Whether `linear(x)` is no more than a product and a bias, which nothing watches, wraps or casts."""
+    return (
+        type(linear) is geometric.Linear
+        and _is_bare(linear)
+        and are_plain([x, linear.weight, linear.bias])
+        and (x.ndim, x.dtype) == (2, linear.weight.dtype)
+        and not torch.is_autocast_enabled(x.device.type)
+    )
+
+
+def _neighbours_and_root(
+    graph: _Graph, pair: Any, weights: Tensor | None, linear: Any, root_linear: Any
+) -> Tensor:
+    """linear(the aggregate of the sources) + root_linear(the targets), where there are both of the latter."""
+    x, roots = pair
+    commutes = graph.reduce in ("sum", "mean") and (weights is None or weights.dtype == x.dtype)
+    if (
+        commutes
+        and _is_matrix_product(linear, x)
+        and len(x) * len(linear.weight) <= graph.target_count * x.shape[1]
+    ):
+        # With the product first the rows are no larger, and no aggregate is kept for the backward pass.
+        out = _plus(graph.aggregate(functional.linear(x, linear.weight), weights), linear.bias)
+        is_ours = True
+    else:
+        out = linear(neighbours := graph.aggregate(x, weights))
+        is_ours = _is_matrix_product(linear, neighbours)
+    if root_linear is None or roots is None:
         return out
-    are_bare = all(type(each) is geometric.Linear and _is_bare(each) for each in (first, second))
-    if are_bare and second.bias is None and are_plain([out, second.weight]):
-        are_alike = out.dtype == y.dtype == second.weight.dtype  # autocast leaves `addmm_` alone
-        if are_alike and out.shape[:-1] == y.shape[:-1] == (len(y),):
-            return out.addmm_(y, second.weight.T)
-    return out + second(y)  # type: ignore[no-any-return]
+    if is_ours and _is_matrix_product(root_linear, roots) and out.dtype == roots.dtype:
+        return _plus(out.addmm_(roots, root_linear.weight.T), root_linear.bias)
+    return out + root_linear(roots)  # type: ignore[no-any-return]
 
 
 def _with_self_loops(edge_index: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -231,16 +253,14 @@ def _sage(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
         if graph.source_side:  # this makes a pair
             raise _NotCovered
         pair = layer.lin(pair[0]).relu(), pair[1]
-    root = (layer.lin_r, pair[1]) if layer.root_weight else (None, None)
-    out = _sum_of_linears(layer.lin_l, graph.aggregate(pair[0]), *root)
+    out = _neighbours_and_root(graph, pair, None, layer.lin_l, layer.lin_r if layer.root_weight else None)
     return functional.normalize(out, dim=-1) if layer.normalize else out
 
 
 def _graph_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None) -> Tensor:
     graph = _graph(layer, x, edge_index, edge_weight, size, edge_weight is not None)
     pair = (x, x) if isinstance(x, Tensor) else x
-    neighbours = graph.aggregate(pair[0], edge_weight)
-    return _sum_of_linears(layer.lin_rel, neighbours, layer.lin_root, pair[1])
+    return _neighbours_and_root(graph, pair, edge_weight, layer.lin_rel, layer.lin_root)
 
 
 def _gin(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
