@@ -77,9 +77,9 @@ def _window_sums(ops: Operations, pool: Pool, inputs: Sequence[Any]) -> tuple[An
 
 
 def _sums(problem: GatherScatter) -> tuple[GatherScatter, GatherScatter]:
-    index_map = problem.index_map
+    index_map = replace(problem.index_map, check="none")  # the terms have been along the same links
     terms = GatherScatter(
-        index_map,
+        problem.index_map,
         "sum",
         problem.source,
         problem.arithmetic,

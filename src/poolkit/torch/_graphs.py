@@ -20,9 +20,8 @@ from torch_geometric import nn as geometric
 import poolkit as pk
 from poolkit.torch._drop_in import are_plain, never_waiting
 
-gather, scatter, segment_pool, segment_softmax = map(
-    never_waiting, (pk.gather, pk.scatter, pk.segment_pool, pk.segment_softmax)
-)
+gather, scatter = never_waiting(pk.gather), never_waiting(pk.scatter)
+segment_pool, segment_softmax = never_waiting(pk.segment_pool), never_waiting(pk.segment_softmax)
 
 _VERSION = tuple(int(part) for part in torch_geometric.__version__.split(".")[:2])
 _OLDEST = (2, 6)  # the layers had other attributes before

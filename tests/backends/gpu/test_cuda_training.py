@@ -94,7 +94,10 @@ def test_poolkits_own_functions_wait_once_to_raise_and_never_in_backward(put, in
     ids, offsets, rows = put(skewed_ids(300, 500)), put([0, 7, 300]), put(numbers(300, 4), learns=True)
     for call, operands in [
         (lambda: pk.gather(table, ids, invalid=invalid), [table]),
-        (lambda: pk.gather_pool(table, ids, offsets, weights=weights, invalid=invalid), [table, weights]),
+        (
+            lambda: pk.gather_pool(table, ids, offsets, weights=weights, reduce="mean", invalid=invalid),
+            [table, weights],
+        ),
         (lambda: pk.gather_pool(rows, None, offsets, invalid=invalid), [rows]),
         (lambda: pk.segment_pool(rows, ids, count=500, invalid=invalid), [rows]),
     ]:

@@ -56,7 +56,7 @@ def _address(tensor: torch.Tensor) -> ctypes.c_void_p:
 def trials(work: Work, arrays: Arrays, options: Options) -> Iterator[Trial]:
     if not isinstance(work, Window) or work.dtype not in _TYPES:
         raise Skipped("pools only floats, and only over windows")
-    if not torch.backends.cudnn.is_available():
+    if not torch.backends.cudnn.is_available():  # type: ignore[no-untyped-call]
         raise Skipped("this build of PyTorch has no cuDNN")
     return rotated(functools.partial(_trials_on, work), work, arrays)
 
