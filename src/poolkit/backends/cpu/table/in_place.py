@@ -7,12 +7,14 @@ ids, and leaves the call to the stages after it if some row is *crowded*.
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from poolkit.backends.cpu.runtime.records import FINISHED
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.grouping import IntegerArray, cell_of, sampled_row
 from poolkit.backends.cpu.table.links import cursor
 from poolkit.backends.cpu.table.prefetch import if_uncached, prefetch_streams, upcoming
-from poolkit.backends.cpu.table.rows import check_ids
 from poolkit.backends.cpu.table.running import Running
 from poolkit.backends.cpu.table.schedule import CROWD_STRETCH, LINKS_TOGETHER, PIECE_LINKS
 from poolkit.formulas.emitter import TRUTH, U8, Value
@@ -27,8 +29,9 @@ _CLEARED_LANES = 16
 def suits(problem: GatherScatter) -> bool:
     keeps_state = problem.selects or (problem.result.is_float and problem.result == problem.arithmetic)
     only_target_has_ids = not isinstance(problem.index_map.source, Ids)
+    is_plain_sum = not (problem.selects or problem.is_statistic or problem.reduction.divides)
     return (
-        problem.accumulates
+        (problem.accumulates or (is_plain_sum and len(problem.outputs) == 1 and problem.divisor == "count"))
         and keeps_state
         and only_target_has_ids
         and not (problem.winners or problem.index_map.batch or isinstance(problem, Update))
@@ -36,18 +39,23 @@ def suits(problem: GatherScatter) -> bool:
 
 
 def emit_in_place(frame: Frame, formula: TableSignature) -> None:
-    """Every thread looks at all ids before it writes, and so all come to the same decision."""
-    k, end = frame.k, frame.signature.target
-    assert isinstance(end, Ids)
-    if end.invalid != "skip":
-        check_ids(frame, "target", (k.index(0), frame.links))
+    """Every thread takes the same sample before it writes, and so all come to the same decision."""
+    k, clears = frame.k, not formula.accumulates
+    if clears:  # a row of zeros must do both for an empty sum and for `fill`
+        k.fail_if(k.parameter("fill").ne(0), 0)
     if formula.rounds:
         k.fail_if(_is_crowded(frame), 0)
 
-    row = Running.of(frame, formula).recent
+    row = Running.of(frame, replace(formula, accumulates=True)).recent
+    together = LINKS_TOGETHER if (frame.signature.width or math.inf) <= 2 * frame.signature.lanes else 1
     with frame.tasks():
+        if clears:
+            for targets in groups(k, 0, frame.rows("target"), LINKS_TOGETHER):
+                for target in targets:
+                    for columns in frame.columns():
+                        frame.store("out", target, columns, k.constant(0, formula.type))
         find_source, find_target = (cursor(frame, side, k.index(0)) for side in ("source", "target"))
-        for links in groups(k, 0, frame.links, LINKS_TOGETHER if frame.signature.is_one_vector else 1):
+        for links in groups(k, 0, frame.links, together):
             prefetch_streams(frame, links[0])
             with if_uncached(frame, "target"):
                 frame.prefetch(upcoming(frame, links, "target"))

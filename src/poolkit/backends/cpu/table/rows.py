@@ -49,15 +49,13 @@ def _check(
 
 
 def emit_check_ids(frame: Frame) -> None:
-    """Look at the source's ids. Those of a target are checked while they are grouped."""
-    with frame.tasks(planes=False) as unit:
-        check_ids(frame, "source", frame.span(unit, frame.links))
-
-
-def check_ids(frame: Frame, side: Side, span: tuple[Value, Value]) -> None:
-    end = frame.signature.end(side)
+    """Look at the source's ids, or else at the target's."""
+    side: Side = "source" if isinstance(frame.signature.source, Ids) else "target"
+    end, rows = frame.signature.end(side), frame.rows(side)
     assert isinstance(end, Ids)
-    _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), frame.rows(side))[1])
+    with frame.tasks(planes=False) as unit:
+        span = frame.span(unit, frame.links)
+        _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), rows)[1])
 
 
 def emit_copy(frame: Frame) -> None:

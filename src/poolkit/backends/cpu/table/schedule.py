@@ -59,9 +59,9 @@ DIRECT_LINKS_PER_ROW = (4, LINKS_PER_SLOT)  # in a chunk, to repay clearing and 
 
 # A scatter in place has one thread for each plane.
 IN_PLACE_BYTES = 256 << 10  # of rows, which other threads would save less on than grouping costs
-IN_PLACE_NARROW = 8  # bytes in a row, up to which grouping costs several times what folding does
-IN_PLACE_NARROW_LINKS = 1 << 20
-IN_PLACE_LINKS_PER_ROW = 8  # with more, direct chunks on several threads repay their records
+IN_PLACE_NARROW = 16  # bytes in a row, up to which grouping costs several times what folding does
+IN_PLACE_NARROW_LINKS = 1 << 22  # a few milliseconds, which is all that many threads could save
+IN_PLACE_LINKS_PER_ROW = 32  # with more, direct chunks on several threads repay their records
 CROWD_STRETCH = 16  # links for each sample: a row of 1,000 links expects 62 hits, and is crowded from 17
 
 
@@ -89,9 +89,9 @@ def is_in_place(links: int, rows: int, row_bytes: int, planes: int) -> bool:
     return is_sparse and row_bytes <= IN_PLACE_NARROW and links <= IN_PLACE_NARROW_LINKS
 
 
-def crowd_cell_bits(links: int) -> int:
-    """So many more cells than samples that rows seldom crowd a cell by chance."""
-    return max(floor_log2(4 * links // CROWD_STRETCH), floor_log2(CACHE_LINE))
+def crowd_cell_bits(links: int, rows: int) -> int:
+    """So many cells that rows seldom crowd one by chance."""
+    return max(floor_log2(min(2 * links // CROWD_STRETCH, 4 * rows)), floor_log2(CACHE_LINE))
 
 
 def _direct_chunks(links: int, rows: int, state_bytes: int, planes: int, chunk_links: int) -> int:
