@@ -1,8 +1,9 @@
 """Small overlapping windows: a selection network for the window and rank, with an output in each lane.
 
-Each column of a window is sorted once, for all the windows that hold it. Where it pays, doubling passes then
-merge the columns at every position in twos and fours. Each output merges the few lists that make up its own
-window, in a network that is pruned to its rank. Where taps are absent a longer one serves, with every rank.
+Each column of a window is sorted once, for all the windows that hold it. Each output then merges its own
+columns, in a network that is pruned to its rank. Where taps are absent a longer one serves, with every rank.
+
+Windows share nothing but single columns: merged cores are the subject of US patent 11,756,175.
 """
 
 from __future__ import annotations
@@ -11,7 +12,6 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,52 +37,33 @@ MOST_SHUFFLED = 4  # keys in a column that stays in registers
 STORE_GATES = 2.5  # a list's element is stored and loaded in the time of this many gates
 
 Column = tuple[int, ...]  # the staged rows that a footprint has at one tap along the lanes
-
-
-class SortedList(NamedTuple):
-    """At every position: the keys of a column and of the `span` - 1 after it, in order."""
-
-    column: Column
-    span: int
-
-    @property
-    def length(self) -> int:
-        return len(self.column) * self.span
-
-
-Lists = Callable[
-    [SortedList, int, int], Value
-]  # a step's keys of one rank of a list, at a tap along the lanes
+Lists = Callable[[Column, int, int], Value]  # a step's keys of one rank of a sorted column, at a tap
 
 
 @dataclass(frozen=True)
 class Method:
     across: tuple[int, ...]  # the window along the other pooled axes; staged rows are its taps, row-major
-    parts: tuple[tuple[SortedList, int], ...]  # of a window, each with its first tap along the lanes
+    parts: tuple[tuple[Column, int], ...]  # of a window, each with its first tap along the lanes
     ranks: tuple[int, int]  # of a whole window
     fraction: float
     rolls: bool  # a step down the band replaces only the oldest rows, since sorting ignores their order
     shift: int  # if not 0, sorted columns stay in registers, and shuffles move them by this many lanes a tap
 
     @functools.cached_property
-    def lists(self) -> list[SortedList]:
-        """All that must be made, each after its halves."""
-        spans = (
-            (part.column, 1 << level) for part, _ in self.parts for level in range(part.span.bit_length())
-        )
-        return sorted({SortedList(*each) for each in spans})
+    def lists(self) -> list[Column]:
+        """The distinct columns, each of which is sorted at every position."""
+        return sorted({column for column, _ in self.parts})
 
     def inputs(self, network: Network) -> list[Wires]:
-        return [network.inputs((part, n, tap) for n in range(part.length)) for part, tap in self.parts]
+        return [network.inputs((part, n, tap) for n in range(len(part))) for part, tap in self.parts]
 
     @functools.cached_property
     def gates(self) -> float:
         network = Network()
         outputs = network.select(self.inputs(network), sorted(set(self.ranks)))
         for each in self.lists:
-            wires, half = network.inputs(range(each.length)), each.length // 2
-            outputs += network.sort(wires) if each.span == 1 else network.merge(wires[:half], wires[half:])
-        return network.cost(outputs) + STORE_GATES * sum(each.length for each in self.lists)
+            outputs += network.sort(network.inputs(each))
+        return network.cost(outputs) + STORE_GATES * sum(len(each) for each in self.lists)
 
 
 def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kernel:
@@ -114,15 +95,12 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     if footprint:
         mask = np.moveaxis(ranked_mask(nest), pooled.index(layout.dim), 0).reshape(axis.window, height)
         columns = (tuple(map(int, np.flatnonzero(column))) for column in mask)
-        choices = [tuple((SortedList(column, 1), tap) for tap, column in enumerate(columns) if column)]
     else:
-        spans = (span for span in (1, 2, 4) if span < axis.window)
-        choices = [_cover(tuple(range(height)), axis.window, span) for span in spans]
-    method = min(
-        (Method(across, parts, (low, high), fraction, rolls, 0) for parts in choices), key=lambda m: m.gates
-    )
+        columns = (tuple(range(height)) for _ in range(axis.window))
+    parts = tuple((column, tap) for tap, column in enumerate(columns) if column)
+    method = Method(across, parts, (low, high), fraction, rolls, 0)
     extra, step = layout.stages_presence, axis.dilation * layout.channels
-    is_few = height <= MOST_SHUFFLED and axis.window <= 3 and all(part.span == 1 for part in method.lists)
+    is_few = height <= MOST_SHUFFLED and axis.window <= 3
     if is_few and not (extra or footprint) and layout.halo <= min(target.vector_bytes // pool.source.size, 8):
         method = replace(method, shift=step)
     return layout.kernel(
@@ -130,22 +108,12 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
         "small windows overlap, so each column is sorted once",
         emit_columns,
         method,
-        rows=height * (1 + extra) + sum(each.length + extra for each in method.lists if not method.shift),
+        rows=height * (1 + extra) + sum(len(each) + extra for each in method.lists if not method.shift),
         gates=method.gates,
         halo=layout.halo,
         band_axis=band_axis,
         fits_short_rows=True,
     )
-
-
-def _cover(column: Column, width: int, span: int) -> tuple[tuple[SortedList, int], ...]:
-    parts, tap = [], 0
-    while tap < width:
-        while tap + span > width:
-            span //= 2
-        parts.append((SortedList(column, span), tap))
-        tap += span
-    return tuple(parts)
 
 
 def emit_columns(k: VectorEmitter, signature: tuple[LaneSignature, Method]) -> None:
@@ -160,7 +128,7 @@ class ColumnKernel(LaneKernel):
         self.starts, start = {}, math.prod(method.across) * self.slot_bytes
         for each in method.lists:
             self.starts[each] = start
-            start += (each.length + signature.stages_presence) * self.pitch
+            start += (len(each) + signature.stages_presence) * self.pitch
 
     def emit(self) -> None:
         splits = self.signature.has_absent_taps and not self.signature.stages_presence
@@ -175,24 +143,24 @@ class ColumnKernel(LaneKernel):
 
     def _in_scratch(self, width: Value) -> tuple[None, Callable[[Value], Lists]]:
         for each in self.method.lists:
-            self._sort(each, width - self.tap_step * (each.span - 1))
+            self._sort(each, width)
         return None, lambda at: lambda part, rank, tap: self.keys(self._row(part, rank, tap, at))
 
     def _in_registers(self) -> tuple[Callable[[Value], None], Callable[[Value], Lists]]:
         """Each step sorts the columns of the next, which it reaches into. Unaligned loads would cost more."""
         k, (made,) = self.k, self.method.lists
-        held = k.variable((self.absent[0],) * made.length, self.lanes)
+        held = k.variable((self.absent[0],) * len(made), self.lanes)
 
         def lists(at: Value) -> Lists:
-            ours, following = held.get(), tuple(self._sorted_column(made.column, at + self.lanes))
+            ours, following = held.get(), tuple(self._sorted_column(made, at + self.lanes))
             held.set(following)
 
-            def shifted(_: SortedList, rank: int, tap: int) -> Value:
+            def shifted(_: Column, rank: int, tap: int) -> Value:
                 return self._shifted(ours[rank], following[rank], tap * self.method.shift)
 
             return shifted
 
-        return lambda at: held.set(tuple(self._sorted_column(made.column, at))), lists
+        return lambda at: held.set(tuple(self._sorted_column(made, at))), lists
 
     def _shifted(self, ours: Value, following: Value, by: int) -> Value:
         k, lanes, half = self.k, self.lanes, self.lanes // 2
@@ -232,23 +200,15 @@ class ColumnKernel(LaneKernel):
             source = self.moved(source, number, row.coordinates[number], window - 1)
         return [source]
 
-    def _row(self, of: SortedList, rank: int, tap: int, at: Value) -> Pointer:
+    def _row(self, of: Column, rank: int, tap: int, at: Value) -> Pointer:
         place = self.k.scratch + at * self.key_type.size + self.tap_step * (tap * self.key_type.size)
         return place + (self.starts[of] + rank * self.pitch)
 
-    def _sort(self, made: SortedList, width: Value) -> None:
+    def _sort(self, made: Column, width: Value) -> None:
         k = self.k
         with k.loop(0, width, self.lanes, entered=True) as at:
-            if made.span == 1:
-                ranked = self._sorted_column(made.column, at)
-                counts = [self._slot(number, at) + self.pitch for number in made.column]
-            else:
-                network, half = Network(), SortedList(made.column, made.span // 2)
-                a, b = (network.inputs((n, tap) for n in range(half.length)) for tap in (0, half.span))
-                ranked = network.emit(
-                    k, network.merge(a, b), lambda n: self.keys(self._row(half, n[0], n[1], at))
-                )
-                counts = [self._row(half, half.length, tap, at) for tap in (0, half.span)]
+            ranked = self._sorted_column(made, at)
+            counts = [self._slot(number, at) + self.pitch for number in made]
             for rank, keys in enumerate([*ranked, *self._total(counts)]):
                 k.store(self._row(made, rank, 0, at), keys)
 
@@ -259,7 +219,7 @@ class ColumnKernel(LaneKernel):
 
     def _select(self, row: OutputRow, at: Value, read: Lists, *, is_whole: bool) -> None:
         k, method, ty = self.k, self.method, self.signature.count_type
-        taps, network = sum(part.length for part, _ in method.parts), Network()
+        taps, network = sum(len(part) for part, _ in method.parts), Network()
         lists = method.inputs(network)
 
         def found(wires: Wires) -> list[Value]:
@@ -282,7 +242,7 @@ class ColumnKernel(LaneKernel):
             high = None if self.pooling.selects else value_at(k, ascending, ranks.high)
             self.finish(row, at, Picked(low, high, ranks.fraction), count, largest())
 
-        if staged := self._total([self._row(part, part.length, tap, at) for part, tap in method.parts]):
+        if staged := self._total([self._row(part, len(part), tap, at) for part, tap in method.parts]):
             for lacks_taps in k.branches(k.any(staged[0].ne(taps))):
                 counted(staged[0]) if lacks_taps else whole()
         elif is_whole:
