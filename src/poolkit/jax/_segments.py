@@ -29,13 +29,11 @@ def _stand_in(reduce: str, summary: str) -> Any:
         mode: GatherScatterMode | str | None = None,
         out_sharding: Any = None,
     ) -> Any:
-        if num_segments is None:
-            num_segments = jnp.max(segment_ids) + 1
-        if not jax.export.is_symbolic_dim(num_segments):
-            context = f"segment_{reduce} needs a static num_segments."
-            num_segments = concrete_or_error(int, num_segments, context)
+        count: Any = jnp.max(segment_ids) + 1 if num_segments is None else num_segments
+        if not jax.export.is_symbolic_dim(count):
+            count = concrete_or_error(int, count, f"segment_{reduce} needs a static num_segments.")
         settings = indices_are_sorted, unique_indices, bucket_size, mode, out_sharding
-        return _compiled(data, segment_ids, reduce, num_segments, settings)
+        return _compiled(data, segment_ids, reduce, count, settings)
 
     function.__name__ = function.__qualname__ = f"segment_{reduce}"
     function.__doc__ = f"`jax.ops.segment_{reduce}`. {summary}"

@@ -82,7 +82,7 @@ def _compiled(
 ) -> Any:
     def reduced(x: Any) -> Any:
         def per_axis(pooled: tuple[Any, ...], other: Any) -> tuple[Any, ...]:
-            return (other,) * (x.ndim - len(window) - 1) + pooled + (other,)
+            return (*[other] * (x.ndim - len(window) - 1), *pooled, other)
 
         geometry = per_axis(window, 1), per_axis(strides, 1), per_axis(padding, (0, 0))
         return lax.reduce_window(x, *_MONOIDS[op], *geometry)

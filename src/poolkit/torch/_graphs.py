@@ -182,7 +182,7 @@ def _is_matrix_product(linear: Any, x: Tensor) -> bool:
 def _neighbours_and_root(
     graph: _Graph, pair: Any, weights: Tensor | None, linear: Any, root_linear: Any
 ) -> Tensor:
-    """linear(the aggregate of the sources) + root_linear(the targets), where there are both of the latter."""
+    """linear(the aggregate of the sources) + root_linear(the targets), unless the last two are absent."""
     x, roots = pair
     commutes = graph.reduce in ("sum", "mean") and (weights is None or weights.dtype == x.dtype)
     if (
