@@ -5,10 +5,10 @@ BIN := $(VENV)/bin
 # Compiling every module of PyTorch and JAX would slow the install, so those in use are cached as they load.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
-# Installed first, so that no other package's version range chooses the build.
-TORCH ?= torch==2.13.0
+# Installed first, so that no other package's version range chooses the build. Python 3.15 needs a later one.
+TORCH ?= torch==2.13.0; python_version < "3.15"
 
-.PHONY: demo test lint bench check-install reference clean
+.PHONY: demo test lint bench check-install check-platforms reference clean
 
 demo: $(VENV)/.has-image
 	$(BIN)/poolkit demo $(ARGS)
@@ -27,6 +27,9 @@ bench: $(VENV)/.has-bench
 
 check-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh
+
+check-platforms:
+	scripts/check_platforms.sh $(ARGS)
 
 reference: $(VENV)/.has-test
 	$(BIN)/python scripts/build_reference.py

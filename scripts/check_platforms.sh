@@ -15,10 +15,7 @@ platforms=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do platforms+=("$1") && shift; done
 [ ${#platforms[@]} -gt 0 ] || platforms=(windows aarch64 oldest newest)
 tests=("${@:2}")
-[ ${#tests[@]} -gt 0 ] || tests=(
-    tests/backends/cpu/runtime tests/system tests/arrays tests/dispatch tests/test_cache.py
-    tests/safety/test_faults.py tests/semantics
-)
+[ ${#tests[@]} -gt 0 ] || tests=(@tests/every_platform.txt)
 
 # create FOLDER CONDA_PLATFORM PACKAGE
 create() {
@@ -33,7 +30,7 @@ install() {
     local wheels=(--python-version "$2" --python-platform "$3" --only-binary :all:) pins
     pins=$(uv pip compile "${wheels[@]}" --resolution "$1" --no-header --no-annotate pyproject.toml)
     echo "Python $2:" $pins
-    uv pip install --quiet "${wheels[@]}" --target "$home/$4" $pins pytest scipy mpmath
+    uv pip install --quiet "${wheels[@]}" --target "$home/$4" $pins pytest scipy mpmath 'dask[array]'
 }
 
 run_tests() {
@@ -76,5 +73,8 @@ newest() { native newest highest $NEWEST_PYTHON; }
 create uv linux-64 uv
 for platform in "${platforms[@]}"; do
     echo "== $platform"
-    ("$platform")
+    case $platform in
+    windows | aarch64 | oldest | newest) ("$platform") ;;
+    *) echo "There is no such platform. Choose from windows, aarch64, oldest and newest." >&2 && exit 2 ;;
+    esac
 done

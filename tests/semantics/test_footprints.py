@@ -3,10 +3,8 @@
 import os
 
 import dask.array as da
-import jax
 import numpy as np
 import pytest
-import torch
 from cases.windows import FEATURES, SHAPED, on_reference, random_case
 from safety.cases import Case, Tangent
 from scipy import ndimage
@@ -160,6 +158,7 @@ SHAPES = {"footprint": ELL, "edge": ("constant", "reflect"), "cval": 0.5, **SAME
 
 @pytest.mark.parametrize("op", [pk.max_pool, pk.avg_pool, pk.std_pool])
 def test_every_framework_agrees(op):
+    torch, jax = map(pytest.importorskip, ("torch", "jax"))
     x = np.random.default_rng(0).standard_normal((9, 11)).astype(np.float32)
     y, backward = pk.vjp(op, x, **SHAPES)
     tensor = torch.tensor(x, requires_grad=True)
@@ -176,6 +175,8 @@ def test_every_framework_agrees(op):
 
 
 def test_pytorch_compiles_and_exports_a_footprint():
+    torch = pytest.importorskip("torch")
+
     class Dilate(torch.nn.Module):
         def forward(self, x):
             return pk.max_pool(x, **SHAPES)
