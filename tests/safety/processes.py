@@ -12,7 +12,7 @@ TESTS = Path(__file__).parents[1]
 PATIENCE_S = 300  # only a hang takes this long
 _PRELUDE = "import os, sys, threading, time\nimport numpy as np\nimport poolkit as pk\n"
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, alarms, limits or file modes")
-needs_proc = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 
 
 def start_python(script, *, prelude=_PRELUDE, **environment):

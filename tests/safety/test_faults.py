@@ -224,6 +224,7 @@ def test_a_result_shared_through_dlpack_is_not_recycled(library):
     assert is_pooled(np.asarray(shared), x)
 
 
+@pytest.mark.filterwarnings("ignore:Setting the (shape|dtype)")  # discouraged, but programs do it
 @pytest.mark.parametrize(("attribute", "value"), [("shape", (2, 4000)), ("dtype", np.int32)])
 def test_an_array_that_backward_needs_cannot_change_form_under_it(attribute, value):
     x = np.ones((4000, 2), np.float32)

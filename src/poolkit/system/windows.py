@@ -27,7 +27,7 @@ _FILE_OBJECT = _OWNER_INFORMATION = _TOKEN_USER = 1
 _LOCAL_SYSTEM, _ADMINISTRATORS = 22, 26  # in WELL_KNOWN_SID_TYPE
 _DWORD = 0xFFFF_FFFF
 
-USES_JIT_LINK = False
+USES_JIT_LINK = False  # llvmlite has none here
 # COFF's unwind tables hold 32-bit offsets from an image's base, which loose sections do not have. The
 # calling convention and the stack probes (ntdll's `__chkstk`) follow the system, whatever the format.
 OBJECT_FORMAT = "-elf"

@@ -100,6 +100,15 @@ def test_512_bit_vectors_stay_whole_on_processors_that_prefer_256():
     assert "zmm" in assembly(ir, replace(TARGETS["avx512"], cpu="skylake-avx512"))
 
 
-def test_the_runtime_itself_compiles_for_aarch64():
-    emit_runtime(module := ModuleBuilder(), TARGETS["neon"])
-    assert "FPCR" in assembly(str(module), TARGETS["neon"])
+@pytest.mark.parametrize(
+    ("name", "triple", "sign"),
+    [
+        ("neon", "aarch64-unknown-linux-gnu", "FPCR"),
+        ("neon", "arm64-apple-darwin23", "_launch:"),
+        ("sse", "x86_64-pc-windows-msvc-elf", "__chkstk"),  # a frame of several pages must touch each in turn
+    ],
+)
+def test_the_runtime_itself_compiles_for_other_platforms(name, triple, sign):
+    target = replace(TARGETS[name], triple=triple)
+    emit_runtime(module := ModuleBuilder(), target)
+    assert sign in assembly(str(module), target)

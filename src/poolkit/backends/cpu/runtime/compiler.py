@@ -11,7 +11,6 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from poolkit.backends.cpu.target import Target
-from poolkit.system import host
 from poolkit.system.critical import critical_section
 
 _lock = threading.RLock()
@@ -42,7 +41,7 @@ def assembly(ir: str, target: Target) -> str:
 def _machine(target: Target, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    model = "small" if host.USES_JIT_LINK else "large"
+    model = "large" if "windows" in target.triple else "small"  # LLVM's linker there scatters the sections
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=effort, reloc="pic", codemodel=model
     )
