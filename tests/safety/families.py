@@ -114,6 +114,9 @@ FAMILIES = {
     "rolling": Family(
         ("passes",), lambda n: pool("min", data(n + 300), window=101, stride=1, return_indices=True)
     ),
+    "rolling mean": Family(
+        ("series",), lambda n: pool("avg", data(2, n + 2200), window=(2100,), stride=1, padding="causal")
+    ),
     "large in small planes": Family(
         ("planes", "scatter in planes"), lambda n: pool("max", data(n, 20, 20), backward=True, **WIDE)
     ),

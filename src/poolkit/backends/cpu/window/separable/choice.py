@@ -14,12 +14,14 @@ from poolkit.backends.cpu.window.separable.plane_scatter import plane_scatter_la
 from poolkit.backends.cpu.window.separable.planes import planes_launch
 from poolkit.backends.cpu.window.separable.scatter import scatter_launch
 from poolkit.backends.cpu.window.separable.schedule import Schedule
+from poolkit.backends.cpu.window.separable.series_schedule import series_launch
 from poolkit.backends.cpu.window.separable.tiling import with_channels
 from poolkit.spec.window import Pool, PoolGradient
 
 _REASONS = {
     "passes": "windows overlap widely, so one pass for each axis shares their work",
     "passes, then a fold": "windows overlap widely; the padding's gradient is folded back afterwards",
+    "series": "windows overlap widely along a series, so they share the totals of its blocks",
     "planes": "windows overlap widely in many small planes, so a vector spans several planes",
     "scatter": "windows overlap widely, so each output adds to its winner in a tile that one thread owns",
     "scatter in planes": "windows overlap widely in many small planes, so each output adds to its winner",
@@ -29,6 +31,8 @@ _REASONS = {
 def kernel_for(nest: Nest, target: Target) -> Kernel:
     if grouped := grouped_kernel(nest, target):
         return grouped
+    if series := series_launch(nest, target):
+        return _kernel(nest, "series", series)
     is_gradient = isinstance(nest.problem, PoolGradient)
     if is_gradient and nest.pool.has_winners:
         return _kernel(nest, "scatter", scatter_launch(with_channels(nest), target))

@@ -67,8 +67,12 @@ VAN_HERK_CYCLES, TERM_CYCLES, LOOP_CYCLES = 4.0, 0.6, 25.0
 BREAK_CYCLES = 120.0  # lost wherever a stream of addresses breaks off, and its hardware prefetch with it
 
 
-# Plans outlive `set_num_threads`, so tiles suit at least every core.
 _cores = functools.cache(usable_cores)
+
+
+def planned_threads() -> int:
+    """Plans outlive `set_num_threads`, so tiles suit at least every core."""
+    return max(get_num_threads(), _cores())
 
 
 def transposed(axis: Axis) -> Axis:
@@ -118,7 +122,7 @@ class Schedule:
         self._check_worthwhile()
         # The passes group their terms by position, so tiles change no bits. Each thread has its own scratch.
         if scratch <= MOST_SCRATCH:
-            self.tiling = self._choose_tiling(max(get_num_threads(), _cores()))
+            self.tiling = self._choose_tiling(planned_threads())
 
     def _choose_state(self) -> None:
         signature, dtypes = self.signature, self.nest.dtypes

@@ -1,0 +1,95 @@
+"""When `series` beats doubling, and the blocks, tiles and scratch that it then has."""
+
+from __future__ import annotations
+
+import math
+
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.program import KernelLaunch
+from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
+from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.separable.schedule import STREAMED_BYTES, planned_threads
+from poolkit.backends.cpu.window.separable.series import SeriesSignature, emit_series
+from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
+from poolkit.formulas.reductions import Reduction
+from poolkit.formulas.signature import WindowSignature
+from poolkit.spec.dtypes import FLOAT32
+from poolkit.spec.sizes import ceil_div
+
+BLOCK = 1024  # its suffixes stay in the first cache
+BLOCK_COST = 64  # of starting one, in elements read
+TILE = 1 << 16  # outputs
+TILE_WINDOWS = 8  # a tile reads one window more than its own share
+LONGEST_SERIES = 2**30  # with its padding: positions are counted in 32-bit lanes
+SHORTEST_SERIES = 512  # its ends are slow
+
+
+def least_window(signature: WindowSignature, reduction: Reduction, lanes: int) -> int:
+    """Measured crossovers with doubling, which has `FastMax` and makes fewer merges of short windows."""
+    if reduction.commutes and not reduction.is_costly:
+        return 12 * lanes
+    return 16384 if signature.selects and signature.source == FLOAT32 else 1024
+
+
+def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
+    signature = WindowSignature.of(nest.pool)
+    if not _is_series(nest, signature):
+        return None
+    k, axis = VectorEmitter(target), nest.dims[-1].axis.trimmed()
+    reduction = signature.reduction(
+        {name: k.constant(1, ty) for name, ty in signature.argument_types.items()}
+    )
+    types = [part.type for part in reduction.start(k)]
+    lanes = target.vector_bytes // max(ty.size for ty in types)
+    if min(axis.window, axis.outputs) < least_window(signature, reduction, lanes):
+        return None
+
+    block = _block(axis.window - 1, lanes)
+    whole, rest = divmod(axis.window - 1 - block, block)
+    blocks, rows = ceil_div(axis.outputs, block), math.prod(dim.axis.size for dim in nest.dims[:-1])
+    tiles = _tiles(axis.outputs, axis.window, rows)
+    tile = ceil_div(blocks, tiles)
+    tiles = ceil_div(blocks, tile)
+
+    scratch = ScratchLayout()
+    scratch.add("suffixes", block * sum(ty.size for ty in types))
+    for number, ty in enumerate(types):
+        scratch.add(f"totals{number}", (tile + whole + lanes) * ty.size)
+    parameters = nest.parameters(signature) | scratch.parameters
+    parameters |= {"origin": axis.start(0), "block": block, "whole blocks": whole, "rest": rest}
+    parameters |= {"blocks": blocks, "tile": tile, "tiles": tiles}
+    is_streamed = nest.bytes_moved >= STREAMED_BYTES and has_fast_streaming_stores()
+    series = SeriesSignature(nest.signature(largest_known=1), signature, lanes, is_streamed)
+    cost = max(nest.bytes_moved, rows * axis.outputs * 2 * sum(ty.size for ty in types))
+    return KernelLaunch(
+        emit_series, series, parameters, target, nest.with_batch(rows * tiles), cost, scratch.bytes
+    )
+
+
+def _is_series(nest: Nest, signature: WindowSignature) -> bool:
+    """Whether windows slide one step at a time along the dense innermost axis alone."""
+    *outer, row = nest.dims
+    axis = row.axis
+    return (
+        nest.problem is nest.pool
+        and not (signature.reports_winner or signature.post_dtypes or signature.reads_out)
+        and all(dim.rank is None for dim in outer)
+        and axis.size >= SHORTEST_SERIES
+        and axis.stride == axis.dilation == 1
+        and axis.size + axis.outputs + axis.window + abs(axis.before) + abs(axis.after) < LONGEST_SERIES
+        and all(row.strides[name] == dtype.size for name, dtype in nest.dtypes.items())
+    )
+
+
+def _block(span: int, lanes: int) -> int:
+    """Whole vectors that leave little of the span over, since each block reads that rest once more."""
+    # Blocks grow with the root of the window, so that a middle has fewer totals than a block has outputs.
+    longest = min(max(BLOCK, 2 * math.isqrt(span)), span) // lanes * lanes
+    return min(range(longest, longest // 2, -lanes), key=lambda block: (span % block + BLOCK_COST) / block)
+
+
+def _tiles(outputs: int, window: int, rows: int) -> int:
+    """In each row. Tiles are long beside a window, unless that would leave threads idle."""
+    sharing = ceil_div(planned_threads(), rows)
+    tiles = ceil_div(outputs, max(TILE, TILE_WINDOWS * window) * sharing) * sharing
+    return min(tiles, ceil_div(outputs, max(window // TILE_WINDOWS, 8 * BLOCK)))
