@@ -111,6 +111,14 @@ def test_another_store_gets_the_coordinates(command, weather):
     xr.testing.assert_allclose(xr.open_zarr("other.zarr").heat, weather.heat.coarsen(lat=2, lon=2).mean())
 
 
+def test_a_picture_survives_a_stay_in_zarr(command):
+    image = pytest.importorskip("PIL.Image")
+    image.fromarray(np.uint8([[[255, 0, 0, 255], [0, 255, 0, 0]]])).save("in.png")
+    command("pool in.png out.zarr --window 1")
+    command("pool out.zarr out.png --op avg --window 1x2")
+    assert image.open("out.png").getpixel((0, 0)) == (255, 0, 0, 128)
+
+
 def test_a_plain_group_stays_plain(command):
     zarr.create_group("in.zarr", zarr_format=2).create_array("a", data=np.ones((4, 4), "u1"), fill_value=1)
     command("pool in.zarr/a in.zarr/b --window 2x2")

@@ -121,26 +121,28 @@ def _job(arguments: argparse.Namespace, source: Raster, written_as: str, streame
 
 
 def _as_image(source: Raster, written_as: str) -> Raster:
-    """An array that does not say where its pixels are, given that the output is an image."""
-    shape = source.values.shape
-    if len(shape) < 2 or (source.dim("x") and source.dim("y")):
-        if len(shape) != 3 or not source.dim("c") or written_as not in PICTURES or source.samples:
-            return source
-        order = sorted(range(3), key=lambda n: source.role(source.dims[n]) == "c")
-        return replace(
-            source,
-            values=source.values.transposed(order),
-            names=(*(source.dims[n] for n in order[:2]), SAMPLES),
-        )
-    if len(shape) != 3 or shape[2] > 4:
-        return replace(source, roles=dict(zip(source.dims[-2:], "yx", strict=True)))
+    """Given that the output is an image, with a plane and, if there are few channels, a picture's samples."""
+    shape, dims = source.values.shape, source.dims
+    if len(shape) < 2 or source.samples:
+        return source
+    has_plane = source.dim("x") and source.dim("y")
+    channels = source.dim("c") if has_plane else dims[-1]
+    if has_plane and shape[-1] == 1 and source.names[-1] is None:
+        channels = dims[-1]
+    # A TIFF keeps channels as pages if they come first, and a map keeps its bands.
+    is_picture = written_as in PICTURES or (channels == dims[-1] and not source.geo)
+    if len(shape) != 3 or not channels or source.sizes[channels] > 4 or not is_picture:
+        return source if has_plane else replace(source, roles=dict(zip(dims[-2:], "yx", strict=True)))
+    order = sorted(range(3), key=lambda n: dims[n] == channels)
+    count, names = source.sizes[channels], (*(dims[n] for n in order[:2]), SAMPLES)
     return replace(
         source,
-        names=(*source.names[:2], SAMPLES),
-        roles=dict(zip(source.dims, "yx", strict=False)),
-        colours="rgb" if shape[2] > 2 else None,
-        # In these formats a second or fourth channel can be nothing else.
-        alpha="straight" if shape[2] in (2, 4) and written_as in PICTURES else None,
+        values=source.values.transposed(order),
+        names=names,
+        roles=source.roles if has_plane else dict(zip(names, "yx", strict=False)),
+        colours="rgb" if count > 2 else None,
+        # In these formats a second or fourth channel with no name can be nothing else.
+        alpha="straight" if count in (2, 4) and written_as in PICTURES and not has_plane else None,
     )
 
 

@@ -202,9 +202,7 @@ def holds(dtype: np.dtype[Any], value: Any) -> bool:
 
 def spare_value(dtype: np.dtype[Any]) -> float:
     if dtype.kind == "b":
-        raise ValueError(
-            "bool has no value to spare for missing data. Choose another --dtype, or give --fill."
-        )
+        raise ValueError("bool has no value to spare for missing data. Choose another --dtype.")
     if dtype.kind not in "iu":
         return math.nan
     # GDAL reads nodata as a float64.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def _opened(folder: Path, is_whole: bool = True) -> Any:
     ]
     if unnamed and is_whole:
         raise ValueError(f"its array {unnamed[0]!r} does not name its axes. Name one array's own folder.")
+    warnings.filterwarnings("ignore", r"Object at \.poolkit-")  # the output, while it is being written
     return xarray.open_zarr(
         folder,
         chunks=None,
@@ -52,10 +54,9 @@ def _coordinates(data: Any, raster: Raster, windows: NamedWindows) -> Any:
     old, geometry = data.coords.to_dataset(), windows.keywords(windows.dims) | {"axes": windows.dims}
     geometry.pop("edge", None)
     largest: Any = pk.adaptive_max_pool if "size" in geometry else pk.max_pool
-    new = (
-        largest(old, **geometry)
-        if set(windows.dims) <= set(old.dims)
-        else _on_all_dims(largest, old, data, geometry)
+    bare = [dim for dim in windows.dims if dim not in old.dims]  # numbered for the call, so that they exist
+    new = largest(old.assign_coords({dim: range(data.sizes[dim]) for dim in bare}), **geometry).drop_vars(
+        bare
     )
     for name, variable in old.variables.items():
         if variable.dims and variable.dims[0] in windows.moved and variable.ndim == 1:
@@ -73,14 +74,6 @@ def _coordinates(data: Any, raster: Raster, windows: NamedWindows) -> Any:
             a, b, c, d, e, f = Georeference(None, (a, b, c, d, e, f)).moved(*steps).transform or ()
             new[name].attrs = variable.attrs | {"GeoTransform": " ".join(map(str, (c, a, b, f, d, e)))}
     return new
-
-
-def _on_all_dims(pool: Any, coords: Any, data: Any, geometry: dict[str, Any]) -> Any:
-    """A dimension without labels gets some for the call, so that it exists."""
-    bare = [dim for dim in geometry["axes"] if dim not in coords.dims]
-    return pool(coords.assign_coords({dim: range(data.sizes[dim]) for dim in bare}), **geometry).drop_vars(
-        bare
-    )
 
 
 def _save(coords: Any, folder: Path, version: int) -> None:
@@ -102,6 +95,8 @@ def write_group(path: Path, raster: Raster, job: Job, nodata: float | None) -> R
     for name, variable in data.data_vars.items():
         if set(variable.dims).isdisjoint(windows.dims):
             shutil.copytree(folder / name, path / name)
+        elif variable.dtype.kind not in "biufcmM":
+            raise ValueError(f"the variable {name!r} holds no numbers. Make it a coordinate, or drop it.")
         else:
             own = job.prepared(zarr_arrays.read(folder / name, job.streamer).hiding(nodata))
             zarr_arrays.write(

@@ -163,6 +163,8 @@ def read(path: Path, streamer: Streamer) -> Raster:
         if crs or transform
         else None,
         packing=(scale, offset) if is_packed else None,
+        colours=attrs.pop("sample_colours", None),
+        alpha=attrs.pop("sample_alpha", None),
         attrs=attrs,
         native={"zarr": array, "missing": tuple(declared)},
     ).hiding(*sentinels)
@@ -278,6 +280,7 @@ def write(
     raster = raster.filled()
     if version is None or "group" not in raster.native:
         place: dict[str, Any] = {"axis_spacing": dict(raster.spacing), "channel_names": raster.channel_names}
+        place |= {"sample_colours": raster.colours, "sample_alpha": raster.alpha}
         if raster.geo:
             place |= {
                 "proj:wkt2": "proj:code" not in raster.attrs and raster.geo.crs,
@@ -286,7 +289,7 @@ def write(
         raster = replace(
             raster, attrs={**raster.attrs, **{name: each for name, each in place.items() if each}}
         )
-    if "geotiff" in raster.native:
+    if "geotiff" in raster.native and not (raster.colours or raster.alpha):
         raster = replace(raster, names=tuple("band" if name == SAMPLES else name for name in raster.names))
     values, most = raster.values, min(_LARGEST_CHUNK, streamer.memory // 32)
     chunks = shrunk(
