@@ -120,6 +120,10 @@ FAMILIES = {
     "large in small planes": Family(
         ("planes", "scatter in planes"), lambda n: pool("max", data(n, 20, 20), backward=True, **WIDE)
     ),
+    "sums in small planes": Family(
+        ("short rows (pooling)", "short rows (gradient)"),
+        lambda n: pool("avg", data(256 + n, 7, 9), backward=True, **STEM),
+    ),
     "large and wrapped": Family(
         ("passes, then a fold",), lambda n: pool("sum", data(40, n + 60), edge="wrap", backward=True, **WIDE)
     ),

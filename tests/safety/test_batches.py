@@ -23,6 +23,7 @@ CALLS = {
     "rows in bands": lambda n: pool("max", data(n, 64, 35), window=(3,), stride=2, padding=1, backward=True),
     "one band": lambda n: pool("max", data(n, 35), window=(3,), stride=2, padding=1, backward=True),
     "global": lambda n: pool("avg", data(n, 64, 7, 7), axes=(2, 3), backward=True),
+    "short rows": lambda n: pool("avg", data(n, 16, 5, 5), backward=True, **STEM),
     "joined rows": lambda n: pool("avg", data(n, 512, 3), axes=2, backward=True),
     "one short row": lambda n: pool("max", data(n, 3), axes=1, backward=True),
     "large, bundled": lambda n: pool("max", data(n, 8, 70), backward=True, **WIDE),

@@ -18,6 +18,7 @@ from poolkit.spec.window import Pool, WindowProblem
 # A name, the problems that it is offered, and its `prepare(problem, strides, target)`, which may decline.
 FAMILIES: list[tuple[str, type, str]] = [
     ("chords", WindowProblem, "window.chords.prepare"),
+    ("short rows", WindowProblem, "window.short_rows.prepare"),
     ("large windows", WindowProblem, "window.separable.prepare"),
     ("direct", WindowProblem, "window.direct.prepare"),
     ("long ranks", Pool, "window.rank.large.prepare_long"),

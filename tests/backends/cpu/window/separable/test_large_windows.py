@@ -16,7 +16,7 @@ from poolkit.arrays.memory import HOST
 from poolkit.backends.base import Declined
 from poolkit.backends.cpu.runtime import assembly
 from poolkit.backends.cpu.target import TARGETS, host_targets
-from poolkit.backends.cpu.window import separable
+from poolkit.backends.cpu.window import separable, short_rows
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable import scatter, schedule
 from poolkit.dispatch.cache import forget_plans
@@ -38,6 +38,7 @@ def used(monkeypatch):
         return kernels[-1]
 
     monkeypatch.setattr(separable, "prepare", prepare)
+    monkeypatch.setattr(short_rows, "FEWEST_PLANES", np.inf)
     monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     yield kernels
@@ -346,6 +347,7 @@ def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
             raise
 
     monkeypatch.setattr(separable, "prepare", prepare)
+    monkeypatch.setattr(short_rows, "FEWEST_PLANES", np.inf)
     monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     case_of("lp", (12, 20), (5, 5)).check_backward()
