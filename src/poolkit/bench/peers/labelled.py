@@ -34,7 +34,7 @@ def trials(work: Field, arrays: Arrays, options: Options) -> Iterator[Trial]:
     x = _labelled(work, arrays)
 
     def call(**settings: Any) -> Any:
-        with xarray.set_options(**settings):
+        with xarray.set_options(**settings):  # type: ignore[no-untyped-call]
             is_rolling = work.method == "rolling"
             windows = x.rolling(work.windows, min_periods=1) if is_rolling else x.coarsen(work.windows)
             return getattr(windows, work.op)().compute(num_workers=options.threads)

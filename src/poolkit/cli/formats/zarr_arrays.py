@@ -173,7 +173,7 @@ def read(path: Path, streamer: Streamer) -> Raster:
 
 def _placed(raster: Raster, folder: Path) -> Raster:
     """With what the coordinates beside an array say."""
-    arrays, roles, spacing = members(folder, (*raster.dims, raster.attrs.get("grid_mapping"))), {}, {}
+    arrays, roles, spacing = members(folder, (*raster.dims, raster.attrs.get("grid_mapping", ""))), {}, {}
     for dim in arrays.keys() & set(raster.dims):
         attrs, role = arrays[dim].attrs, role_of(dim)
         roles[dim] = {"degrees_east": "x", "degrees_north": "y"}.get(
