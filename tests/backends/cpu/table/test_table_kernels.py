@@ -143,6 +143,27 @@ def test_narrow_rows_are_folded_in_place_in_order(at_thread_counts, shape, count
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.parametrize("shape", [(70_001,), (9001, 3)])
+def test_narrow_segments_are_summed_in_place_in_order(at_thread_counts, shape):
+    rng = np.random.default_rng(0)
+    ids, rows = rng.integers(0, 5000, shape[0]), rng.standard_normal(shape, np.float32)
+    expected = np.zeros((5000, *shape[1:]), np.float32)
+    assert "in place (" in str(pk.explain(pk.segment_pool, rows, ids, count=5000))
+    np.add.at(expected, ids, rows)
+    for result in at_thread_counts(lambda: pk.segment_pool(rows, ids, count=5000)):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_a_segment_sum_in_place_gives_way_to_a_late_long_sum_and_to_a_fill():
+    ids, rows = np.r_[1:20_000, np.zeros(5000, int)], np.ones(24_999, np.float32)
+    rows[19_999] = 2**24
+    sums = pk.segment_pool(rows, ids, count=20_001)
+    assert sums[0] >= 2**24 + 4700
+    assert sums[1:].tolist() == [1] * 19_999 + [0]
+    for fill in (0, 7):
+        assert pk.segment_pool(rows[:2], ids[:2], count=3, fill=fill).tolist() == [fill, 1, 1]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"], ids=["in place", "alone"])
 def test_planes_are_not_written_before_the_last_id_is_checked(dtype):
     table, ids = np.zeros((64, 1000), dtype), np.arange(1001)

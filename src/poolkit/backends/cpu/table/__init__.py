@@ -87,20 +87,19 @@ def prepare_bags(problem: GatherScatter, strides: Mapping[str, Strides], target:
     return stages.kernel("bags", "the links of each row are consecutive, so the row is folded in one go")
 
 
-def _in_place(problem: GatherScatter, stages: Stages) -> list[KernelLaunch]:
+def _in_place(stages: Stages) -> KernelLaunch:
     """With columns of its own, and one task for each plane, or none."""
-    layout, end = stages.layout, problem.index_map.target
+    layout, problem = stages.layout, stages.problem
     count, row_count = problem.index_map.count, problem.index_map.rows("target")
     if not schedule.is_in_place(
         count, row_count, layout.widest_block * stages.problem.source.size, layout.planes
     ):
         count = 0
-    if problem.checks_first and isinstance(end, Ids) and end.invalid != "skip":
-        stages.over_ids(rows.emit_check_ids, count, _CHECKED_TOGETHER, cost=8 * count)
     cell_bits = stages.arguments["cell_bits"] = schedule.crowd_cell_bits(count, row_count)
     stages.arguments["target.footprint"] = row_count * abs(layout.arguments["out.stride0"])
-    stages.over_rows(in_place.emit_in_place, min(count, 1), 1, links=count, scratch=1 << cell_bits)
-    return stages.launches
+    scratch = 2 * stages.arguments["record_bytes"] + (1 << cell_bits)
+    stages.over_rows(in_place.emit_in_place, min(count, 1), 1, links=count, scratch=scratch)
+    return stages.launches[-1]
 
 
 def add_grouping(stages: Stages, plan: schedule.LinkGrouping) -> int:
@@ -129,7 +128,7 @@ def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], targ
         raise Declined("no ids name the rows to write")
     stages = checked(_reducing(problem, strides, target))
     if in_place.suits(problem):
-        stages.launches += _in_place(problem, _reducing(problem, strides, target, joins_far_columns=False))
+        stages.launches.append(_in_place(_reducing(problem, strides, target, joins_far_columns=False)))
     tries_in_place = in_place.suits(problem) and stages.launches[-1].tasks
     count = problem.index_map.count
     (row_count,) = problem.index_map.row_shape("target")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
 from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
-from poolkit.backends.cpu.table.prefetch import upcoming
-from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, STREAM_LINKS
+from poolkit.backends.cpu.table.prefetch import prefetching_source, upcoming
+from poolkit.backends.cpu.table.schedule import CACHED_BYTES, LINKS_TOGETHER, STREAM_LINKS
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
 from poolkit.formulas.table import Product, TableSignature, named_row
@@ -49,13 +50,15 @@ def _check(
 
 
 def emit_check_ids(frame: Frame) -> None:
-    """Look at the source's ids, or else at the target's."""
-    side: Side = "source" if isinstance(frame.signature.source, Ids) else "target"
-    end, rows = frame.signature.end(side), frame.rows(side)
-    assert isinstance(end, Ids)
+    """Look at the source's ids. Those of a target are checked while they are grouped."""
     with frame.tasks(planes=False) as unit:
-        span = frame.span(unit, frame.links)
-        _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), rows)[1])
+        check_ids(frame, "source", frame.span(unit, frame.links))
+
+
+def check_ids(frame: Frame, side: Side, span: tuple[Value, Value]) -> None:
+    end = frame.signature.end(side)
+    assert isinstance(end, Ids)
+    _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), frame.rows(side))[1])
 
 
 def emit_copy(frame: Frame) -> None:
@@ -67,9 +70,17 @@ def emit_copy(frame: Frame) -> None:
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
             for links in groups(k, begin, end, LINKS_TOGETHER if frame.signature.width == 1 else 1):
-                with frame.prefetching(*upcoming(frame, links, *sides)):
+                with _prefetching_copy(frame, links, sides):
                     for link in links:
                         _copy_row(frame, link, *find(link))
+
+
+def _prefetching_copy(
+    frame: Frame, links: list[Value], sides: tuple[Side, ...]
+) -> AbstractContextManager[None]:
+    if frame.fills_lines:
+        return frame.prefetching(*upcoming(frame, links, *sides))
+    return prefetching_source(frame, links, CACHED_BYTES)
 
 
 def _copy_row(frame: Frame, link: Value, row: Value, exists: Value | None) -> None:
