@@ -12,7 +12,7 @@ import numpy as np
 from poolkit.formulas import elementary
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F64, I64, U16, Emitter, ScalarType, Value, storage
-from poolkit.formulas.integers import long_to_float, long_to_integer
+from poolkit.formulas.integers import long_to_float, long_to_integer, short_mean
 from poolkit.formulas.reductions import Extremum, LongTotal, Norm, Reduction, State, Total
 from poolkit.spec.dtypes import FLOAT64, DType, sum_dtype
 from poolkit.spec.reduction import Partial, ReductionTraits
@@ -174,7 +174,9 @@ class Linear(WindowReduction):
         return total / divisor.to(total.type)
 
     def stored_value(self, k: Emitter, window: Folded) -> Value:
-        result, divisor = window.signature.result, window.divisor
+        signature, result, divisor = window.signature, window.signature.result, window.divisor
+        if signature.is_short_mean and divisor is not None and divisor.known:
+            return narrow(k, short_mean(window.state[0], divisor.known), result)
         if (
             not isinstance(window.monoid, LongTotal)
             or result.is_float

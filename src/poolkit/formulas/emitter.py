@@ -72,6 +72,11 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("an emitted value is not known until the kernel runs; use select")
 
+    @property
+    def known(self) -> int | None:
+        """The number, if this is a literal integer that is not negative."""
+        return int(self.text) if self.text.isdecimal() else None
+
     def _like(self, other: Operand) -> Value:
         if not isinstance(other, Value):
             return self.k.constant(other, self.type)

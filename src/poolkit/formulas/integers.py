@@ -1,4 +1,4 @@
-"""Finishing a 128-bit sum: one rounding to a float, or none on the way to an integer."""
+"""Finishing an integer sum: one rounding to a float, or none on the way to an integer."""
 
 from __future__ import annotations
 
@@ -6,6 +6,13 @@ from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, Value
 from poolkit.formulas.reductions import State
 from poolkit.spec.dtypes import FLOAT64, DType
+
+
+def short_mean(total: Value, count: int) -> Value:
+    """An unsigned total over a constant, rounded half to even. It compiles to a narrow multiply."""
+    raised = total + count // 2
+    mean = raised // count
+    return mean if count % 2 else mean - ((mean * count).eq(raised).to(mean.type) & mean)
 
 
 def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:

@@ -142,6 +142,13 @@ class WindowSignature:
         """Of an integer source."""
         return self.most_taps * max(self.source.highest, -self.source.lowest)
 
+    @property
+    def is_short_mean(self) -> bool:
+        """Whether it averages bytes to integers, over a count of taps, which needs only 16-bit lanes."""
+        is_counted = self.divisor in ("valid", "padded", "window") and self.formula.is_linear
+        is_bytes = self.source.family != "signed" and not self.source.is_float and self.largest_sum < 2**15
+        return is_counted and is_bytes and not (self.result.is_float or self.post or self.is_masked)
+
     def float_sum_type(self, chain: int | None = None) -> ScalarType:
         """`chain` is the most additions that a term goes through; by default, one for each tap."""
         is_long = (self.most_taps if chain is None else chain) > LONGEST_FLOAT32_SUM

@@ -234,8 +234,8 @@ class VectorEmitter(Emitter):
 
     def cast(self, value: Value, ty: ScalarType) -> Value:
         old = value.type
-        if value.text.isdecimal() and not old.is_float:
-            return self.constant(int(value.text), ty)
+        if value.known is not None and not old.is_float:
+            return self.constant(value.known, ty)
         if old.is_float and ty.is_float:
             name = "fpext" if ty.bits > old.bits else "fptrunc"
         elif old.is_float:

@@ -58,9 +58,6 @@ class Pooling:
     def finalize(self, state: State) -> State:
         return state
 
-    def needs_exact(self) -> Value | None:
-        return None
-
     def finish(
         self, state: State, read: Reader, taps: Counter, locate: Callable[[Value], Value]
     ) -> dict[str, Value]:
@@ -111,7 +108,7 @@ class FastMaxPooling(Pooling):
             k, best, position[0] if position else k.constant(0, self.signature.position_type)
         )
 
-    def needs_exact(self) -> Value | None:
+    def needs_exact(self) -> Value:
         return self._watcher.needs_exact()
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.direct.across_outputs import AcrossOutputs
 from poolkit.backends.cpu.window.direct.across_taps import AcrossTaps, AcrossUnevenTaps, part_of
-from poolkit.backends.cpu.window.direct.arithmetic import FastMaxPooling, Pooling, Tangent
+from poolkit.backends.cpu.window.direct.arithmetic import Counter, FastMaxPooling, Pooling, Tangent
 from poolkit.backends.cpu.window.direct.plans import Forward
 from poolkit.backends.cpu.window.direct.row_taps import RowTaps
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, TapFold
 from poolkit.backends.cpu.window.direct.walk import DirectKernel, VectorStep, walk
-from poolkit.formulas.emitter import I32, Value
+from poolkit.formulas.emitter import I32, TRUTH, Value
 from poolkit.formulas.reductions import State
 from poolkit.formulas.windows import source_position, tap_numbers
 from poolkit.spec.window import WindowProblem
@@ -44,10 +45,17 @@ class ForwardKernel(DirectKernel):
             *(["segment"] if plan.lanes.fit == "segments" else []),
         ]
 
-    def run(self, begin: Value, end: Value, *, careful: bool) -> Value | None:
+    def run(self, begin: Value, end: Value, *, careful: bool) -> None:
+        self._run(self.exact, begin, end, careful=careful)
+
+    def speculate(self, begin: Value, end: Value) -> Value:
+        arithmetic = FastMaxPooling(self.nest, self.plan)
+        self._run(arithmetic, begin, end, careful=False)
+        return arithmetic.needs_exact()
+
+    def _run(self, arithmetic: Pooling, begin: Value, end: Value, *, careful: bool) -> None:
         plan, nest, rows = self.plan, self.nest, self.rows(careful=careful)
         method = _METHODS[plan.method]
-        arithmetic = FastMaxPooling(nest, plan) if plan.fast_max and not careful else self.exact
         lengths = [self._length(level) for level in self.levels]
         with (
             walk(begin, end, lengths, OutputRow(nest.addresses), self._descend) as (whole, task),
@@ -61,7 +69,6 @@ class ForwardKernel(DirectKernel):
                         self._finish(taps, step, self._join_parts(task, step))
                     else:
                         self._pool(taps, TapFold(arithmetic, place, careful=careful), whole, task, step)
-        return arithmetic.needs_exact()
 
     def _pool(self, taps: RowTaps, fold: TapFold, whole: OutputRow, task: Value, step: VectorStep) -> None:
         """One vector of outputs."""
@@ -117,13 +124,34 @@ class ForwardKernel(DirectKernel):
         return place
 
     def _finish(self, taps: RowTaps, step: VectorStep, state: State) -> None:
-        row = taps.place
         k, nest, ty = self.k, self.nest, self.plan.signature.count_type
 
         def count(counted: str) -> Value:
-            total = nest.count(row.outputs, counted)
+            total = nest.count(taps.place.outputs, counted)
             return taps.count(counted).to(ty) * total.to(ty)
 
+        # A constant divisor keeps a mean of bytes in narrow lanes, which is worth a branch.
+        full = math.prod(self.plan.nest.axes[number].window or 0 for number in nest.pooled)
+        if not (full and self.plan.signature.is_short_mean):
+            self._store(taps, step, state, count)
+            return
+        for is_full in k.branches(self._has_full_windows(taps)):
+            self._store(taps, step, state, (lambda _: k.constant(full, ty)) if is_full else count)
+
+    def _has_full_windows(self, taps: RowTaps) -> Value:
+        ends = {number: (output, output) for number, output in taps.place.outputs.items()}
+        if not taps.inside or self.plan.method != "unrolled":
+            ends[self.lanes.dim] = taps.first, taps.first + (self.lanes.cells - 1)
+        is_full = self.k.constant(True, TRUTH)
+        for number, (first, last) in ends.items():
+            axis = self.nest.axes[number]
+            if axis.signature.clipped:
+                reach = (axis.window - 1) * axis.dilation
+                is_full &= (axis.start(first) >= 0) & (axis.start(last) + reach < axis.size)
+        return is_full
+
+    def _store(self, taps: RowTaps, step: VectorStep, state: State, count: Counter) -> None:
+        k, row = self.k, taps.place
         outputs = self.exact.finish(
             state, taps.read_output, count, lambda tap_number: self._locate(taps, tap_number)
         )

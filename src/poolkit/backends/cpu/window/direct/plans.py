@@ -87,6 +87,12 @@ class Forward(Direct):
     split_axis: int | None = None
     joins: bool = False
 
+    @property
+    def has_exact_path(self) -> bool:
+        """Whether the careful loops, which share no rows, would be slow enough to repay a third copy."""
+        slides = any(axis.overlaps and axis.stride == 1 for axis in self.nest.axes)
+        return self.fast_max and self.method == "unrolled" and slides
+
 
 @dataclass(frozen=True)
 class Backward(Direct):

@@ -51,17 +51,23 @@ class DirectKernel(ABC):
     """Takes its tasks a group at a time, through a fast path that holds no rare case.
 
     That path reads past the ends of rows, and may use `FastMax`. The groups at the ends of an operand, and
-    any that need the exact rules, go through a second, careful copy of the loops: small, and slower.
+    any that need the exact rules, go through a second, careful copy of the loops: small, and slower. Where
+    that would be far slower, the exact rules have a fast path too, which takes all that is left of the range.
     """
 
     def __init__(self, k: VectorEmitter, plan: Direct) -> None:
         self.k, self.lanes = k, plan.lanes
         self.nest = NestValues(k, plan.nest, plan.signature)
         self._speculates = isinstance(plan, Forward) and plan.fast_max
+        self._has_exact_path = isinstance(plan, Forward) and plan.has_exact_path
 
     @abstractmethod
-    def run(self, begin: Value, end: Value, *, careful: bool) -> Value | None:
-        """Do a range of tasks. With `FastMax`, returns whether it needs the exact loops."""
+    def run(self, begin: Value, end: Value, *, careful: bool) -> None:
+        """Do a range of tasks."""
+
+    def speculate(self, begin: Value, end: Value) -> Value:
+        """`run` with `FastMax`. Returns whether the tasks need the exact rules."""
+        raise NotImplementedError
 
     def emit(self) -> None:
         if self.lanes.unchecked or self._speculates:
@@ -74,18 +80,22 @@ class DirectKernel(ABC):
     def _in_groups(self) -> None:
         k = self.k
         safe_begin, safe_end = k.parameter("safe_begin"), k.parameter("safe_end")
-        position = k.variable(k.begin)
+        position, is_exact = k.variable(k.begin), k.variable(k.constant(not self._speculates, TRUTH))
         with k.forever():
             begin = position.get()
             is_safe = (begin >= safe_begin) & (begin < safe_end)
             limit = k.select(is_safe, k.minimum(begin + k.parameter("group"), safe_end), k.end)
             end = k.minimum(k.select(begin < safe_begin, safe_begin, limit), k.end)
             needs_care = k.variable(~is_safe)
-            with k.when(is_safe):
-                needs_exact = self.run(begin, end, careful=False)
-                needs_care.set(k.constant(False, TRUTH) if needs_exact is None else needs_exact)
-            with k.when(needs_care.get(), rarely=True):
-                self.run(begin, end, careful=True)
+            if self._speculates:
+                with k.when(is_safe & ~is_exact.get()):
+                    (is_exact if self._has_exact_path else needs_care).set(self.speculate(begin, end))
+            if self._has_exact_path or not self._speculates:
+                with k.when(is_safe & is_exact.get()):
+                    self.run(begin, end, careful=False)
+            if self.lanes.unchecked or not self._has_exact_path:
+                with k.when(needs_care.get(), rarely=True):
+                    self.run(begin, end, careful=True)
             position.set(end)
             k.break_if(end >= k.end)
 

@@ -39,7 +39,11 @@ class Merger:
         pieces = (range(first, first + width) for first in range(0, self.lanes, width))
         registers = (tuple(k.shuffle(part, piece) for part in state) for piece in pieces)
         truths = (fast.needs_exact(k, register, masked=self._masked) for register in registers)
-        with k.when(k.any(functools.reduce(operator.or_, truths)), rarely=True):
+        # Once one is seen, the next would only be a branch to mispredict.
+        with (
+            k.when(self._needs_exact.get().eq(0)),
+            k.when(k.any(functools.reduce(operator.or_, truths)), rarely=True),
+        ):
             self._needs_exact.set(k.index(1))
 
     def variants(self) -> Iterator[Reduction]:
