@@ -94,6 +94,33 @@ def test_streamed_results_are_right_at_any_alignment(monkeypatch, target, skew):
     forget_plans()
 
 
+def test_results_of_ragged_rows_are_streamed_rightly_and_within_bounds():
+    script = """
+        import poolkit as pk
+        from poolkit.backends.cpu.window.direct import layout
+        from safety.cases import check
+        from safety.families import STEM, data, pool
+        from safety.guards import Guards
+
+        layout.has_fast_streaming_stores, layout.STREAMED_FROM = lambda: True, 0
+        holed = data(35, 3, 9, 19)
+        holed[::7, 1, 4, 5] = float("nan")
+        assert "nontemporal" in pk.explain(pk.max_pool, holed, **STEM).source
+        cases = [
+            pool("max", holed, backward=True, **STEM),  # a batch that is smaller than its plan's
+            pool("avg", data(2, 150, 70), window=(3, 3), stride=1, padding=1, backward=True),  # bands
+            pool("max", data(3, 20_011), window=(3,), backward=True),  # segments
+            pool("avg", data(33, 5, 6, 19), axes=(1, 2), backward=True, **STEM),
+            pool("max", data(40, 35, 3, dtype="uint8"), axes=(0, 1), **STEM),
+        ]
+        with Guards().installed() as guards:
+            for case in cases:
+                check(case, guards, ("front", "back"))
+        print("done")
+    """
+    assert run_python(script).endswith("done")
+
+
 def test_a_plane_rounds_alike_wherever_it_lies_in_the_batch():
     planes = np.tile(np.random.default_rng(0).standard_normal((1, 6, 9, 35), np.float32), (40, 1, 1, 1))
     for window in [(3, 3), (3, 3, 3), (2, 5)]:

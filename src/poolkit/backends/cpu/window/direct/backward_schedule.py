@@ -99,7 +99,9 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     work = math.prod(geometry.pooled_shape) * geometry.taps * nest.dtypes["dx"].size
     operands = [*range(len(nest.dtypes)), *footprint_operands(nest)] if is_shaped else None
     cost = nest.bytes_moved + work // 4
-    return KernelLaunch(emit_backward, plan, parameters, target, layout.tasks, cost, operands=operands)
+    return KernelLaunch(
+        emit_backward, plan, parameters, target, layout.tasks, cost, layout.scratch_bytes, operands
+    )
 
 
 def _band_axis(nest: Nest, dim: int) -> int | None:

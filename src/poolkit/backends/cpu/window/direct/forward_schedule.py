@@ -97,7 +97,7 @@ class _Schedule:
             layout = self._layout(cells, self.pooled[0], sweeps)
         elif is_plain and self._has_masks_to_keep(cells):
             layout = self._layout(cells, self.dim - 1, sweeps)
-        lanes, arguments = layout.finish(self._overrun(cells, tap_cells))
+        lanes, arguments = layout.finish(self._overrun(cells, tap_cells), may_stage=is_plain)
         if split_axis is not None:
             lanes = replace(lanes, unchecked=())  # the layout does not know which taps a part reads
 
@@ -125,7 +125,13 @@ class _Schedule:
         scratch = layout.steps * lanes.count * _room_for_state(signature)
         cost = nest.bytes_moved + self.work // 4
         launch = KernelLaunch(
-            emit_forward, plan, parameters, self.target, layout.tasks, cost, scratch * sweeps
+            emit_forward,
+            plan,
+            parameters,
+            self.target,
+            layout.tasks,
+            cost,
+            scratch if sweeps else layout.scratch_bytes,
         )
         if split_axis is None:
             return [launch]

@@ -26,7 +26,9 @@ LONG_BAND = 4  # each long row is a stream of addresses, and the hardware follow
 SWEPT_LANES = 2048  # whose states stay in L1 between sweeps
 PREFETCH_BYTES = 2048
 PREFETCHED_FROM = 1 << 20  # bytes moved; less is usually in the cache
-STREAMED_FROM = 16 << 20  # a result this large would leave the cache before anything read it
+STREAMED_FROM = 32 << 20  # bytes moved; a result's start then leaves the cache before anything reads it
+STREAMED_SHARE = 8  # a result that is less of the bytes moved than one in this gains nothing
+STAGED_BYTES = (4096, 32 << 10)  # of a result: what a group aims at, and the most that a task may have
 
 
 def lane_axis(nest: Nest, lead: str) -> tuple[int, int]:
@@ -127,6 +129,7 @@ class TaskLayout:
         if nest.batch:
             self._follow_batch()
         first, last = self._levels[-1].cells(self._levels[-1].count - 1)
+        self.scratch_bytes = 0
         self.steps = ceil_div(last - first, cells)  # the most in any task
 
     def _follow_batch(self) -> None:
@@ -165,7 +168,7 @@ class TaskLayout:
         size = self._dividing(self._dim, length, max(size // self._cells, 1) * self._cells, self._cells)
         return Level(length, size, max(length // size, 1))
 
-    def finish(self, overrun: Overrun | None) -> tuple[Lanes, dict[str, int]]:
+    def finish(self, overrun: Overrun | None, *, may_stage: bool = True) -> tuple[Lanes, dict[str, int]]:
         """What the kernel is generated for, and the runtime arguments that it is given."""
         nest, row = self.nest, self._levels[-1]
         spacings = {name: spacing(nest, name, self._dim) for name in nest.dtypes}
@@ -175,8 +178,16 @@ class TaskLayout:
         if 8 * len(safe) < 7 * self.tasks:  # checking every load is then cheaper than so much careful work
             unchecked, safe = [], range(self.tasks)
         fit: Fit = "segments" if row.count > 1 else "steps" if row.length > self._cells else "step"
-        streamed = [name for name in dense if self._can_stream(name) and has_fast_streaming_stores()]
-        ahead = self._prefetches([name for name in dense if name not in streamed])
+        group = max(GROUP_BYTES * self.tasks // max(nest.bytes_of(self._lead), 1), 1)
+        result, streamed, staging = next(iter(nest.problem.outputs)), [], {}
+        if result in dense and self._should_stream(result):
+            if self._has_whole_lines(result):
+                streamed = [result]
+            elif may_stage and (staging := self._staging(result)):
+                group = max(STAGED_BYTES[0] // staging["staged.part"], 1)
+                self.scratch_bytes = 2 * group * staging["staged.part"]  # a row's last segment is longer
+        staged = result if staging else None
+        ahead = self._prefetches([name for name in dense if name not in (*streamed, staged)])
         band = Level.single(1) if self._band_axis is None else self._levels[self._band_axis]
         has_few_steps = self._band_axis is not None and row.length <= 4 * self._cells
         lanes = Lanes(
@@ -190,10 +201,11 @@ class TaskLayout:
             tuple(unchecked),
             tuple(ahead),
             tuple(streamed),
+            staged,
         )
         return lanes, {
             "tasks": self.tasks,
-            "group": max(GROUP_BYTES * self.tasks // max(nest.bytes_of(self._lead), 1), 1),
+            "group": group,
             "safe_begin": safe.start,
             "safe_end": nest.with_batch(safe.stop, getattr(self.tasks, "slope", 0)),
             "band": band.size,
@@ -201,6 +213,7 @@ class TaskLayout:
             "segment": row.size,
             "segments": row.count if self._dim or row.count == 1 else self.tasks,
             "steps": self.steps,
+            **staging,
             **{f"{name}.ahead": distance for name, distance in ahead.items()},
         }
 
@@ -236,19 +249,37 @@ class TaskLayout:
         back = bisect.bisect_right(parts, length - margin, key=lambda part: reads(part)[1])
         return max(front - 1, 0), min(back, level.count - 1)
 
-    def _can_stream(self, name: str) -> bool:
-        """Whether a large result is written in whole cache lines. Streaming a part of one is very slow."""
+    def _should_stream(self, name: str) -> bool:
         nest = self.nest
-        if name != next(iter(nest.problem.outputs)) or nest.bytes_of(name) < STREAMED_FROM:
-            return False
+        is_large = STREAMED_FROM <= nest.bytes_moved <= STREAMED_SHARE * nest.bytes_of(name)
+        is_read = any(step.reads_out for step in nest.pool.post)
+        return is_large and not is_read and has_fast_streaming_stores()
+
+    def _has_whole_lines(self, name: str) -> bool:
+        """Whether each step writes whole cache lines. Streaming a part of one is very slow."""
+        nest = self.nest
         cell_bytes = self._channels * nest.dtypes[name].size
         step = self._cells * cell_bytes * (self._spans[-1] if name == self._lead else 1)
         row = nest.length(name, nest.dims[self._dim]) * cell_bytes
         if nest.batch and not self._dim:
             row //= nest.batch
         sizes = [step, row, *(dim.strides[name] for dim in nest.dims[: self._dim])]
-        is_read = any(step.reads_out for step in nest.pool.post)
-        return not is_read and all(size % CACHE_LINE == 0 for size in sizes)
+        return all(size % CACHE_LINE == 0 for size in sizes)
+
+    def _staging(self, name: str) -> dict[str, int]:
+        """The arguments of `StagedResult`, if tasks write short runs of the result, one after another."""
+        nest, number = self.nest, self._dim if self._band_axis is None else self._band_axis
+        if spacing(nest, name, 0) != "dense" or any(level.count > 1 for level in self._levels[number + 1 :]):
+            return {}
+        level, lengths = self._levels[number], [nest.length(name, dim) for dim in nest.dims[number:]]
+        cell_bytes = math.prod(lengths[1:]) * nest.dtypes[name].size
+        part = min(level.size * (self._spans[number] if name == self._lead else 1), lengths[0])
+        part = lengths[0] if level.count == 1 else part
+        # The only task along a batch is shortened with it.
+        if not 0 < part * cell_bytes <= STAGED_BYTES[1] or (nest.batch and not number and level.count == 1):
+            return {}
+        sizes = {"whole": lengths[0] * cell_bytes, "parts": level.count, "part": part * cell_bytes}
+        return {f"staged.{key}": size for key, size in sizes.items()}
 
     def _prefetches(self, names: list[str]) -> dict[str, int]:
         """For each operand that comes from memory, how many bytes to look ahead."""

@@ -36,6 +36,7 @@ class Lanes:
     unchecked: tuple[str, ...]
     prefetched: tuple[str, ...]
     streamed: tuple[str, ...]
+    staged: str | None  # a result that is streamed through a buffer
 
     @property
     def count(self) -> int:

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.codegen.rows import Row
 from poolkit.backends.cpu.window.direct.plans import Direct, Forward
+from poolkit.backends.cpu.window.direct.staging import StagedResult
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.emitter import TRUTH, U64, Value
 
@@ -70,22 +71,25 @@ class DirectKernel(ABC):
         raise NotImplementedError
 
     def emit(self) -> None:
-        if self.lanes.unchecked or self._speculates:
+        if self.lanes.unchecked or self.lanes.staged or self._speculates:
             self._in_groups()
         else:
             self.run(self.k.begin, self.k.end, careful=False)
-        if self.lanes.streamed:
+        if self.lanes.streamed or self.lanes.staged:
             self.k.fence()
 
     def _in_groups(self) -> None:
         k = self.k
         safe_begin, safe_end = k.parameter("safe_begin"), k.parameter("safe_end")
         position, is_exact = k.variable(k.begin), k.variable(k.constant(not self._speculates, TRUTH))
+        staged = StagedResult(self.nest, self.lanes.staged) if self.lanes.staged else None
         with k.forever():
             begin = position.get()
             is_safe = (begin >= safe_begin) & (begin < safe_end)
-            limit = k.select(is_safe, k.minimum(begin + k.parameter("group"), safe_end), k.end)
-            end = k.minimum(k.select(begin < safe_begin, safe_begin, limit), k.end)
+            limit = k.select(begin < safe_begin, safe_begin, k.select(is_safe, safe_end, k.end))
+            end = k.minimum(k.minimum(begin + k.parameter("group"), limit), k.end)
+            if staged:
+                staged.open(begin, end)
             needs_care = k.variable(~is_safe)
             if self._speculates:
                 with k.when(is_safe & ~is_exact.get()):
@@ -96,6 +100,8 @@ class DirectKernel(ABC):
             if self.lanes.unchecked or not self._has_exact_path:
                 with k.when(needs_care.get(), rarely=True):
                     self.run(begin, end, careful=True)
+            if staged:
+                staged.flush()
             position.set(end)
             k.break_if(end >= k.end)
 
