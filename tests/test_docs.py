@@ -30,6 +30,13 @@ def python_blocks(page):
     return "\n".join(code)
 
 
+def anchors(page):
+    """Of its headings, as GitHub spells them."""
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def skip_if_a_package_is_absent(error):
     if absent := re.search(rf"No module named '({OPTIONAL})'", str(error)):
         pytest.skip(f"needs {absent[1]}")
@@ -67,10 +74,12 @@ def test_the_examples_in_docstrings_give_what_they_show(source, tmp_path, monkey
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_reference_is_current():
