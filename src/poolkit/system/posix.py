@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Operand, Word
 
+assert sys.platform != "win32"  # tells type checkers there to stop here
+
 _IS_MACOS = sys.platform == "darwin"
 _RUSAGE_UNIT = 1 if _IS_MACOS else 1024
 _SIGACTION_BYTES = 256  # more than any C library's `struct sigaction`
