@@ -84,9 +84,10 @@ def test_other_back_ends_give_the_same_file(command, backend, require_backend):
 
 def test_the_output_may_be_the_input_and_keeps_its_permissions(command):
     os.chmod("in.npy", 0o640)
+    mode = stat.S_IMODE(os.stat("in.npy").st_mode)  # Windows keeps only whether it may be written
     command("pool in.npy in.npy --window 3x3")
     assert_array_equal(np.load("in.npy"), GRID_MAX)
-    assert stat.S_IMODE(os.stat("in.npy").st_mode) == 0o640
+    assert stat.S_IMODE(os.stat("in.npy").st_mode) == mode
 
 
 @pytest.mark.parametrize(

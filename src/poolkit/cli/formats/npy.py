@@ -17,7 +17,7 @@ from poolkit.cli.streaming import Streamer
 
 def read(path: Path, streamer: Streamer) -> Raster:
     mapped: Any = np.lib.format.open_memmap(path, mode="r")  # refuses pickled objects
-    order = range(mapped.ndim)[:: -1 if np.isfortran(mapped) else 1]
+    order = range(mapped.ndim)[:: -1 if mapped.flags.fnc else 1]
     stored = RawFile(path, mapped.transpose(order).shape, mapped.dtype, mapped.offset)
     return Raster(stored.lazy().transposed(order), (None,) * mapped.ndim)
 

@@ -80,7 +80,7 @@ class _OpenFile:
             if region == whole(part.shape):
                 return part.asarray(maxworkers=1)
             if self._chunked[0] != number:
-                self._chunked = number, format_named("zarr_arrays").zarr.open_array(_store(part), mode="r")
+                self._chunked = number, format_named("zarr_arrays").open_by_whole_chunks(_store(part))
             array = self._chunked[1]
         return array[region]
 

@@ -311,3 +311,13 @@ def refresh_groups(path: Path) -> None:
             return
         if zarr.open_group(folder, mode="r").metadata.consolidated_metadata is not None:
             consolidate(folder)
+
+
+class _WholeChunks(zarr.storage.WrapperStore[Any]):
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        return await self._store.get(key, prototype)
+
+
+def open_by_whole_chunks(store: Any) -> Any:
+    """Zarr asks for parts of uncompressed chunks, which tifffile refuses. It also takes a whole chunk."""
+    return zarr.open_array(_WholeChunks(store), mode="r")
