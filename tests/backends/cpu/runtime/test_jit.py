@@ -58,6 +58,21 @@ def test_code_for_another_processor_or_llvm_is_not_used(monkeypatch):
     assert run(compile_kernel("key", lambda: returning(3), target)) == 3
 
 
+@pytest.mark.parametrize("offset", ["TYPE_OFFSET", "PAYLOAD_OFFSET", "ITEMS_OFFSET"])
+def test_code_for_a_python_with_another_layout_is_not_used(monkeypatch, offset):
+    def load(number):
+        def kernel():
+            return number
+
+        return jit.load_module("module", lambda p: p.function(kernel), ["kernel"])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jit.foreign, "check_layouts", lambda: None)
+        patch.setattr(jit.foreign, offset, 99)
+        load(1)
+    assert run(load(2)) == 2
+
+
 def test_evicted_code_is_unloaded_only_when_no_job_uses_it(monkeypatch):
     monkeypatch.setattr(jit, "KERNELS_KEPT", 2)
     monkeypatch.setattr(jit, "_LIBRARIES_PER_LINKER", 3)

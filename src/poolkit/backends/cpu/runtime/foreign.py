@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _WORD = 8
 TYPE_OFFSET = object.__basicsize__ - _WORD  # PyObject.ob_type ends the header
 PAYLOAD_OFFSET = object.__basicsize__  # PyArrayObject.data and PyFloatObject.ob_fval follow it
-_ITEMS_OFFSET = tuple.__basicsize__  # PyTupleObject.ob_item
+ITEMS_OFFSET = tuple.__basicsize__  # PyTupleObject.ob_item
 _METH_FASTCALL = 0x80
 _BUILTINS = (None, 0, "data_ptr", bool, int, float, str, tuple, list, dict, np.ndarray)
 IMPORTS = {f"poolkit_builtin{number}": id(each) for number, each in enumerate(_BUILTINS)}
@@ -39,7 +39,7 @@ class Python:
 
     def items(self, value: Word) -> Word:
         """The address of a tuple's items."""
-        return value + _ITEMS_OFFSET
+        return value + ITEMS_OFFSET
 
     def array_fields(self, value: Word) -> tuple[Word, Word, Word, Word]:
         """A NumPy array's rank, the addresses of its sizes and of its strides, and its dtype."""
@@ -72,7 +72,7 @@ def check_layouts() -> None:
 
     view, smallest = np.arange(4)[1:], 5e-324
     if sys.implementation.name != "cpython" or (
-        (word_at(view, TYPE_OFFSET), word_at(smallest, PAYLOAD_OFFSET), word_at((view,), _ITEMS_OFFSET))
+        (word_at(view, TYPE_OFFSET), word_at(smallest, PAYLOAD_OFFSET), word_at((view,), ITEMS_OFFSET))
         != (id(np.ndarray), 1, id(view))
         or (word_at(view, PAYLOAD_OFFSET), word_at(view, PAYLOAD_OFFSET + 5 * _WORD))
         != (view.ctypes.data, id(view.dtype))

@@ -68,7 +68,7 @@ def load_module(
         return str(module)
 
     foreign.check_layouts()
-    key = f"{key} {foreign.TYPE_OFFSET} {foreign.PAYLOAD_OFFSET}"
+    key = f"{key} {foreign.TYPE_OFFSET} {foreign.PAYLOAD_OFFSET} {foreign.ITEMS_OFFSET}"
     code = Compiled(
         cached_code(key, generate, host_targets()[-1], effort),
         exports,
