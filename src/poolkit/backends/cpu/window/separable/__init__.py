@@ -4,6 +4,7 @@
 passes, and along every other axis by a `van_herk` pass of prefixes and suffixes. Neither ever subtracts, so
 sums do not drift, and a NaN stays in its own windows. The gradient of a sum is the same pass run over the
 outputs; that of a maximum is a `scatter`. Many small planes go in `groups`, to `planes` and `plane_scatter`.
+Long windows along the innermost axis alone go to `series`.
 """
 
 from __future__ import annotations

@@ -57,7 +57,9 @@ from poolkit.system.threads import get_num_threads
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
 FUSED_VECTORS = 6  # in a row; with fewer, filling the delay lines outweighs the passes saved
-FUSED_BYTES = 8 << 20  # fused doubling compiles for each window, which less data would not repay
+# Fused doubling compiles for each window. One call on this much data repays that; on less, only many do.
+FUSED_BYTES = 8 << 20
+OFTEN_FUSED_BYTES, OFTEN_FUSED_WINDOWS = 256 << 10, 4  # more windows on one shape are taken for a sweep
 LEAST_VAN_HERK = 8  # taps along the row
 STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
 MOST_LANES = 256
@@ -73,6 +75,12 @@ _cores = functools.cache(usable_cores)
 def planned_threads() -> int:
     """Plans outlive `set_num_threads`, so tiles suit at least every core."""
     return max(get_num_threads(), _cores())
+
+
+@functools.lru_cache(maxsize=256)
+def _fused_windows(formula: object, source: object, shape: tuple[int, ...]) -> set[int]:
+    """Those that such calls have had code of their own for. The caller adds to them."""
+    return set()
 
 
 def transposed(axis: Axis) -> Axis:
@@ -196,14 +204,27 @@ class Schedule:
         row = self.slides[-1]
         if self.bundle is not None or self.is_heavy or row.stride * self.spreads[-1] > 1:
             return ()
-        if self.nest.bytes_moved < FUSED_BYTES or row.outputs * self.channels < FUSED_VECTORS * self.lanes:
+        if row.outputs * self.channels < FUSED_VECTORS * self.lanes:
             return ()
         stages = fused_stages_for(
             row.window, row.dilation * self.channels, self.lanes, may_overlap=self.may_overlap
         )
         width = self.target.vector_bytes // max(ty.size for ty in self.types)
         kept = sum(ceil_div(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
-        return stages if kept * len(self.types) <= 1.5 * self.target.registers else ()
+        fits_registers = kept * len(self.types) <= 1.5 * self.target.registers
+        return stages if fits_registers and self._repays_own_code() else ()
+
+    def _repays_own_code(self) -> bool:
+        if self.nest.bytes_moved >= FUSED_BYTES:
+            return True
+        # The two ways of doubling round float sums differently, so earlier calls must not choose for those.
+        rounds = not self.may_overlap and any(ty.is_float for ty in self.types)
+        if rounds or self.nest.bytes_moved < OFTEN_FUSED_BYTES:
+            return False
+        windows = _fused_windows(self.signature.formula, self.signature.source, self.nest.pool.geometry.shape)
+        if len(windows) < OFTEN_FUSED_WINDOWS:
+            windows.add(self.slides[-1].window)
+        return self.slides[-1].window in windows
 
     def _choose_tiling(self, threads: int) -> Tiling:
         lengths = tuple(axis.outputs for axis in self.slides)
