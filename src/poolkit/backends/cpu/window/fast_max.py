@@ -11,11 +11,18 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.formulas.emitter import TRUTH, Emitter, Value, storage
 from poolkit.formulas.reductions import Extremum, Reduction, State, extreme_magnitude, stored_extreme
 from poolkit.spec.dtypes import DType
+
+
+def has_fast_max(reduction: Reduction) -> TypeGuard[Extremum]:
+    return (
+        isinstance(reduction, Extremum) and reduction.dtype.is_float and not reduction.dtype.is_narrow_float
+    )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(series_schedule, "BLOCK", 64)
     monkeypatch.setattr(series_schedule, "TILE", 300)
     monkeypatch.setattr(series_schedule, "TILE_WINDOWS", 1)
-    monkeypatch.setattr(series_schedule, "least_window", lambda signature, reduction, lanes: lanes + 1)
+    monkeypatch.setattr(series_schedule, "least_window", lambda nest, reduction, lanes: lanes + 1)
     forget_plans()
     yield
     forget_plans()
@@ -61,6 +61,9 @@ def test_windows_on_either_side_of_a_block(op, dtype, target, small_blocks):
         ("max", "int16", {"padding": "same", "edge": "wrap"}),
         ("sum", "int16", {"padding": "same", "edge": "constant", "cval": 3}),
         ("min", "float16", {"where": np.arange(1103) % 400 > 310}),
+        ("max", "float64", {"where": np.arange(1103) % 400 > 10, "padding": "same", "edge": "nearest"}),
+        ("min", "float32", {"padding": "same", "edge": "constant", "cval": np.nan}),
+        ("max", "float32", {"skipna": True}),
         ("max", "bool", {"padding": [(0, 9)]}),
         ("std", "float64", {"skipna": True, "ddof": 1}),
         ("avg", "float32", {"weights": 1.0 + np.arange(1103, dtype=np.float32) % 3}),

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.window.fast_max import FastMax
-from poolkit.formulas.reductions import Counted, Extremum, Reduction, State
+from poolkit.backends.cpu.window.fast_max import FastMax, has_fast_max
+from poolkit.formulas.reductions import Counted, Reduction, State
 
 
 class Merger:
@@ -21,7 +21,7 @@ class Merger:
         self.vector_bytes = lanes * sum(ty.size for ty in self.types)
         inner = reduction.inner if isinstance(reduction, Counted) else reduction
         self._fast: FastMax | None = None
-        if isinstance(inner, Extremum) and inner.dtype.is_float and not inner.dtype.is_narrow_float:
+        if has_fast_max(inner):
             self._fast = FastMax(inner.dtype, inner.largest, inner.position, compares_bits=True)
         self._needs_exact = k.variable(k.index(0))
 

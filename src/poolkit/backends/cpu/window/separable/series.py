@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
+from poolkit.backends.cpu.window.fast_max import FastMax, WideWatcher, has_fast_max
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_parameters
 from poolkit.backends.cpu.window.separable.tiles import divide
 from poolkit.formulas.axes import AxisValues
@@ -27,6 +28,7 @@ TOTAL_REGISTERS = 4  # side by side in a block's total, which hides the latency 
 class SeriesSignature:
     nest: NestSignature  # only its last axis is pooled
     pooling: WindowSignature
+    chain: int  # stands for the most additions that a term goes through
     lanes: int
     is_streamed: bool
 
@@ -43,37 +45,49 @@ class Series:
         self.is_streamed = signature.is_streamed
         self.nest = NestValues(k, signature.nest, signature.pooling)
         self.axis = self.nest.axes[-1]
-        self.reduction = self.pooling.reduction(self.nest.arguments)
+        self.reduction = self.exact = self.pooling.reduction(self.nest.arguments, chain=signature.chain)
+        self.watcher: WideWatcher | None = None  # while `reduction` is a `FastMax`
         self.types = [part.type for part in self.reduction.start(k)]
         self.block = k.parameter("block")
         self.rows: dict[str, Pointer] = {}
 
     def emit(self) -> None:
-        k, block = self.k, self.block
-        whole, rest, tile = (k.parameter(name) for name in ("whole blocks", "rest", "tile"))
-        wide = self.lanes * (TOTAL_REGISTERS if self.reduction.commutes else 1)
+        k, exact = self.k, self.exact
         with k.loop(k.begin, k.end, entered=True) as task:
-            first = self._enter(task) * tile
-            last = k.minimum(first + tile, k.parameter("blocks"))
-            # It begins early, to gather the totals of the first middle.
-            with k.loop(first - k.maximum(whole - 1, 0), last, entered=True) as number:
-                start, slot = k.parameter("origin") + number * block, number - first
-                with k.when(whole > 0):
-                    total = self._fold(self._taps, start + whole * block, block, wide)
-                    for part, address in zip(total, self._totals(slot + whole - 1), strict=True):
-                        k.store(address, k.lane(part, 0))
-                with k.when(slot >= 0):
-                    middle = k.variable(self._fold(self._taps, start + (whole + 1) * block, rest, self.lanes))
-                    with k.when(whole > 0):
-                        middle.set(
-                            self._merge(self._fold(self._read_totals, slot, whole, self.lanes), middle.get())
-                        )
-                    self._scan_suffixes(start)
-                    self._scan_windows(
-                        number * block, start, start + (whole + 1) * block + rest, middle.get()
-                    )
+            first, needs_exact = self._enter(task) * k.parameter("tile"), None
+            if has_fast_max(exact):
+                self.reduction = FastMax(exact.dtype, exact.largest)
+                self.watcher = WideWatcher(k, self.reduction, self.lanes)
+                self._tile(first)
+                needs_exact = self.watcher.needs_exact()
+            self.reduction, self.watcher = exact, None
+            with k.when(needs_exact):
+                self._tile(first)
         if self.is_streamed:
             k.fence()
+
+    def _tile(self, first: Value) -> None:
+        k, block, lanes = self.k, self.block, self.lanes
+        whole, rest = k.parameter("whole blocks"), k.parameter("rest")  # of a middle
+        wide = lanes * (TOTAL_REGISTERS if self.reduction.commutes else 1)
+        last = k.minimum(first + k.parameter("tile"), k.parameter("blocks"))
+        # It begins early, to gather the totals of the first middle.
+        with (
+            k.loop(first - k.maximum(whole - 1, 0), last, entered=True) as number,
+            k.when(~self.watcher.needs_exact() if self.watcher else None),
+        ):
+            start, slot = k.parameter("origin") + number * block, number - first
+            with k.when(whole > 0):
+                total = self._fold(self._taps, start + whole * block, block, wide)
+                for part, address in zip(total, self._totals(slot + whole - 1), strict=True):
+                    k.store(address, k.lane(part, 0))
+            with k.when(slot >= 0):
+                beyond = start + (whole + 1) * block
+                middle = k.variable(self._fold(self._taps, beyond, rest, lanes))
+                with k.when(whole > 0):
+                    middle.set(self._merge(self._fold(self._read_totals, slot, whole, lanes), middle.get()))
+                self._scan_suffixes(start)
+                self._scan_windows(number * block, start, beyond + rest, middle.get())
 
     def _enter(self, task: Value) -> Value:
         """Find the task's series, and return the number of its tile there."""
@@ -102,13 +116,13 @@ class Series:
         count = k.minimum(self.block, self.axis.outputs - output)
         is_full = self._is_inside(self.axis.start(output), self.axis.window + self.block - 1)
         for inside in k.branches(is_full & count.eq(self.block)):
-            earlier = k.variable(middle)
+            earlier = k.variable(self._nothing(lanes))  # begun from the middle, it would round at every step
             with k.loop(0, count, lanes, entered=True) as at:
                 k.prefetch(self.rows["x"] + ((lead + at) * size + PREFETCH_BYTES))
                 k.prefetch(self.rows["x"] + (start + self.block + at) * size, level=2)
                 prefixes = self._scan(self._taps(lead + at, lanes, inside=inside))
                 suffixes = k.load_parts(self._suffix(at), self.types, lanes)
-                windows = self._merge(suffixes, self._merge(earlier.get(), prefixes))
+                windows = self._merge(self._merge(suffixes, middle), self._merge(earlier.get(), prefixes))
                 earlier.set(self._merge(earlier.get(), self._spread(prefixes, lanes - 1)))
                 self._finish(output + at, windows, inside=inside)
 
@@ -122,7 +136,7 @@ class Series:
         def unread(_: object) -> Value:
             raise AssertionError("the schedule admits no operand of a post-op, and no winners")
 
-        settings = k, self.pooling, nest.arguments, self.reduction
+        settings = k, self.pooling, nest.arguments, self.exact
         state = with_padding(*settings, state, taps)
         for name, value in finish_window(*settings, state, read=unread, taps=taps, locate=unread).items():
             address, vector = self.rows[name] + output * value.type.size, k.splat(value, lanes)
@@ -159,7 +173,9 @@ class Series:
             def operand(name: str) -> Value:
                 return read(self.rows[name], storage(self.nest.dtypes[name]))
 
-            state = lift_tap(k, self.pooling, self.nest.arguments, self.reduction, operand, None)
+            state = lift_tap(k, self.pooling, self.nest.arguments, self.exact, operand, None)
+            if self.watcher:
+                self.watcher.watch(state)
             return tuple(k.splat(part, lanes) for part in state)
 
         def at_once(row: Pointer, ty: ScalarType) -> Value:

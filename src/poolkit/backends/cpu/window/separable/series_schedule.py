@@ -7,16 +7,18 @@ import math
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
+from poolkit.backends.cpu.window.fast_max import has_fast_max
 from poolkit.backends.cpu.window.nest import Nest
-from poolkit.backends.cpu.window.separable.schedule import STREAMED_BYTES, planned_threads
+from poolkit.backends.cpu.window.separable.schedule import FUSED_BYTES, STREAMED_BYTES, planned_threads
 from poolkit.backends.cpu.window.separable.series import SeriesSignature, emit_series
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
+from poolkit.formulas.emitter import F32
 from poolkit.formulas.reductions import Reduction
-from poolkit.formulas.signature import WindowSignature
-from poolkit.spec.dtypes import FLOAT32
+from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.sizes import ceil_div
 
 BLOCK = 1024  # its suffixes stay in the first cache
+FLOAT32_BLOCK = 256  # of a sum, whose error grows with it
 BLOCK_COST = 64  # of starting one, in elements read
 TILE = 1 << 16  # outputs
 TILE_WINDOWS = 8  # a tile reads one window more than its own share
@@ -24,11 +26,13 @@ LONGEST_SERIES = 2**30  # with its padding: positions are counted in 32-bit lane
 SHORTEST_SERIES = 512  # its ends are slow
 
 
-def least_window(signature: WindowSignature, reduction: Reduction, lanes: int) -> int:
-    """Measured crossovers with doubling, which has `FastMax` and makes fewer merges of short windows."""
-    if reduction.commutes and not reduction.is_costly:
-        return 12 * lanes
-    return 16384 if signature.selects and signature.source == FLOAT32 else 1024
+def least_window(nest: Nest, reduction: Reduction, lanes: int) -> int:
+    """Measured crossovers with doubling, which is faster where it is fused."""
+    if reduction.is_costly:
+        return 2048
+    if not reduction.commutes:  # every total takes a scan, which only `FastMax` makes cheap
+        return 256 if has_fast_max(reduction) else 1024
+    return max(8 * lanes, 256 * (nest.bytes_moved >= FUSED_BYTES))
 
 
 def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
@@ -36,15 +40,18 @@ def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
     if not _is_series(nest, signature):
         return None
     k, axis = VectorEmitter(target), nest.dims[-1].axis.trimmed()
-    reduction = signature.reduction(
-        {name: k.constant(1, ty) for name, ty in signature.argument_types.items()}
-    )
+    longest = _longest_block(signature, axis.window - 1)
+    # A term goes through an addition for each vector of a block, and the few of some scans.
+    is_long = longest * F32.size // target.vector_bytes + 16 > LONGEST_FLOAT32_SUM
+    chain = LONGEST_FLOAT32_SUM + is_long
+    arguments = {name: k.constant(1, ty) for name, ty in signature.argument_types.items()}
+    reduction = signature.reduction(arguments, chain=chain)
     types = [part.type for part in reduction.start(k)]
     lanes = target.vector_bytes // max(ty.size for ty in types)
-    if min(axis.window, axis.outputs) < least_window(signature, reduction, lanes):
+    if min(axis.window, axis.outputs) < least_window(nest, reduction, lanes):
         return None
 
-    block = _block(axis.window - 1, lanes)
+    block = _block(axis.window - 1, longest // lanes * lanes, lanes)
     whole, rest = divmod(axis.window - 1 - block, block)
     blocks, rows = ceil_div(axis.outputs, block), math.prod(dim.axis.size for dim in nest.dims[:-1])
     tiles = _tiles(axis.outputs, axis.window, rows)
@@ -59,7 +66,7 @@ def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
     parameters |= {"origin": axis.start(0), "block": block, "whole blocks": whole, "rest": rest}
     parameters |= {"blocks": blocks, "tile": tile, "tiles": tiles}
     is_streamed = nest.bytes_moved >= STREAMED_BYTES and has_fast_streaming_stores()
-    series = SeriesSignature(nest.signature(largest_known=1), signature, lanes, is_streamed)
+    series = SeriesSignature(nest.signature(largest_known=1), signature, chain, lanes, is_streamed)
     cost = max(nest.bytes_moved, rows * axis.outputs * 2 * sum(ty.size for ty in types))
     return KernelLaunch(
         emit_series, series, parameters, target, nest.with_batch(rows * tiles), cost, scratch.bytes
@@ -81,10 +88,15 @@ def _is_series(nest: Nest, signature: WindowSignature) -> bool:
     )
 
 
-def _block(span: int, lanes: int) -> int:
+def _longest_block(signature: WindowSignature, span: int) -> int:
+    """It grows with the root of the window, so that a middle has fewer totals than a block has outputs."""
+    adds_floats = signature.source.is_float and not signature.selects
+    usual = min(BLOCK, FLOAT32_BLOCK) if adds_floats and signature.float_sum_type(1) == F32 else BLOCK
+    return min(max(usual, 2 * math.isqrt(span)), span)
+
+
+def _block(span: int, longest: int, lanes: int) -> int:
     """Whole vectors that leave little of the span over, since each block reads that rest once more."""
-    # Blocks grow with the root of the window, so that a middle has fewer totals than a block has outputs.
-    longest = min(max(BLOCK, 2 * math.isqrt(span)), span) // lanes * lanes
     return min(range(longest, longest // 2, -lanes), key=lambda block: (span % block + BLOCK_COST) / block)
 
 
