@@ -17,6 +17,7 @@ from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.layout import LARGEST_KNOWN
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.tiling import with_channels
+from poolkit.formulas.signature import WindowSignature
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import WindowProblem
 
@@ -25,6 +26,7 @@ LEAST_OVERLAP = 2  # windows over an element
 LEAST_GROUPED_TAPS = 25
 LEAST_TRACKED_TAPS = {1: 80, 2: 40}  # by element size: direct kernels keep positions in such narrow lanes
 ROW_COST = 12_000  # of starting the passes over a row, in bytes of taps
+LONG_ROW_BYTES = 1024  # direct kernels take such rows in short bands, and so reduce most of them twice
 
 
 def prepare(problem: WindowProblem, strides: Mapping[str, Strides], target: Target) -> Kernel:
@@ -60,6 +62,9 @@ def least_taps(nest: Nest) -> float:
     if row.window > LARGEST_KNOWN:  # direct kernels then loop over the taps, and suffer more from short rows
         return least
     row_bytes = row.size * channels.size * pool.source.size
+    is_filter = not is_gradient and len(axes) > 1 and all(axis.stride == 1 for axis in axes)
+    if is_filter and row_bytes >= LONG_ROW_BYTES and not WindowSignature.of(pool).is_short_mean:
+        return least
     return least + ROW_COST / (1 + is_gradient) / max(row_bytes, 1)
 
 
