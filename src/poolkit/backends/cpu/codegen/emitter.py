@@ -431,11 +431,22 @@ class VectorEmitter(Emitter):
             name = f"masked.store.{mangled(ty, value.lanes)}.p0"
             self.intrinsic(name, None, 1, value, address, self.constant(1, I32), wanted)
             return
-        # Other masked stores are slow or absent. Two halves overlap instead, the second moved through memory.
-        buffer, rest = self.stack(value.lanes * ty.size), (count - half) * ty.size
-        self.store(buffer, value)
+        # Other masked stores are slow or absent. Two halves overlap instead.
         self.store(address, self.shuffle(value, range(half)))
-        self.store(address + rest, self.load(buffer + rest, ty, half))
+        self.store(address + (count - half) * ty.size, self._half_from(value, count - half))
+
+    def _half_from(self, value: Value, first: Value) -> Value:
+        """Half of the lanes, from one that is known only at run time."""
+        ty, size = value.type, value.lanes * value.type.size
+        if not (self.target.has("avx2") and ty.size >= 4 and size in (32, 64)):
+            buffer = self.stack(size)  # the load then waits for all earlier stores to finish
+            self.store(buffer, value)
+            return self.load(buffer + first * ty.size, ty, value.lanes // 2)
+        words, numbers = self.bitcast(value, I32), self.vector(range(8), I32)
+        shift = first.to(I32) * (ty.size // 4)
+        low, high = (self.shuffle(words, range(at, at + 8)) for at in (0, words.lanes - 8))
+        rotated = self.intrinsic("x86.avx2.permd", I32, 8, self.select(numbers < shift, high, low), numbers + shift)
+        return self.shuffle(self.bitcast(rotated, ty), range(value.lanes // 2))
 
     def stream(self, address: Pointer, value: Value) -> None:
         """Store past the caches, to an address aligned to the vector or a register. See `fence`."""
