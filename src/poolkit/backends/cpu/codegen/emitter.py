@@ -445,7 +445,9 @@ class VectorEmitter(Emitter):
         words, numbers = self.bitcast(value, I32), self.vector(range(8), I32)
         shift = first.to(I32) * (ty.size // 4)
         low, high = (self.shuffle(words, range(at, at + 8)) for at in (0, words.lanes - 8))
-        rotated = self.intrinsic("x86.avx2.permd", I32, 8, self.select(numbers < shift, high, low), numbers + shift)
+        rotated = self.intrinsic(
+            "x86.avx2.permd", I32, 8, self.select(numbers < shift, high, low), numbers + shift
+        )
         return self.shuffle(self.bitcast(rotated, ty), range(value.lanes // 2))
 
     def stream(self, address: Pointer, value: Value) -> None:

@@ -54,9 +54,9 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     per_register = target.vector_bytes // max(sum_type.size, *(each.size for each in nest.dtypes.values()))
     registers = 4 if axis.is_identity or axis.is_whole else 2 if phases == 1 else 1
     waiting_rows = 1 if band_axis is None else axes[band_axis].window
-    while registers > 1 and (
-        signature.formula.shares_vary or registers * waiting_rows > target.registers // 2
-    ):
+    # Shuffles and winners need half of the registers.
+    room = target.registers * (3 if axis.is_identity and not signature.has_winners else 2) // 4
+    while registers > 1 and (signature.formula.shares_vary or registers * waiting_rows > room):
         registers //= 2
     if not (in_phases or axis.is_whole) and axis.extent < 2 * per_register:
         registers = 1

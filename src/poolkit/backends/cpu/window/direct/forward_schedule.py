@@ -162,7 +162,7 @@ class _Schedule:
         return cells, 1
 
     def _registers(self, *, rolls: bool) -> int:
-        """For each part of a step's state. States may take half: shuffles and post-ops need the rest."""
+        """For each part of a step's state. Shuffles need half of the registers, and plain loads fewer."""
         states, reach = self.state_parts, self.axis.window * self.axis.stride
         if rolls:
             rolled = self.axes[self.pooled[0]]
@@ -172,7 +172,8 @@ class _Schedule:
             most = 1
         elif (self.method == "unrolled" and reach > 1) or self.signature.post:  # which multiply the code
             most = 2 if reach * self.state_parts <= 8 else 1
-        return power_of_two_at_most(min(most, self.target.registers // 2 // states))
+        room = self.target.registers * (3 if rolls and self.axis.is_identity else 2) // 4
+        return power_of_two_at_most(min(most, room // states))
 
     def _windows_in_step(self) -> int:
         axis = self.axis
