@@ -87,6 +87,11 @@ class Watcher(ABC):
         flags = self._flags.get()
         return self.k.any(flags if flags.type == TRUTH else flags < 0)
 
+    def settle(self) -> None:
+        """Finish watching here. LLVM would do it after a step's stores, and spill every element."""
+        flags = self._flags.get().to(self._bits)
+        self.k.store_in_order(self.k.stack(flags.lanes * self._bits.size), flags)
+
     def _registers(self, values: Sequence[Value]) -> list[Value]:
         return [
             self.k.shuffle(value, [(first + lane) % value.lanes for lane in range(self._lanes)])

@@ -103,6 +103,8 @@ class FastMaxPooling(Pooling):
         if lanes.fit == "short":
             is_result = lanes.spread(k, range(lanes.cells), I32) < self.nest.axes[lanes.dim].outputs.to(I32)
         best, *position = self._watcher.finalize(state, is_result)
+        if self.plan.nest.ranks[lanes.dim] is None and not self.plan.rolls:  # a step of many loads
+            self._watcher.settle()
         # An exact fold in any order has a position that nothing reads afterwards.
         return self.reduction.lift(
             k, best, position[0] if position else k.constant(0, self.signature.position_type)

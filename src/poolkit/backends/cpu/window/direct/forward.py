@@ -159,7 +159,8 @@ class ForwardKernel(DirectKernel):
             is_done = self.lanes.spread(k, range(self.lanes.cells), I32) < step.repeated.to(I32)
             outputs["out"] = k.select(is_done, taps.read_output("out"), outputs["out"])
         kept = taps.axis.outputs if self.lanes.fit == "short" else None
-        for name, value in outputs.items():
+        # The result goes last: LLVM would move the others' work past its branch on streaming, and spill.
+        for name, value in reversed(outputs.items()):
             taps.rows[name].store(row.pointers[name], step.first, self.lanes.cells, value, kept)
 
     def _locate(self, taps: RowTaps, tap_number: Value) -> Value:
