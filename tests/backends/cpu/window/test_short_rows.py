@@ -54,6 +54,11 @@ def test_adaptive_windows_match_the_reference():
     check("adaptive_avg_pool", np.random.default_rng(0).normal(size=(259, 13, 10)), (6, 4))
 
 
+def test_series_of_different_lengths_share_a_kernel():
+    sources = {pk.explain(pk.avg_pool, np.zeros((300, n), np.float32), axes=-1).source for n in (50, 51)}
+    assert len(sources) == 1
+
+
 def test_a_nan_stays_in_its_own_windows_and_plane():
     x = np.ones((300, 7, 7), np.float32)
     x[100, 0, 0] = np.nan

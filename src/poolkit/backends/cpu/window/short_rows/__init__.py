@@ -18,7 +18,7 @@ from poolkit.spec.window import WindowProblem
 
 FEWEST_PLANES = 256  # to be worth a kernel for their size
 LONGEST_LINE = 31  # longer rows fill vectors well enough
-WHOLE_CELLS = range(16, 1025)  # of a plane that is one window
+WHOLE_CELLS = range(16, 401)  # of a plane that is one window
 
 
 def prepare(problem: WindowProblem, strides: Mapping[str, Strides], target: Target) -> Kernel:
@@ -38,8 +38,8 @@ def _has_small_planes(nest: Nest) -> bool:
     if [dim.rank for dim in nest.dims] not in ([None, 0], [None, 0, 1]) or nest.pool.geometry.footprint:
         return False
     planes, *axes = (dim.axis for dim in nest.dims)
-    if len(axes) == 1:
-        is_small = axes[0].is_whole and axes[0].size in WHOLE_CELLS
+    if len(axes) == 1:  # merged from several: series come in too many lengths for a kernel each
+        is_small = axes[0].is_whole and axes[0].size in WHOLE_CELLS and len(nest.pool.geometry.windows) > 1
     else:
         is_small = all(0 < axis.size <= LONGEST_LINE and axis.outputs <= LONGEST_LINE for axis in axes)
     return (
