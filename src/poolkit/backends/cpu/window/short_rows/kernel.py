@@ -22,7 +22,9 @@ from poolkit.formulas.emitter import I32, TRUTH, U32, ScalarType, Value, storage
 from poolkit.formulas.signature import WindowSignature
 from poolkit.formulas.windows import apply_divisor, finish_window
 from poolkit.spec.axis import Axis
-from poolkit.spec.sizes import power_of_two_at_least, round_up
+from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_least, round_up
+
+MOST_PREFETCHES = 16  # in a row; more only queue for the cache's few outstanding misses
 
 Terms = tuple[tuple[int, ...], ...]  # for each position that is written along an axis, those that it adds
 
@@ -82,7 +84,7 @@ class ShortRowsKernel:
                 self._each_plane(first, count, self._spread_columns)
             else:
                 self._each_plane(first, count, self._pool_columns)
-                self._each_rows(first, count, self._pool_rows)
+                self._each_rows(first, count, functools.partial(self._pool_rows, first + count))
             done.set(first + count)
             k.break_if(first + count >= end)
 
@@ -137,11 +139,13 @@ class ShortRowsKernel:
 
     # Along the rows, with one in each lane.
 
-    def _pool_rows(self, row: Value, out: Rows, buffer: Rows) -> None:
+    def _pool_rows(self, next_plane: Value, row: Value, out: Rows, buffer: Rows) -> None:
         k, plan, arguments = self.k, self.plan, self.nest.arguments
         reduction, column = plan.signature.reduction(arguments, chain=1), self._loader(buffer)
 
+        @functools.cache
         def result(output: int) -> Value:
+            self._prefetch(next_plane, row, output)
             state = (self._sum([column(at) for at in plan.along[output]], plan.lanes),)
             taps = functools.partial(self._taps, row, output)
             return finish_window(
@@ -149,6 +153,18 @@ class ShortRowsKernel:
             )["out"]
 
         self._store(out, result)
+
+    def _prefetch(self, next_plane: Value, row: Value, output: int) -> None:
+        """A column of outputs' share of the next group, since this pass would leave memory idle."""
+        plan, plane_bytes = self.plan, self.cells * self.nest.dtypes["x"].size
+        if len(plan.axes) == 1:  # the pass is too short to hide anything
+            return
+        row_bytes = ceil_div(plane_bytes, plan.height.outputs)
+        address = self.nest.addresses["x"] + next_plane * plane_bytes + row * row_bytes
+        lines = range(0, row_bytes * plan.lanes, CACHE_LINE)
+        share = min(ceil_div(len(lines), plan.width.outputs), MOST_PREFETCHES)
+        for line in lines[output * share : (output + 1) * share]:
+            self.k.prefetch(address + line)
 
     def _spread_rows(self, row: Value, dy: Rows, buffer: Rows) -> None:
         k, plan, column = self.k, self.plan, self._loader(dy)

@@ -31,8 +31,8 @@ def kernel_for(nest: Nest, target: Target) -> Kernel:
     overlap = math.prod(min(axis.window / axis.stride, axis.outputs) for axis in axes)
     if overlap > MOST_OVERLAP and not is_gradient:
         raise Declined("the windows overlap widely")
-    if width.window == width.stride == 2 and width.outputs % lanes == 0:
-        raise Declined("rows of outputs fill whole vectors")
+    if width.window == width.stride == 2 and 2 * width.outputs > lanes:
+        raise Declined("rows of pairs fill vectors well enough")
     if sum(map(len, down)) * ceil_div(width.size, lanes) + sum(map(len, along)) > MOST_TERMS:
         raise Declined("the windows have too many taps to write out")
 
