@@ -1,3 +1,4 @@
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def test_every_section_names_known_peers_and_distinct_rows():
 def test_network_rows_run_in_both_layouts_and_train_where_listed():
     rows = sections.sections()["network"].rows
     text = Path(workloads.__file__).with_name("workloads.toml").read_text()
-    assert sum(row.mode == "train" for row in rows) == 2 * text.count("train = true }")
+    trained = [name for name, row in tomllib.loads(text)["network"].items() if row.get("train")]
+    assert sum(row.mode == "train" for row in rows) == 2 * len(trained) > 0
     assert {(row.layout, row.mode) for row in rows if row.name == "resnet_stem_b1"} == {
         ("first", "infer"),
         ("last", "infer"),

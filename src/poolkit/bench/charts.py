@@ -45,6 +45,8 @@ def _lead_chart(results: Results) -> Figure | None:
     groups = {
         "Network layers, inference": [line for line in network if line.mode == "infer"],
         "Network layers, forward plus backward": [line for line in network if line.mode == "train"],
+        "Medians, modes, footprints and variances": results.section("rank", "shapes"),
+        "Everyday calls": results.section("everyday"),
         "Narrow types, images, missing data": results.section("narrow", "science", "missing", "latency"),
         "Tables": results.section("table", "table_steps"),
     }
