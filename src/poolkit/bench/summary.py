@@ -82,8 +82,10 @@ def _figures(results: Results) -> Iterator[Figure]:
                     f"{section}: time of {peer} over that of the first column", _over(lines, _lead_over(peer))
                 )
     compiles = [line for line in results.section("startup") if line.row.startswith("compile_")]
-    for name, by in (("median", statistics.median), ("worst", max)):
-        yield Figure(f"cold compile, {name}", _over(compiles, lambda line: ratio(line.ours, 1e-3), by), " ms")
+    times = [line.ours * 1e3 for line in compiles if line.ours]
+    if times:
+        yield Figure("cold compile, median", statistics.median(times), " ms")
+        yield Figure("cold compile, worst", max(times), " ms")
 
 
 def figures(results: Results) -> list[Figure]:

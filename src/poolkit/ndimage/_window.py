@@ -49,7 +49,7 @@ def stand_in(function: Function) -> Function:
 
 def as_input(input: Any) -> Any:
     """As in SciPy, a labelled array gives a bare one."""
-    return np.asarray(input) if library_of(type(input)) else as_maskable(input, "input")  # type: ignore[arg-type]
+    return np.asarray(input) if library_of(type(input)) else as_maskable(input, "input")
 
 
 class Neighbourhood(NamedTuple):

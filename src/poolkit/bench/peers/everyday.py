@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ def torch(work: Everyday, arrays: Arrays, options: Options) -> Iterator[Trial]:
     if work.op == "gather":
         yield Trial("index_select", lambda: table.index_select(0, ids))
         return
-    target = (lambda: table) if work.op == "scatter" else partial(torch.zeros_like, table)
+    target: Callable[[], Any] = (lambda: table) if work.op == "scatter" else partial(torch.zeros_like, table)
     each = ids if x.dim() == 1 else ids[:, None].expand_as(x)
     yield Trial("index_add_", lambda: target().index_add_(0, ids, x))
     yield Trial("scatter_add_", lambda: target().scatter_add_(0, each, x))
