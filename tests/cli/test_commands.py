@@ -43,7 +43,7 @@ def test_bench_writes_json_from_which_it_redraws_the_same_tables(command):
     assert {peer: timing["status"] for peer, timing in line["timings"].items()} == dict.fromkeys(
         ("poolkit", "floor", "numpy"), "ok"
     )
-    assert "table: lead over the best peer" in printed
+    assert "Geometric means" in printed
     command("bench --redraw bench-results/results.json --out again")
     for path in Path("bench-results").iterdir():
         assert path.read_bytes() == Path("again", path.name).read_bytes()

@@ -30,6 +30,8 @@ STAND_INS = {
         torch.atleast_1d(x).clone(), ids.reshape(-1), torch.atleast_1d(rows), axis=dim, scale=alpha
     ).reshape(x.shape),
 }
+# Importing PyTorch Geometric replaces this function with one that refuses scalars.
+ORIGINALS = {"index_select": torch._C._VariableFunctions.index_select}
 INFOS = [info for info in op_db if info.name in STAND_INS]
 SAMPLES_ON_KERNELS = 8  # of each operation: nearly every sample needs kernels of its own
 
@@ -77,7 +79,10 @@ def departs_on_purpose(info, sample):
 def check(info, samples, **tolerance):
     assert samples
     for sample in samples:
-        ours, theirs = outcome(STAND_INS[info.name], sample), outcome(info.op, sample)
+        ours, theirs = (
+            outcome(STAND_INS[info.name], sample),
+            outcome(ORIGINALS.get(info.name, info.op), sample),
+        )
         if departs_on_purpose(info, sample):
             ours, theirs = ours[:2], theirs[:2]
         torch.testing.assert_close(ours, theirs, **tolerance, msg=lambda text, s=sample: f"{text}\n{s}")

@@ -115,11 +115,10 @@ def test_data_loader_workers_finish_on_one_thread_after_the_parent_used_openmp()
                 before = set(os.listdir("/proc/self/task"))
                 result = pooled(torch.from_numpy(image(number)))
                 assert not torch.utils.data.get_worker_info() or set(os.listdir("/proc/self/task")) <= before
-                return result
+                return is_pooled(result.numpy(), image(number))  # sending a tensor would start a thread
 
-        assert is_pooled(Images()[0].numpy(), image(0))
-        loader = torch.utils.data.DataLoader(Images(), None, num_workers=2, multiprocessing_context="fork")
-        print([is_pooled(result.numpy(), image(number)) for number, result in enumerate(loader)])
+        assert Images()[0]
+        print(list(torch.utils.data.DataLoader(Images(), None, num_workers=2, multiprocessing_context="fork")))
     """
     assert run(script) == "[True, True, True, True]"
 

@@ -323,7 +323,8 @@ class TableSignature(Terms):
             outputs["winners"] = state[-len(self._positions)]
         if self.indices:
             outputs["indices"] = state[-1].to(I64)
-        if self.counts:
+        # A mean's derivative reads an operand of this name, and must not write it.
+        if self.counts and all(each.name != "counts" for each in self.factors):
             outputs["counts"] = count.to(self.counts)
         return outputs
 

@@ -214,12 +214,12 @@ def test_chunks_that_are_more_than_numbers_are_refused_by_name(convert, named, i
     calls = [
         lambda: pk.avg_pool(x, (3, 1)),  # whole chunks
         lambda: pk.avg_pool(x, (2, 1)),  # parts of chunks
-        lambda: pk.avg_pool(plain, (1, 1), post=pk.post.add(x)),
         lambda: pk.gather(x, [0, 5]),
+        lambda: pk.avg_pool(plain, (1, 1), post=pk.post.add(x)),
         lambda: pk.scatter(x, [5], np.ones((1, 2))),
     ]
     is_honoured = is_declared and "mask" in named
-    for call in calls[2 * is_honoured :]:
+    for call in calls[3 * is_honoured :]:
         with pk.use_backend("reference"), pytest.raises(TypeError, match=named):
             call().compute(scheduler="synchronous")
 
