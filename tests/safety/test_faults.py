@@ -118,7 +118,8 @@ def test_data_loader_workers_finish_on_one_thread_after_the_parent_used_openmp()
                 return is_pooled(result.numpy(), image(number))  # sending a tensor would start a thread
 
         assert Images()[0]
-        print(list(torch.utils.data.DataLoader(Images(), None, num_workers=2, multiprocessing_context="fork")))
+        loader = torch.utils.data.DataLoader(Images(), None, num_workers=2, multiprocessing_context="fork")
+        print(list(loader))
     """
     assert run(script) == "[True, True, True, True]"
 
