@@ -34,7 +34,8 @@ def _leads(results: Results, axes: Any, title: str, lines: list[Line]) -> None:
     axes.set_yticks(range(len(lines)), [f"{line.row} {line.layout}".strip() for line in lines], fontsize=8)
     axes.axvline(1, color=_INK, linewidth=0.8)
     axes.set(xscale="log", xlim=(0.25, widest * 2), ylim=(len(lines) - 0.4, -0.6), title=title)
-    ticks = [tick for tick in (0.5, 1, 2, 4, 8, 16, 32, 64, 128) if tick <= widest * 2]
+    steps = (0.5, 1, 2, 4, 8, 16, 32) if widest < 32 else (1, 4, 16, 64, 256)
+    ticks = [tick for tick in steps if tick <= widest * 2]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
@@ -47,7 +48,7 @@ def _lead_chart(results: Results) -> Figure | None:
         "Network layers, forward plus backward": [line for line in network if line.mode == "train"],
         "Medians, modes, footprints and variances": results.section("rank", "shapes"),
         "Everyday calls": results.section("everyday"),
-        "Narrow types, images, missing data": results.section("narrow", "science", "missing", "latency"),
+        "Narrow types, images, missing data, tiny calls": results.section("narrow", "science", "missing", "latency"),
         "Tables": results.section("table", "table_steps"),
     }
     groups = {title: shown for title, lines in groups.items() if (shown := list(filter(results.lead, lines)))}
