@@ -48,7 +48,9 @@ def _lead_chart(results: Results) -> Figure | None:
         "Network layers, forward plus backward": [line for line in network if line.mode == "train"],
         "Medians, modes, footprints and variances": results.section("rank", "shapes"),
         "Everyday calls": results.section("everyday"),
-        "Narrow types, images, missing data, tiny calls": results.section("narrow", "science", "missing", "latency"),
+        "Narrow types, images, missing data, tiny calls": results.section(
+            "narrow", "science", "missing", "latency"
+        ),
         "Tables": results.section("table", "table_steps"),
     }
     groups = {title: shown for title, lines in groups.items() if (shown := list(filter(results.lead, lines)))}
