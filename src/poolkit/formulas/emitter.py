@@ -41,7 +41,7 @@ class ScalarType:
 
 
 F32, F64 = ScalarType("f", 32), ScalarType("f", 64)
-I8, I16, I32, I64 = (ScalarType("i", bits) for bits in (8, 16, 32, 64))
+I16, I32, I64 = (ScalarType("i", bits) for bits in (16, 32, 64))
 U8, U16, U32, U64 = (ScalarType("u", bits) for bits in (8, 16, 32, 64))
 TRUTH = ScalarType("b", 1)
 

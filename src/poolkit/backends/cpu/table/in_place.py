@@ -8,7 +8,6 @@ moment, so there each block of ids is sampled as it is folded, while it is in th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -73,9 +72,8 @@ def emit_in_place(frame: Frame, formula: TableSignature) -> None:
 def _fold(frame: Frame, row: RowState, span: Span) -> None:
     k, signature = frame.k, frame.signature
     find_source, find_target = (cursor(frame, side, span[0]) for side in ("source", "target"))
-    for links in groups(
-        k, *span, LINKS_TOGETHER if (signature.width or math.inf) <= 2 * signature.lanes else 1
-    ):
+    is_narrow = signature.width is not None and signature.width <= 2 * signature.lanes
+    for links in groups(k, *span, LINKS_TOGETHER if is_narrow else 1):
         prefetch_streams(frame, links[0])
         with if_uncached(frame, "target"):
             frame.prefetch(upcoming(frame, links, "target"))

@@ -21,7 +21,14 @@ from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.footprint import ranked_mask
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.elements import SourceRow
-from poolkit.backends.cpu.window.rank.lanes import LaneKernel, LaneLayout, LaneSignature, OutputRow, Task
+from poolkit.backends.cpu.window.rank.lanes import (
+    LONGEST_HALO,
+    LaneKernel,
+    LaneLayout,
+    LaneSignature,
+    OutputRow,
+    Task,
+)
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.networks import Network, Wires, emit_sort, value_at
 from poolkit.formulas.ranks import Picked, known_ranks
@@ -32,7 +39,6 @@ from poolkit.spec.window import Pool
 MOST_TAPS, MOST_FOOTPRINT_TAPS, MOST_WIDE_TAPS = 100, 81, 64  # the last, for keys of 64 bits
 WIDEST, TALLEST = 11, 25
 LONE_ROWS = (3, 5, 7)
-LONGEST_HALO = 4096  # bytes
 MOST_SHUFFLED = 4  # keys in a column that stays in registers
 STORE_GATES = 2.5  # a list's element is stored and loaded in the time of this many gates
 

@@ -30,6 +30,7 @@ from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_most, round
 
 ROWS_BYTES = 24 << 10  # all of a task's rows, which should stay in the first-level cache
 LONGEST_PITCH = 4 << 10
+LONGEST_HALO = 4096  # bytes
 LONGEST_BAND = 32
 LEAST_TASKS = 16
 LARGEST_SHUFFLED_STRIDE = 4

@@ -18,7 +18,14 @@ from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter, 
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.elements import SourceRow
-from poolkit.backends.cpu.window.rank.lanes import LaneKernel, LaneLayout, LaneSignature, OutputRow, Ranks
+from poolkit.backends.cpu.window.rank.lanes import (
+    LONGEST_HALO,
+    LaneKernel,
+    LaneLayout,
+    LaneSignature,
+    OutputRow,
+    Ranks,
+)
 from poolkit.formulas.emitter import I32, I64, Value
 from poolkit.formulas.networks import emit_sort, most_frequent
 from poolkit.formulas.ranks import Picked, Winner
@@ -29,7 +36,6 @@ from poolkit.spec.window import Pool
 HALVES = (4, 8, 10, 12, 16, 24, 32)  # the sizes of sorting networks: for half a window,
 WHOLES = (4, 8, 9, 16, 27, 32)  # and for all of one, which a mode needs
 MOST_TAPS = 4096
-LONGEST_HALO = 4096  # bytes
 
 
 @dataclass(frozen=True)
