@@ -126,7 +126,7 @@ def describe_pool(
     if problem.updates and out is None:
         raise ValueError("post.accumulate adds the old contents of out. Pass out=.")
     if is_masked_array or is_lazily_masked:
-        problem = replace(problem, counts=problem.count_dtype, slopes=problem.weights and FLOAT64)
+        problem = replace(problem, counts=problem.count_dtype, record_dtype=problem.weights and FLOAT64)
 
     def present(outputs: Sequence[Any]) -> Any:
         pooled = outputs[0]

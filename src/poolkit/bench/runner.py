@@ -30,7 +30,7 @@ Timings = dict[str, dict[Workload, Timing | None]]  # by peer
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowFilter:
     """What to run. An empty filter keeps everything; `rows` holds shell patterns or parts of names."""
 
     sections: Sequence[str] = ()

@@ -13,7 +13,7 @@ BEHIND = 1.05  # a row loses when it takes this many times its best peer's time
 Metric = Callable[[Line], float | None]
 
 
-class Mean(NamedTuple):
+class SectionMean(NamedTuple):
     """Over the rows of one section in one mode. None where it has no peer, or no floor."""
 
     label: str
@@ -40,14 +40,14 @@ def _over(
     return by(values) if values else None
 
 
-def means(results: Results) -> Iterator[Mean]:
+def means(results: Results) -> Iterator[SectionMean]:
     groups: dict[str, list[Line]] = {}
     for line in results.lines:
         groups.setdefault(line.section + ", with gradients" * (line.mode == "train"), []).append(line)
     for label, lines in groups.items():
         leads = _over(lines, results.lead), _over(lines, results.lead, min)
         if any(found := (*leads, _over(lines, over_floor))):
-            yield Mean(label, len(lines), *found)
+            yield SectionMean(label, len(lines), *found)
 
 
 def _growth(lines: Sequence[Line], large: str, small: str) -> Metric:

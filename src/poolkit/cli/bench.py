@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     layouts, modes = ([choice] if choice else [] for choice in (arguments.layout, arguments.mode))
     filters = arguments.sections, arguments.rows, arguments.peers, layouts, modes
-    chosen = runner.Selection(*filters, arguments.backend, arguments.scale).chosen()
+    chosen = runner.RowFilter(*filters, arguments.backend, arguments.scale).chosen()
     if arguments.list:
         for section in chosen:
             rows = dict.fromkeys(row.name for row in section.rows)

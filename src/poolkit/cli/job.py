@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.cli.pieces import Reduction, pooled
+from poolkit.cli.pieces import Operation, pooled
 from poolkit.cli.raster import SAMPLES, Move, Raster
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
@@ -22,7 +22,7 @@ _RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")
 
 
 @dataclass(frozen=True)
-class Job:
+class Command:
     op: str
     options: Mapping[str, Any]  # of the reduction
     geometry: Mapping[str, Any]  # `window` or `size` holds a length for each axis, or one for all
@@ -35,7 +35,7 @@ class Job:
     def lengths(self) -> Sequence[int]:
         return self.geometry.get("size") or self.geometry.get("window") or ()
 
-    def on_axes_of(self, raster: Raster) -> Job:
+    def on_axes_of(self, raster: Raster) -> Command:
         """With the axes named, so that it can serve other arrays that share some of them."""
         dims = [_named(raster, axis) for axis in self.axes] if self.axes else self._usual_dims(raster)
         return replace(self, axes=dims)
@@ -65,14 +65,14 @@ class Job:
                 raster = raster.unpacked()
         return raster
 
-    def reduction(self, raster: Raster, keeps_type: bool = False) -> Reduction:
+    def reduction(self, raster: Raster, keeps_type: bool = False) -> Operation:
         options, dtype = dict(self.options), raster.values.dtype
         if keeps_type or (self.written_as in IMAGES and self.op in _BLENDS and dtype.kind in "iu"):
             options.setdefault("dtype", dtype)  # a picture stays a picture
         if raster.nodata is not None and options.get("fill") == raster.nodata:
             del options["fill"]
         weighs = self.op == "avg" and raster.alpha == "straight" and SAMPLES not in (self.axes or ())
-        return Reduction(self.op, options, self.backend, weighs)
+        return Operation(self.op, options, self.backend, weighs)
 
     def result(self, raster: Raster, windows: NamedWindows, keeps_type: bool = False) -> Raster:
         """The pooling of a prepared raster, which runs as its values are read."""

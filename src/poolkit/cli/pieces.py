@@ -31,7 +31,7 @@ _REFERENCE_BYTES = 160  # for an element, in the reference's arrays of long doub
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Operation:
     """An operation with its options, but for the geometry."""
 
     op: str
@@ -75,7 +75,7 @@ class _Windows(NamedTuple):
     axis: Axis
 
 
-def pooled(source: Lazy, reduction: Reduction, geometry: Mapping[str, Any], memory: int) -> Lazy:
+def pooled(source: Lazy, reduction: Operation, geometry: Mapping[str, Any], memory: int) -> Lazy:
     """The pieces depend on `memory` but not on the thread count, so neither do the result's bits."""
     found = (adaptive_geometry if "size" in geometry else sliding_geometry)(source.shape, **geometry)
     axes = dict(zip(found.axes, found.windows, strict=True))
@@ -91,7 +91,7 @@ def pooled(source: Lazy, reduction: Reduction, geometry: Mapping[str, Any], memo
 @dataclass(frozen=True)
 class _Pooling:
     source: Lazy
-    reduction: Reduction
+    reduction: Operation
     geometry: Mapping[str, Any]
     axes: Mapping[int, Axis]
     shape: Shape

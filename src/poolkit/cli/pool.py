@@ -12,7 +12,7 @@ import poolkit as pk
 from poolkit.backends.choice import BACKENDS
 from poolkit.cli import files, values
 from poolkit.cli.files import format_named
-from poolkit.cli.job import IMAGES, PICTURES, Job
+from poolkit.cli.job import IMAGES, PICTURES, Command
 from poolkit.cli.raster import SAMPLES, Raster
 from poolkit.cli.streaming import Streamer
 
@@ -93,7 +93,7 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _job(arguments: argparse.Namespace, source: Raster, written_as: str, streamer: Streamer) -> Job:
+def _job(arguments: argparse.Namespace, source: Raster, written_as: str, streamer: Streamer) -> Command:
     has_classes = source.is_labels or (arguments.levels and source.palette is not None)
     op = arguments.op or ("mode" if has_classes else "avg" if arguments.levels else "max")
     options = _given(arguments, *_OWN_OPTIONS, "cval", "skipna", "min_count", "fill", "dtype")
@@ -117,7 +117,7 @@ def _job(arguments: argparse.Namespace, source: Raster, written_as: str, streame
             )
         if len(geometry.setdefault("window", (2,))) == 1 and not axes:
             axes = [dim for dim in source.dims if source.role(dim) in ("x", "y", "z")]
-    return Job(op, options, geometry, axes, written_as, arguments.backend, streamer).on_axes_of(source)
+    return Command(op, options, geometry, axes, written_as, arguments.backend, streamer).on_axes_of(source)
 
 
 def _as_image(source: Raster, written_as: str) -> Raster:
@@ -146,7 +146,7 @@ def _as_image(source: Raster, written_as: str) -> Raster:
     )
 
 
-def _write(output: Path, source: Raster, job: Job) -> Raster:
+def _write(output: Path, source: Raster, job: Command) -> Raster:
     """One array."""
     prepared, streamer, kind = job.prepared(source), job.streamer, job.written_as
     windows = job.windows(prepared.sizes)

@@ -13,7 +13,7 @@ from poolkit.formulas import elementary
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F64, I64, U16, Emitter, ScalarType, Value, storage
 from poolkit.formulas.integers import long_to_float, long_to_integer, short_mean
-from poolkit.formulas.reductions import Extremum, LongTotal, Norm, Reduction, State, Total
+from poolkit.formulas.monoids import Extremum, LongTotal, Monoid, Norm, State, Total
 from poolkit.spec.dtypes import FLOAT64, DType, sum_dtype
 from poolkit.spec.reduction import Partial, ReductionTraits
 
@@ -37,7 +37,7 @@ class Folded:
 
     signature: WindowSignature
     arguments: Arguments
-    monoid: Reduction | None
+    monoid: Monoid | None
     state: State
     count: Value | None
     divisor: Value | None
@@ -66,7 +66,7 @@ class WindowReduction(ReductionTraits, ABC):
         return dict.fromkeys(self.parameters, F64)
 
     @abstractmethod
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         """The start, the state of an element, and the merge."""
 
     @abstractmethod
@@ -124,7 +124,7 @@ class Max(Selection, WindowReduction):
     def default_fill(cls, result: DType) -> float:
         return result.extreme(high=not cls.largest)
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         has_position = signature.reports_winner or (folding.any_order and signature.source.is_float)
         position = signature.position_type if has_position else None
         return Extremum(signature.source, self.largest, position, folding.gaps or signature.is_masked)
@@ -145,7 +145,7 @@ class Min(Max):
 class Linear(WindowReduction):
     is_linear, shares_vary, zero_is_neutral, heavy_parts = True, False, True, 0
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         source = signature.source
         if source.is_float:
             return Total(source, signature.float_sum_type(folding.chain))
@@ -225,7 +225,7 @@ class LpNorm(WindowReduction):
             exponent=float(pool.p) if pool.p in (1, 2, math.inf) else None,
             power=int(pool.p) if pool.p in range(2, 7) and pool.source != FLOAT64 else None,
             # A share is a ratio to the power p - 1. A high one magnifies rounding, a low one underflow.
-            is_steep=pool.slopes is not None and (1 != pool.p < 1.5 or 8 < pool.p < math.inf),
+            is_steep=pool.record_dtype is not None and (1 != pool.p < 1.5 or 8 < pool.p < math.inf),
         )
 
     @property
@@ -240,7 +240,7 @@ class LpNorm(WindowReduction):
     def argument_types(self) -> dict[str, ScalarType]:
         return {} if self.exponent else {"p": F64}
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         source = signature.source
         if self.exponent == 1:
             return Total(source, signature.float_sum_type(folding.chain) if source.is_float else F64, power=1)
@@ -263,7 +263,7 @@ class LpNorm(WindowReduction):
         return not (pool.p in (1, math.inf) and pool.result == pool.source)
 
     def record(self, k: Emitter, window: Folded) -> dict[str, Value]:
-        dtype = window.signature.slopes
+        dtype = window.signature.record_dtype
         assert dtype
         ty = storage(dtype)
         if isinstance(window.monoid, Norm):
@@ -279,7 +279,9 @@ class LpNorm(WindowReduction):
         self, k: Emitter, signature: WindowSignature, arguments: Arguments, ty: ScalarType, read: Reader
     ) -> Value:
         x = widen(k, read("x"), signature.source, ty)
-        scale = read("scales").to(ty) if signature.slopes else widen(k, read("out"), signature.result, ty)
+        scale = (
+            read("scales").to(ty) if signature.record_dtype else widen(k, read("out"), signature.result, ty)
+        )
         ratio = abs(x) / scale
         if self.exponent == 1:
             ratio = k.select(x.is_nan(), x, 1)
@@ -289,7 +291,7 @@ class LpNorm(WindowReduction):
             ratio = elementary.power(k, ratio, (arguments["p"] - 1).to(ty))
         elif self.exponent != 2:
             ratio = k.select(ratio < 1, 0, ratio)
-        if signature.slopes:
+        if signature.record_dtype:
             ratio *= read("slopes").to(ty)
         return k.select(x.eq(0) | scale.eq(0), 0, k.select(x < 0, -ratio, ratio))
 
@@ -305,10 +307,10 @@ class LpNorm(WindowReduction):
 
     @classmethod
     def conclude(cls, pool: Pool, whole: Partial) -> Partial:
-        if not pool.slopes:
+        if not pool.record_dtype:
             return whole
         norms = whole["out"]
-        scales = np.minimum(norms, pool.slopes.highest).astype(pool.slopes.numpy)
+        scales = np.minimum(norms, pool.record_dtype.highest).astype(pool.record_dtype.numpy)
         return {
             "out": norms,
             "scales": scales,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.spec.dtypes import FLOAT64, DType
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from poolkit.formulas.catalog import Folded, Folding, Selection, WindowReduction
 from poolkit.formulas.convert import convert, exact_type, narrow, widen
 from poolkit.formulas.emitter import F32, F64, U64, Emitter, ScalarType, Value, storage
-from poolkit.formulas.reductions import Reduction, is_nan
+from poolkit.formulas.monoids import Monoid, is_nan
 from poolkit.formulas.windows import Reader, both, finish_window
 from poolkit.spec.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
@@ -207,12 +207,12 @@ def finish_ranked(
         taps=lambda _: count.to(signature.count_type),
         locate=locate,
     )
-    if signature.slopes:
+    if signature.record_dtype:
         assert taps and signature.argmax
-        share = k.constant(0.5, storage(signature.slopes)) if fraction is None else fraction
+        share = k.constant(0.5, storage(signature.record_dtype)) if fraction is None else fraction
         is_whole = taps[0].eq(taps[1]) | outputs["argmax"].eq(-1)
         outputs["upper"] = k.select(is_whole, -1, taps[1].to(storage(signature.argmax)))
-        outputs["fractions"] = k.select(is_whole, 0, share.to(storage(signature.slopes)))
+        outputs["fractions"] = k.select(is_whole, 0, share.to(storage(signature.record_dtype)))
     for name in ("indices", "argmax", "upper") if signature.has_cval else ():
         if name in outputs and taps and on_padding:
             outputs[name] = k.select(on_padding(taps[name == "upper"]), -1, outputs[name])
@@ -226,7 +226,7 @@ class Ranked(WindowReduction):
     def default_fill(cls, result: DType) -> float:
         return math.nan if result.is_float else 0
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         raise NotImplementedError(f"a {self.window_op} has no partial results")
 
     def value(self, k: Emitter, window: Folded) -> Value:

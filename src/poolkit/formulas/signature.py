@@ -8,7 +8,7 @@ from typing import cast
 
 from poolkit.formulas.catalog import Folding, WindowReduction
 from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value, storage
-from poolkit.formulas.reductions import Counted, Reduction
+from poolkit.formulas.monoids import Counted, Monoid
 from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
 from poolkit.spec.post import SIGNATURES
 from poolkit.spec.window import Pool
@@ -39,7 +39,7 @@ class WindowSignature:
     indices: DType | None
     argmax: DType | None
     counts: DType | None
-    slopes: DType | None
+    record_dtype: DType | None
     has_cval: bool
     has_footprint: bool
 
@@ -62,7 +62,7 @@ class WindowSignature:
             indices=pool.indices,
             argmax=pool.argmax,
             counts=pool.counts,
-            slopes=pool.slopes,
+            record_dtype=pool.record_dtype,
             has_cval=pool.geometry.has_constant_edge,
             has_footprint=pool.geometry.footprint is not None,
         )
@@ -156,7 +156,7 @@ class WindowSignature:
 
     def reduction(
         self, arguments: Arguments, *, any_order: bool = False, gaps: bool = True, chain: int | None = None
-    ) -> Reduction:
+    ) -> Monoid:
         """See `Folding`. The state of a masked signature that `needs_count` starts with the count."""
         inner = self.formula.monoid(self, arguments, Folding(any_order, gaps, chain))
         return Counted(inner, self.count_type) if self.is_masked and self.needs_count else inner

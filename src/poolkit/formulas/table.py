@@ -10,7 +10,7 @@ from typing import NamedTuple
 from poolkit.formulas.convert import convert, narrow, widen
 from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, ScalarType, Value, storage
 from poolkit.formulas.integers import long_to_float, long_to_integer
-from poolkit.formulas.reductions import Extremum, LongTotal, State, Total, is_nan
+from poolkit.formulas.monoids import Extremum, LongTotal, State, Total, is_nan
 from poolkit.formulas.windows import both
 from poolkit.spec.dtypes import INT32, INT64, DType
 from poolkit.spec.index_map import Ids, Side

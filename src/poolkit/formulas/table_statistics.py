@@ -17,8 +17,8 @@ from poolkit.formulas import elementary
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, I32, I64, Emitter, ScalarType, Value
 from poolkit.formulas.integers import long_to_float, long_to_integer
+from poolkit.formulas.monoids import LongTotal, State, is_nan
 from poolkit.formulas.ranks import from_key, highest_key, key_type, tie_key, to_key
-from poolkit.formulas.reductions import LongTotal, State, is_nan
 from poolkit.formulas.table import Arguments, Link, Reader, TableSignature
 from poolkit.formulas.variance import ShiftedSums, Variance, is_long_integer, signed_distance
 from poolkit.formulas.windows import both

@@ -11,7 +11,7 @@ import numpy as np
 from poolkit.formulas.catalog import Folded, Folding, WindowReduction
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, ScalarType, Value, storage
-from poolkit.formulas.reductions import Reduction, State
+from poolkit.formulas.monoids import Monoid, State
 from poolkit.spec.dtypes import FLOAT64, DType
 from poolkit.spec.reduction import Partial
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 LONGEST_ABOUT_AN_ELEMENT = 2**14
 
 
-class Spread(NamedTuple):
+class Deviations(NamedTuple):
     """A window's mean is pivot + offset, in two parts so that no deviation from it is lost to rounding."""
 
     pivot: Value
@@ -45,7 +45,7 @@ def signed_distance(k: Emitter, x: Value, pivot: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class ShiftedSums(Reduction):
+class ShiftedSums(Monoid):
     """The count, a pivot, and the sums of the distances from it and of their squares (Chan, Golub, LeVeque).
 
     The pivot is one of the elements, so little can cancel, and merging needs no division. If `recentres` it
@@ -92,7 +92,7 @@ class ShiftedSums(Reduction):
     def repeated(self, k: Emitter, element: State, count: Value) -> State:
         return (element[0] * count.to(F64), *element[1:])
 
-    def spread(self, k: Emitter, state: State, count: Value) -> Spread:
+    def spread(self, k: Emitter, state: State, count: Value) -> Deviations:
         _, pivot, total, squares = state
         if self.dtype.is_float:
             total += pivot - pivot  # NaN for a lone infinity
@@ -105,11 +105,11 @@ class ShiftedSums(Reduction):
             return k.select(~(whole < math.inf) & (abs(total) < math.inf), math.inf, rest)
 
         offset = total * (1 / count)
-        return Spread(pivot, offset, less(squares, total * offset), less(count * squares, total * total))
+        return Deviations(pivot, offset, less(squares, total * offset), less(count * squares, total * total))
 
 
 @dataclass(frozen=True)
-class IntegerSums(Reduction):
+class IntegerSums(Monoid):
     """The exact sums of the elements and of their squares."""
 
     dtype: DType
@@ -129,12 +129,12 @@ class IntegerSums(Reduction):
     def repeated(self, k: Emitter, element: State, count: Value) -> State:
         return tuple(part * count.to(self.type) for part in element)
 
-    def spread(self, k: Emitter, state: State, count: Value) -> Spread:
+    def spread(self, k: Emitter, state: State, count: Value) -> Deviations:
         total, squares = (part.to(self.wide) for part in state)
         pivot = k.call("rint", total.to(F64) / count)
         offset = (total.to(F64) - pivot * count) / count
         scaled = (count.to(self.wide) * squares - total * total).to(F64)
-        return Spread(pivot, offset, scaled / count, scaled)
+        return Deviations(pivot, offset, scaled / count, scaled)
 
 
 class Variance(WindowReduction):
@@ -150,7 +150,7 @@ class Variance(WindowReduction):
     def default_fill(cls, result: DType) -> float:
         return math.nan if result.is_float else 0
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         source = signature.source
         if not source.is_float and (bound := signature.largest_sum**2) < 2**63:
             ty = I32 if bound < 2**31 * signature.most_taps else I64
@@ -158,7 +158,7 @@ class Variance(WindowReduction):
         is_precise = self.result_dtype(source) == FLOAT64 and not is_long_integer(source)
         return ShiftedSums(source, is_precise and signature.most_taps > LONGEST_ABOUT_AN_ELEMENT)
 
-    def _spread(self, k: Emitter, window: Folded) -> tuple[Spread, Value]:
+    def _spread(self, k: Emitter, window: Folded) -> tuple[Deviations, Value]:
         """With the degrees of freedom."""
         assert isinstance(window.monoid, ShiftedSums | IntegerSums) and window.count is not None
         count = k.maximum(window.count, 1).to(F64)
@@ -176,10 +176,10 @@ class Variance(WindowReduction):
         return freedom * 0.5
 
     def record(self, k: Emitter, window: Folded) -> dict[str, Value]:
-        assert window.signature.slopes
+        assert window.signature.record_dtype
         (pivot, offset, *_), freedom = self._spread(k, window)
         values = {"pivots": pivot, "offsets": offset, "scales": self._scale(k, window, freedom)}
-        dtypes = self.records(window.signature.source, window.signature.slopes)
+        dtypes = self.records(window.signature.source, window.signature.record_dtype)
         return {name: values[name].to(storage(dtype)) for name, dtype in dtypes.items()}
 
     def share(

@@ -11,7 +11,7 @@ import numpy as np
 from poolkit.formulas.catalog import Folded, Folding, WindowReduction
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, Emitter, Value, storage
-from poolkit.formulas.reductions import Reduction, State
+from poolkit.formulas.monoids import Monoid, State
 from poolkit.spec.dtypes import FLOAT64, DType
 from poolkit.spec.reduction import Partial
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class WeightedTotal(Reduction):
+class WeightedTotal(Monoid):
     """The sum of the weighted elements, and that of the weights. An element is lifted with weight 1."""
 
     dtype: DType
@@ -58,7 +58,7 @@ class WeightedMean(WindowReduction):
     def default_fill(cls, result: DType) -> float:
         return math.nan if result.is_float else 0
 
-    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Reduction:
+    def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         return WeightedTotal(signature.source)
 
     def weighed(self, k: Emitter, state: State, read: Reader) -> State:
@@ -76,8 +76,8 @@ class WeightedMean(WindowReduction):
         return {"totals": work, "scales": work}
 
     def record(self, k: Emitter, window: Folded) -> dict[str, Value]:
-        assert window.signature.slopes
-        total, scale = (part.to(storage(window.signature.slopes)) for part in window.state)
+        assert window.signature.record_dtype
+        total, scale = (part.to(storage(window.signature.record_dtype)) for part in window.state)
         return {"totals": total, "scales": scale}
 
     def shared(
@@ -92,7 +92,7 @@ class WeightedMean(WindowReduction):
 
     @classmethod
     def partial(cls, pool: Pool) -> dict[str, Any]:
-        return {"slopes": FLOAT64}
+        return {"record_dtype": FLOAT64}
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:

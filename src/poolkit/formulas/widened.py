@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F32, Emitter, Value
-from poolkit.formulas.reductions import Extremum, State, select_state, stored_extreme
+from poolkit.formulas.monoids import Extremum, State, select_state, stored_extreme
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from poolkit.formulas.catalog import Folded
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, U8, Emitter, ScalarType, Value, storage
+from poolkit.formulas.monoids import Counted, Monoid, State, is_nan
 from poolkit.formulas.post import apply_post
-from poolkit.formulas.reductions import Counted, Reduction, State, is_nan
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.spec.axis import Edge
 from poolkit.spec.dtypes import BOOL
@@ -42,7 +42,7 @@ def lift_tap(
     k: Emitter,
     signature: WindowSignature,
     arguments: Arguments,
-    reduction: Reduction,
+    reduction: Monoid,
     read: Reader,
     position: Value | None,
     *,
@@ -72,7 +72,7 @@ def padding_element(k: Emitter, signature: WindowSignature, arguments: Arguments
 
 
 def lift_padding(
-    k: Emitter, signature: WindowSignature, arguments: Arguments, reduction: Reduction, position: Value | None
+    k: Emitter, signature: WindowSignature, arguments: Arguments, reduction: Monoid, position: Value | None
 ) -> State:
     """The state of one tap on constant padding, which has no mask or weight."""
     operands = {"x": padding_element(k, signature, arguments), "where": k.constant(1, U8)}
@@ -83,7 +83,7 @@ def with_padding(
     k: Emitter,
     signature: WindowSignature,
     arguments: Arguments,
-    reduction: Reduction,
+    reduction: Monoid,
     state: State,
     taps: Callable[[str], Value],
 ) -> State:
@@ -103,7 +103,7 @@ def finish_window(
     k: Emitter,
     signature: WindowSignature,
     arguments: Arguments,
-    reduction: Reduction | None,
+    reduction: Monoid | None,
     state: State,
     *,
     read: Reader,
@@ -147,7 +147,7 @@ def finish_window(
             )
 
     outputs = {"out": out}
-    if signature.slopes:
+    if signature.record_dtype:
         outputs |= signature.formula.record(k, window)
     if signature.counts and count is not None:
         outputs["counts"] = count.to(storage(signature.counts))

@@ -31,7 +31,9 @@ def is_weighted_mean(problem: Problem) -> TypeGuard[GatherScatter | Pool]:
     """Whether this is a mean whose divisor can have a derivative."""
     if isinstance(problem, Pool):  # with records, it is `vjp`'s
         return (
-            problem.weights is not None and problem.result.is_float and not (problem.slopes or problem.post)
+            problem.weights is not None
+            and problem.result.is_float
+            and not (problem.record_dtype or problem.post)
         )
     if not (
         isinstance(problem, GatherScatter) and problem.reduction.divides and problem.divisor == "weights"

@@ -74,7 +74,7 @@ class ReductionTraits:
     @classmethod
     def partial(cls, pool: Pool) -> dict[str, Any]:
         """The fields that differ in the Pool of a stretch, beside its float64 result and its fill."""
-        return {"slopes": FLOAT64} if cls.records(pool.source, FLOAT64) else {}
+        return {"record_dtype": FLOAT64} if cls.records(pool.source, FLOAT64) else {}
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:

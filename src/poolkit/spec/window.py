@@ -63,7 +63,7 @@ class Pool(WindowProblem):
     # Without a winner: "none" as above; "zero" gives 0; "first" gives the first element, or else 0.
     no_winner: Literal["none", "zero", "first"] = "none"
     # For derivatives: the float type of the reduction's records, which are then outputs too.
-    slopes: DType | None = None
+    record_dtype: DType | None = None
     ddof: int = 0  # min_count is above it
     q: float = 0.5
     method: str = "linear"  # of a quantile, by NumPy's name
@@ -81,10 +81,10 @@ class Pool(WindowProblem):
 
     @property
     def records(self) -> dict[str, DType]:
-        if not self.slopes:
+        if not self.record_dtype:
             return {}
         upper = {"upper": self.argmax} if self.reduction.interpolates and self.argmax else {}
-        return upper | self.reduction.records(self.source, self.slopes)
+        return upper | self.reduction.records(self.source, self.record_dtype)
 
     @property
     def selects(self) -> bool:
@@ -223,7 +223,7 @@ class Pool(WindowProblem):
             "x": self.skipna or self.reduction.shares_vary,
             "where": self.where is not None,
             "weights": self.weights is not None,
-            "out": self.reduction.shares_vary and self.slopes is None,
+            "out": self.reduction.shares_vary and self.record_dtype is None,
             **dict.fromkeys(self.records, True),
             "counts": is_irregular and (counts_matter or self.counts is not None),
         }
@@ -237,12 +237,14 @@ class Pool(WindowProblem):
         if not self.reduction.has_derivative:
             raise TypeError(f"{self.op}_pool has no derivative. Use a quantile or an average instead.")
         if self.has_winners:
-            slopes = None if self.selects else work_dtype(self.source, self.result)
-            return replace(self, argmax=self.argmax or argmax_dtype(self.geometry.taps), slopes=slopes)
+            record_dtype = None if self.selects else work_dtype(self.source, self.result)
+            return replace(
+                self, argmax=self.argmax or argmax_dtype(self.geometry.taps), record_dtype=record_dtype
+            )
         pool = replace(self, counts=self.counts or self.count_dtype) if "counts" in self.saved else self
         if self.reduction.needs_records(self):
             weights = self.weights.dtype if self.weights else self.source
-            return replace(pool, slopes=work_dtype(self.source, self.result, weights))
+            return replace(pool, record_dtype=work_dtype(self.source, self.result, weights))
         return pool
 
     def gradient(self, name: str, seed: DType) -> Step:

@@ -17,7 +17,7 @@ from poolkit.spec.arguments import integer
 from poolkit.spec.update import RULES
 from poolkit.torch import _table_batch, functional
 from poolkit.torch._step import adam_constants, state_type, step_rows
-from poolkit.torch._table_batch import Part, joined, joined_parts, separate_parts
+from poolkit.torch._table_batch import BagGroup, joined, joined_parts, separate_parts
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 
@@ -174,17 +174,17 @@ class EmbeddingBagCollection(torch.nn.Module):
         if weights is not None and (self.mode != "sum" or weights.shape != ids.shape):
             raise ValueError("weights needs mode='sum' and the shape of ids.")
 
-    def _parts(self, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Any) -> list[Part]:
+    def _parts(self, tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Any) -> list[BagGroup]:
         if not _table_batch.joins(tables[0]) or len(offsets) == 1:
             return separate_parts(tables, ids, offsets, weights)
         if self._rows is None or self._rows.device != ids.device:
             self._rows = torch.tensor([len(table) for table in tables], device=ids.device)
         return joined_parts(tables, self._rows, ids, offsets, weights)
 
-    def _joined(self, part: Part, name: str) -> Tensor:
+    def _joined(self, part: BagGroup, name: str) -> Tensor:
         return joined([getattr(self.tables[number], name) for number in part.tables])
 
-    def _step(self, parts: Sequence[Part], grad: Tensor) -> None:
+    def _step(self, parts: Sequence[BagGroup], grad: Tensor) -> None:
         assert self.optimizer
         constants = (self.lr,) if self.optimizer == "sgd" else (self.lr, self.eps)
         if self.optimizer == "adam":
@@ -204,7 +204,7 @@ _outside_graphs = _disable_dynamo(EmbeddingBagCollection._forward)
 class _NamingTable:
     """Words the error for a bad id by its table."""
 
-    def __init__(self, layer: EmbeddingBagCollection, part: Part) -> None:
+    def __init__(self, layer: EmbeddingBagCollection, part: BagGroup) -> None:
         self._layer, self._part = layer, part
 
     def __enter__(self) -> None:
@@ -221,7 +221,7 @@ class _NamingTable:
             ) from None
 
 
-def _pooling(part: Part) -> Callable[..., Any]:
+def _pooling(part: BagGroup) -> Callable[..., Any]:
     invalid = "skip" if part.is_joined else "raise"
     return functools.partial(pk.gather_pool, weights=part.weights, invalid=invalid)
 
@@ -275,7 +275,7 @@ class _FusedBags(torch.autograd.Function):
         return None, None, None, by_weight, *[None] * len(learns)
 
 
-def _weights_gradient(table: Tensor, part: Part, grad: Tensor) -> Any:
+def _weights_gradient(table: Tensor, part: BagGroup, grad: Tensor) -> Any:
     assert part.weights is not None
     with torch.enable_grad():
         weights = part.weights.detach().requires_grad_()

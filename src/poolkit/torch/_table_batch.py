@@ -18,7 +18,7 @@ from torch import Tensor
 from poolkit.backends.bad_indices import check_offsets
 
 
-class Part(NamedTuple):
+class BagGroup(NamedTuple):
     """The bags of some neighbouring tables.
 
     A joined part has all the ids, with -1 for those of other tables, which fill a first bag and a last.
@@ -54,7 +54,7 @@ def joins(table: Tensor) -> bool:
 
 def separate_parts(
     tables: Sequence[Tensor], ids: Tensor, offsets: Tensor, weights: Tensor | None
-) -> list[Part]:
+) -> list[BagGroup]:
     batch = (len(offsets) - 1) // len(tables)
     check_offsets(on_host := offsets.to("cpu", copy=True).numpy(), len(ids))
     starts = on_host[::batch] if batch else np.zeros(len(tables) + 1, int)
@@ -62,12 +62,12 @@ def separate_parts(
     windows = offsets.as_strided((len(tables), batch + 1), (batch * offsets.stride(0), offsets.stride(0)))
     own_weights = [None] * len(tables) if weights is None else weights.split_with_sizes(counts)
     own = zip(ids.split_with_sizes(counts), windows - windows[:, :1], own_weights, strict=True)
-    return [Part(range(n, n + 1), slice(*edges[n : n + 2]), *each, False) for n, each in enumerate(own)]
+    return [BagGroup(range(n, n + 1), slice(*edges[n : n + 2]), *each, False) for n, each in enumerate(own)]
 
 
 def joined_parts(
     tables: Sequence[Tensor], rows: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None
-) -> list[Part]:
+) -> list[BagGroup]:
     """`rows` has the length of each table, on the device. A bad id or offset stops the device's stream."""
     batch, edges, count = (len(offsets) - 1) // len(tables), _edges(tables), len(ids)
     in_order = (offsets[0] == 0) & (offsets[-1] == count) & (offsets.diff() >= 0).all()
@@ -84,7 +84,7 @@ def joined_parts(
         if len(lengths) < len(tables):
             own = torch.where((owners >= first) & (owners < end), moved - first_row, -1)
         bags = torch.cat([offsets[:1], offsets[first * batch : end * batch + 1], offsets[-1:]])
-        parts.append(Part(range(first, end), slice(edges[first], edges[end]), own, bags, weights, True))
+        parts.append(BagGroup(range(first, end), slice(edges[first], edges[end]), own, bags, weights, True))
         first, first_row = end, first_row + sum(lengths)
     return parts
 

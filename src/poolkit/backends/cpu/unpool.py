@@ -19,7 +19,7 @@ from poolkit.backends.cpu.target import Target
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I64, U8, U64, Value, storage
 from poolkit.formulas.integers import long_to_integer
-from poolkit.formulas.reductions import LongTotal, Total
+from poolkit.formulas.monoids import LongTotal, Total
 from poolkit.spec.dtypes import DType
 from poolkit.spec.nest import StridedLoop, merged_loops
 from poolkit.spec.problem import Strides

@@ -248,10 +248,10 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
             shares, present = own / scales, present & (scales != 0)
         elif forward.op == "lp":
             x = exact(_listed(given["x"][rows], taps)).astype(np.float64)
-            scales = exact(given["scales" if forward.slopes else "out"][rows, outputs, None])
+            scales = exact(given["scales" if forward.record_dtype else "out"][rows, outputs, None])
             ratios = np.abs(x) / scales.astype(np.float64)
             powers = np.where(ratios < 1, 0, ratios) if forward.p == math.inf else ratios ** (forward.p - 1)
-            powers = powers * given["slopes"][rows, outputs, None] if forward.slopes else powers
+            powers = powers * given["slopes"][rows, outputs, None] if forward.record_dtype else powers
             shares = np.where((x == 0) | (scales == 0), 0, np.sign(x) * powers)
         else:
             raise NotImplementedError(f"the reference has no derivative of {forward.op!r}")

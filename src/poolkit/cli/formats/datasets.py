@@ -11,7 +11,7 @@ from typing import Any
 import poolkit as pk
 from poolkit.cli.extras import needing
 from poolkit.cli.formats import zarr_arrays
-from poolkit.cli.job import Job, moves
+from poolkit.cli.job import Command, moves
 from poolkit.cli.raster import Georeference, Move, Raster
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
@@ -82,7 +82,7 @@ def _save(coords: Any, folder: Path, version: int) -> None:
     coords.to_zarr(folder, mode="w", zarr_format=version, consolidated=False)
 
 
-def write_group(path: Path, raster: Raster, job: Job, nodata: float | None) -> Raster:
+def write_group(path: Path, raster: Raster, job: Command, nodata: float | None) -> Raster:
     """Pool each variable of the group that a raster is from. Gives that raster's result."""
     folder, version = raster.native["group"], zarr_arrays.version_of(raster)
     if inner := list(zarr_arrays.opened(folder).group_keys()):

@@ -13,7 +13,7 @@ import numpy as np
 
 from poolkit.cli.extras import needing
 from poolkit.cli.formats import zarr_arrays
-from poolkit.cli.job import Job
+from poolkit.cli.job import Command
 from poolkit.cli.lazy import Region, clipped, grown, shrunk
 from poolkit.cli.raster import SAMPLES, Raster, Spacing, brightest, filled
 from poolkit.cli.streaming import Streamer
@@ -110,7 +110,7 @@ def _create(path: Path, raster: Raster, streamer: Streamer) -> Any:
     return zarr_arrays.create(path, raster, version, chunks, False, **nested)
 
 
-def write(path: Path, raster: Raster, job: Job, count: int | None) -> list[Raster]:
+def write(path: Path, raster: Raster, job: Command, count: int | None) -> list[Raster]:
     """A pyramid of `count` levels, of which the raster is the first; or without a count, its pooling."""
     streamer = job.streamer
     group = zarr_arrays.zarr.create_group(path, zarr_format=zarr_arrays.version_of(raster))  # type: ignore[arg-type]
@@ -150,14 +150,16 @@ def _read_back(raster: Raster, array: Any) -> Raster:
     return replace(raster, values=values).hiding(raster.filled().nodata)
 
 
-def _windows(job: Job, raster: Raster) -> NamedWindows:
+def _windows(job: Command, raster: Raster) -> NamedWindows:
     """An axis that has become shorter than its window is pooled whole."""
     asked = dict(zip(job.axes or (), np.broadcast_to(job.lengths, len(job.axes or ())).tolist(), strict=True))
     window = {dim: min(length, raster.sizes[str(dim)]) for dim, length in asked.items() if dim in raster.dims}
     return NamedWindows(raster.sizes, {**job.geometry, "window": window})  # type: ignore[arg-type]
 
 
-def _store_both(first: Raster, second: Raster, arrays: list[Any], job: Job, windows: NamedWindows) -> bool:
+def _store_both(
+    first: Raster, second: Raster, arrays: list[Any], job: Command, windows: NamedWindows
+) -> bool:
     """Make the first two levels from each block as it is read, if the memory allows blocks that large."""
     values, order, streamer = first.values, _stored_order(first), job.streamer
     stored = [(arrays[0].shards or arrays[0].chunks)[n] for n in order]
@@ -178,7 +180,7 @@ def _store_both(first: Raster, second: Raster, arrays: list[Any], job: Job, wind
     pool = functools.partial(job.reduction(first, keeps_type=True), **windows.keywords(first.dims))
     copying = zarr_arrays.copying(first, arrays[0]) if order == sorted(order) else None
     fine, coarse = (
-        _Level(a, order, each.filled().nodata) for a, each in zip(arrays, (first, second), strict=True)
+        _ZarrLevel(a, order, each.filled().nodata) for a, each in zip(arrays, (first, second), strict=True)
     )
     task = functools.partial(_both, (copying or values).read, pool, steps, None if copying else fine, coarse)
     streamer.run(task, values.shape, block, cost)
@@ -186,7 +188,7 @@ def _store_both(first: Raster, second: Raster, arrays: list[Any], job: Job, wind
 
 
 @dataclass(frozen=True)
-class _Level:
+class _ZarrLevel:
     array: Any
     order: list[int]
     nodata: float | None
@@ -201,8 +203,8 @@ def _both(
     read: Callable[[Region], Any],
     pool: Any,
     steps: Shape,
-    fine: _Level | None,
-    coarse: _Level,
+    fine: _ZarrLevel | None,
+    coarse: _ZarrLevel,
     region: Region,
 ) -> None:
     block = read(region)
@@ -213,7 +215,7 @@ def _both(
         coarse.put(starts, pool(block))
 
 
-def _metadata(levels: list[Raster], job: Job) -> dict[str, Any]:
+def _metadata(levels: list[Raster], job: Command) -> dict[str, Any]:
     first = levels[0]
     _, old, others = first.native.get("ome_zarr", (None, {}, {}))
     axes = []
@@ -273,7 +275,7 @@ def _channels(raster: Raster, count: int) -> dict[str, Any]:
     return {"channels": [{"label": names[n], "color": colours[n], "window": window} for n in range(count)]}
 
 
-def _write_labels(folder: Path, path: Path, job: Job, count: int | None) -> None:
+def _write_labels(folder: Path, path: Path, job: Command, count: int | None) -> None:
     """An image's segmentations, each by its mode, so that they still lie on it."""
     old = zarr_arrays.opened(folder)
     zarr_arrays.zarr.create_group(path, zarr_format=old.metadata.zarr_format, attributes=old.attrs.asdict())

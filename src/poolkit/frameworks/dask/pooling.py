@@ -72,7 +72,7 @@ def _pool_stretch(pool: Pool, tile: Tile, ranked: bool, arrays: dict[str, Array]
         fill=reduction.default_fill(pool.source) if pool.selects or reduction.has_empty_value else 0,
         argmax=argmax_dtype(local.geometry.taps) if ranked else None,
         counts=INT64 if local.is_masked else None,
-        slopes=None,
+        record_dtype=None,
     )
     partial = solve_partial(replace(local, **reduction.partial(pool)), arrays, is_sum=reduction.is_linear)
     if "counts" not in partial:

@@ -22,7 +22,7 @@ from poolkit.backends.cpu.table.selecting import HISTOGRAM_BYTES, select_in_lane
 from poolkit.backends.cpu.table.stages import Stages
 from poolkit.backends.cpu.target import Target
 from poolkit.formulas.emitter import TRUTH, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.table_statistics import Keyed, MedianSignature
 from poolkit.spec.index_map import Ids

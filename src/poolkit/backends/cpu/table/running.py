@@ -13,7 +13,7 @@ from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.update import update_row
 from poolkit.backends.cpu.target import TARGETS
 from poolkit.formulas.emitter import I64, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.table import Link, TableSignature
 from poolkit.spec.sizes import CACHE_LINE, round_up
 

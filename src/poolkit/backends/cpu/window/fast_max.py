@@ -15,11 +15,11 @@ from typing import TypeGuard
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.formulas.emitter import TRUTH, Emitter, Value, storage
-from poolkit.formulas.reductions import Extremum, Reduction, State, extreme_magnitude, stored_extreme
+from poolkit.formulas.monoids import Extremum, Monoid, State, extreme_magnitude, stored_extreme
 from poolkit.spec.dtypes import DType
 
 
-def has_fast_max(reduction: Reduction) -> TypeGuard[Extremum]:
+def has_fast_max(reduction: Monoid) -> TypeGuard[Extremum]:
     return (
         isinstance(reduction, Extremum) and reduction.dtype.is_float and not reduction.dtype.is_narrow_float
     )
@@ -65,7 +65,7 @@ class FastMax(Extremum):
 class Watcher(ABC):
     """Every element that `reduction` takes must be shown to `watch`, and every result pass `finalize`."""
 
-    reduction: Reduction
+    reduction: Monoid
 
     def __init__(self, k: VectorEmitter, dtype: DType, largest: bool, lanes: int) -> None:
         self.k, self.dtype, self.largest = k, dtype, largest
@@ -131,7 +131,7 @@ class WideWatcher(Watcher):
         return state
 
 
-class NarrowFastMax(Watcher, Reduction):
+class NarrowFastMax(Watcher, Monoid):
     """Integer comparisons of a narrow float's bits, which order positive numbers and reverse negative ones.
 
     The state is the highest bits, which win if they have the wanted sign, and the lowest, which win if not.

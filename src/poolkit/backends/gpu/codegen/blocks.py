@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import StateVariable
 from poolkit.formulas.emitter import I32, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 
 def merge_team(

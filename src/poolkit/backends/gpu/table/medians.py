@@ -18,7 +18,7 @@ from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.runs import BagRuns, Runs, SortedRuns
 from poolkit.backends.gpu.table.terms import launch_arguments
 from poolkit.formulas.emitter import I32, TRUTH, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.table_statistics import Keyed, MedianSignature
 from poolkit.spec.index_map import Bags

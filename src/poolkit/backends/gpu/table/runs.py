@@ -19,7 +19,7 @@ from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.sort import sort_by_key
 from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
 from poolkit.formulas.emitter import ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.spec.index_map import Bags
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter

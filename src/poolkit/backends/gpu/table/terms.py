@@ -10,7 +10,7 @@ from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
 from poolkit.backends.gpu.table.operands import LinkIndex, Site
 from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.table import Link, TableSignature
 from poolkit.spec.index_map import Identity
 from poolkit.spec.table import GatherScatter

@@ -13,7 +13,7 @@ from poolkit.backends.gpu.window.space import Windows, in_footprint
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, runtime_arguments
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
-from poolkit.formulas.reductions import State, Total
+from poolkit.formulas.monoids import State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.windows import (
     Reader,

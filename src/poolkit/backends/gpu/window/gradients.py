@@ -12,13 +12,13 @@ from poolkit.backends.gpu.codegen.emitter import StateVariable
 from poolkit.backends.gpu.codegen.views import View, open_views, read_lanes, write_lanes
 from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow
-from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch
+from poolkit.backends.gpu.window.patches import Offsets, Patch, Reach
 from poolkit.backends.gpu.window.schedule import MOST_OUTPUTS, MOST_REGISTERS, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows, axis_values
 from poolkit.backends.gpu.window.tiling import ThreadTiling
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.spec.axis import Axis
 
 
@@ -53,9 +53,9 @@ def add_gradient_tiles(program: GpuProgram, setting: Setting, space: Space, flow
         raise Declined("the stride is too long to unroll")
 
     def tiling_of(tile: Sequence[int]) -> ThreadTiling:
-        own = tuple(Footprint.own(axis.size, length) for axis, length in zip(axes, tile, strict=True))
+        own = tuple(Reach.own(axis.size, length) for axis, length in zip(axes, tile, strict=True))
         reach = tuple(
-            Footprint(
+            Reach(
                 footprint.tiles,
                 footprint.step // _period(axis),
                 tuple(sorted({output for i in footprint.offsets for output, _ in _readers_on(axis, i)})),

@@ -12,7 +12,7 @@ from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.window.patches import PatchValues
 from poolkit.backends.gpu.window.stages import Arithmetic, Method
 from poolkit.formulas.emitter import I32, U16, U32, Emitter, Value, storage
-from poolkit.formulas.reductions import Extremum, State, stored_extreme
+from poolkit.formulas.monoids import Extremum, State, stored_extreme
 
 _BOTH_HALVES = 0x10001
 # The first compute capability with the instructions.

@@ -21,7 +21,7 @@ PatchValues = dict[Offsets, dict[str, Value]]  # each place's element of every o
 
 
 @dataclass(frozen=True)
-class Footprint:
+class Reach:
     """Along one dimension, tile n of `tiles` touches the positions n * step + offsets."""
 
     tiles: int
@@ -36,7 +36,7 @@ class Footprint:
         return self.edge in REPEATING
 
     @classmethod
-    def own(cls, size: int, tile: int) -> Footprint:
+    def own(cls, size: int, tile: int) -> Reach:
         """That of the elements which tiles write."""
         return cls(ceil_div(size, tile), tile, tuple(range(tile)), size)
 
@@ -47,9 +47,9 @@ class Footprint:
 
 
 class Patch:
-    """Footprints, placed at one thread's tile. Only the tests that some tile can fail are emitted."""
+    """Reaches, placed at one thread's tile. Only the tests that some tile can fail are emitted."""
 
-    def __init__(self, k: Builder, footprints: Sequence[Footprint], tile: Sequence[Value]) -> None:
+    def __init__(self, k: Builder, footprints: Sequence[Reach], tile: Sequence[Value]) -> None:
         self.k, self.footprints, self._tile = k, footprints, tile
         self._sizes: dict[tuple[int, str], Value] = {}
 

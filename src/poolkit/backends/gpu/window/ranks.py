@@ -24,9 +24,9 @@ from poolkit.backends.gpu.window.space import Space, Windows, in_footprint
 from poolkit.backends.gpu.window.stages import runtime_arguments
 from poolkit.backends.gpu.window.teams import BUSY_THREADS
 from poolkit.formulas.emitter import F32, I32, TRUTH, ScalarType, Value
+from poolkit.formulas.monoids import State
 from poolkit.formulas.networks import Network, most_frequent, value_at
 from poolkit.formulas.ranks import Keys, Picked, Winner, finish_ranked, known_ranks, quantile_ranks, tie_key
-from poolkit.formulas.reductions import State
 from poolkit.formulas.signature import WindowSignature
 from poolkit.formulas.windows import padding_element
 from poolkit.spec.sizes import ceil_div

@@ -13,7 +13,7 @@ from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
 from poolkit.backends.gpu.window.space import Windows, in_footprint
 from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value
-from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, is_nan, stored_extreme
+from poolkit.formulas.monoids import Counted, Extremum, Monoid, State, is_nan, stored_extreme
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.widened import WidenedExtremum
 from poolkit.formulas.windows import (
@@ -41,7 +41,7 @@ class Arithmetic:
     """A reduction, bound to one kernel."""
 
     def __init__(
-        self, k: Builder, signature: WindowSignature, arguments: dict[str, Value], reduction: Reduction
+        self, k: Builder, signature: WindowSignature, arguments: dict[str, Value], reduction: Monoid
     ) -> None:
         self.k, self.signature, self.arguments, self.reduction = k, signature, arguments, reduction
         inner = reduction.inner if isinstance(reduction, Counted) else reduction

@@ -13,13 +13,13 @@ from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.views import View
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.packed import Paired
-from poolkit.backends.gpu.window.patches import Footprint, Offsets, Patch, PatchValues
+from poolkit.backends.gpu.window.patches import Offsets, Patch, PatchValues, Reach
 from poolkit.backends.gpu.window.schedule import MOST_REGISTERS, TileSchedule, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, SavedStates, Sink, Source
 from poolkit.backends.gpu.window.tiling import ThreadTiling
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 SHARES_FROM = 4  # taps; in a shorter window, prefixes and suffixes save nothing
 
@@ -59,11 +59,11 @@ class TilePass:
     def _tiling(self, tile: Sequence[int]) -> ThreadTiling:
         own, reach = [], []
         for d, (axis, length) in enumerate(zip(self.space.axes, tile, strict=True)):
-            own.append(Footprint.own(axis.outputs, length))
+            own.append(Reach.own(axis.outputs, length))
             spots = {spot for output in range(length) for spot in self.spots(d, output)}
             offsets = tuple(sorted(spot - axis.before for spot in spots))
             reach.append(
-                Footprint(own[-1].tiles, length * axis.stride, offsets, axis.size, axis.edge, axis.padded[1])
+                Reach(own[-1].tiles, length * axis.stride, offsets, axis.size, axis.edge, axis.padded[1])
             )
         beside = [*self.sink.operands, *(self.core.states.operands if self.core else ())]
         return ThreadTiling(
@@ -92,7 +92,7 @@ class TilePass:
         beside, cores = own.read_all(read, self.sink.operands), {}
         if self.core:
             footprints = list(tiling.own)
-            footprints[self.core.dimension] = Footprint.own(tiling.counts[self.core.dimension], 1)
+            footprints[self.core.dimension] = Reach.own(tiling.counts[self.core.dimension], 1)
             cores = Patch(k, footprints, tile).read_all(read, self.core.states.operands)
         paired = Paired(a) if self.packs and tiling.tile[-1] % 2 == 0 else None
         taps = paired.taps(taps, self.space.axes[-1].stride) if paired else taps

@@ -11,7 +11,7 @@ from poolkit.backends.gpu.codegen.builder import Builder, split
 from poolkit.backends.gpu.codegen.memory import Stride
 from poolkit.backends.gpu.codegen.views import View, ViewLayout, open_views
 from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch, Setting
-from poolkit.backends.gpu.window.patches import Footprint
+from poolkit.backends.gpu.window.patches import Reach
 from poolkit.backends.gpu.window.space import Space
 from poolkit.formulas.emitter import I32, U32, Value
 from poolkit.spec.sizes import ceil_div
@@ -28,8 +28,8 @@ class ThreadTiling:
     """Each thread writes its `own` footprints, having read the `gathered` operands over `reach`."""
 
     space: Space
-    own: tuple[Footprint, ...]
-    reach: tuple[Footprint, ...]
+    own: tuple[Reach, ...]
+    reach: tuple[Reach, ...]
     gathered: Sequence[str]
     beside: Sequence[str]  # other operands that are read
     written: Sequence[str]
@@ -111,7 +111,7 @@ class Staging:
         footprints = self._tiling.own if name in self._tiling.written else self._tiling.reach
         return math.prod(footprint.size for footprint in footprints)
 
-    def _is_dense(self, name: str, footprints: Sequence[Footprint]) -> bool:
+    def _is_dense(self, name: str, footprints: Sequence[Reach]) -> bool:
         layout, rows = self._tiling.space.layouts[name], footprints[self._dimension]
         span = layout.type.size
         for footprint, stride in zip(reversed(footprints), reversed(layout.strides), strict=True):

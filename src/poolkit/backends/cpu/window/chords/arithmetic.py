@@ -10,7 +10,7 @@ from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.separable.source_sink import sliding_reduction
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, U8, Value, storage
-from poolkit.formulas.reductions import Counted, Reduction, State, Total
+from poolkit.formulas.monoids import Counted, Monoid, State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, Arguments, WindowSignature
 from poolkit.formulas.windows import (
     Reader,
@@ -24,7 +24,7 @@ from poolkit.formulas.windows import (
 from poolkit.spec.dtypes import FLOAT64, DType
 
 
-class Window(NamedTuple):
+class Callbacks(NamedTuple):
     """The callbacks of `finish_window`, for one vector of outputs."""
 
     read: Reader
@@ -33,10 +33,10 @@ class Window(NamedTuple):
     on_padding: Callable[[Value], Value]
 
 
-class Arithmetic(ABC):
+class ChordArithmetic(ABC):
     """Tables hold *entries*. Those are states of `reduction`, unless a tap's state depends on its window."""
 
-    reduction: Reduction
+    reduction: Monoid
     has_states = True
 
     def __init__(
@@ -55,7 +55,7 @@ class Arithmetic(ABC):
         self.type = F64 if is_wide else F32
         self.reduction = self._reduction(LONGEST_FLOAT32_SUM + is_long)
 
-    def _reduction(self, chain: int) -> Reduction:
+    def _reduction(self, chain: int) -> Monoid:
         return Total(FLOAT64, self.type)
 
     @abstractmethod
@@ -72,13 +72,13 @@ class Arithmetic(ABC):
         return entry
 
     @abstractmethod
-    def finish(self, state: State, window: Window) -> dict[str, Value]: ...
+    def finish(self, state: State, window: Callbacks) -> dict[str, Value]: ...
 
 
-class Pooling(Arithmetic):
+class ChordPooling(ChordArithmetic):
     """An entry's position counts from its own first tap."""
 
-    def _reduction(self, chain: int) -> Reduction:
+    def _reduction(self, chain: int) -> Monoid:
         return sliding_reduction(self.signature, self.arguments, chain, self.position)
 
     @property
@@ -96,7 +96,7 @@ class Pooling(Arithmetic):
             return entry
         return (*entry[:-1], self.k.select(entry[-1] < 0, -1, entry[-1] + tap_number.to(self.position)))
 
-    def finish(self, state: State, window: Window) -> dict[str, Value]:
+    def finish(self, state: State, window: Callbacks) -> dict[str, Value]:
         if isinstance(self.reduction, Counted):
             state = (state[0].to(self.signature.count_type), *state[1:])
         return finish_window(
@@ -104,19 +104,19 @@ class Pooling(Arithmetic):
         )
 
 
-class Tangent(Arithmetic):
+class ChordTangent(ChordArithmetic):
     def lift(self, read: Reader) -> State:
         dx = widen(self.k, read("dx"), self.dtypes["dx"], self.type)
         present = is_unmasked(self.k, self.signature, read)
         return (dx if present is None else self.k.select(present, dx, 0),)
 
-    def finish(self, state: State, window: Window) -> dict[str, Value]:
+    def finish(self, state: State, window: Callbacks) -> dict[str, Value]:
         total, tied = apply_divisor(self.signature, self.arguments, state[0], window.read, window.taps)
         total = total if tied is None else self.k.select(tied, total, 0)
         return {"dy": narrow(self.k, total, self.dtypes["dy"])}
 
 
-class SharedTangent(Tangent):
+class SharedTangent(ChordTangent):
     """Where shares vary, an entry is one tap: its seed, whether it is present, its element and weight."""
 
     has_states = False
@@ -143,7 +143,7 @@ class SharedTangent(Tangent):
         return (self.k.select(present.ne(0), term, 0),)
 
 
-class SumGradient(Arithmetic):
+class SumGradient(ChordArithmetic):
     """The taps are the outputs over an element."""
 
     def lift(self, read: Reader) -> State:
@@ -155,7 +155,7 @@ class SumGradient(Arithmetic):
         )
         return (share if tied is None else k.select(tied, share, 0),)
 
-    def finish(self, state: State, window: Window) -> dict[str, Value]:
+    def finish(self, state: State, window: Callbacks) -> dict[str, Value]:
         present = is_unmasked(self.k, self.signature, window.read)
         total = state[0] if present is None else self.k.select(present, state[0], 0)
         return {"dx": narrow(self.k, total, self.dtypes["dx"])}

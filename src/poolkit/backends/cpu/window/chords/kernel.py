@@ -12,15 +12,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.window.chords.arithmetic import Arithmetic, Window
-from poolkit.backends.cpu.window.chords.tables import Run, Step
+from poolkit.backends.cpu.window.chords.arithmetic import Callbacks, ChordArithmetic
+from poolkit.backends.cpu.window.chords.tables import Doubling, TapRun
 from poolkit.backends.cpu.window.footprint import FootprintValues, read_row
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_parameters
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.tiles import divide, is_below
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import I32, I64, TRUTH, ScalarType, Value, storage
-from poolkit.formulas.reductions import Reduction, State, select_state
+from poolkit.formulas.monoids import Monoid, State, select_state
 from poolkit.formulas.signature import WindowSignature
 from poolkit.formulas.windows import Reader, tap_numbers
 from poolkit.spec.nest import Spacing
@@ -34,7 +34,7 @@ NO_ROW = -(2**63)  # the tag of a slot that holds nothing
 class ChordSignature:
     nest: NestSignature  # its last two axes are the row and the channels of a cell
     pooling: WindowSignature
-    arithmetic: type[Arithmetic]
+    arithmetic: type[ChordArithmetic]
     sources: tuple[str, ...]  # the operands that taps read; the others lie at outputs
     spacings: tuple[tuple[str, Spacing], ...]
     lanes: int
@@ -164,7 +164,7 @@ class ChordKernel:
         sources = outputs | {number: axes[number].source(at) for number, at in positions.items()}
         rows = {name: self._row(name, sources) for name in self.plan.sources}
         with k.loop(0, k.parameter("runs"), entered=True) as number:
-            start, extra, place = self._entry("runs", number, len(Run._fields))
+            start, extra, place = self._entry("runs", number, len(TapRun._fields))
             start, cells, place = axis.start(first) + start, count + extra, origin + place
             # Vectors take the cells [low, low + done), and the rest go one by one.
             low = done = k.index(0)
@@ -218,8 +218,8 @@ class ChordKernel:
     def _double(self, origin: Value, count: Value) -> None:
         k, weight = self.k, self.k.parameter("row weight")
         with k.loop(0, k.parameter("steps")) as number:
-            place, earlier, later, extra, taps = self._entry("steps", number, len(Step._fields))
-            reduction: Reduction
+            place, earlier, later, extra, taps = self._entry("steps", number, len(Doubling._fields))
+            reduction: Monoid
             for reduction in self.merger.variants():
                 with k.loop(0, (count + extra) * self.channels, self.lanes, entered=True) as at:
                     moved = self.a.state(self._load(at, origin + later), taps * weight, _nothing)
@@ -293,7 +293,7 @@ class ChordKernel:
     def _cells(self, at: Value, lanes: int) -> Value:
         return self.k.load(self._region("cells") + at * I32.size, I32, lanes)
 
-    def _window(self, outputs: dict[int, Value], first: Value, at: Value, read: Reader) -> Window:
+    def _window(self, outputs: dict[int, Value], first: Value, at: Value, read: Reader) -> Callbacks:
         k, pooling, ty = self.k, self.plan.pooling, self.plan.coordinate
         axes = {
             number: AxisValues(k, self.plan.nest.axes[number], ty, axis_parameters(k, number, ty))
@@ -320,7 +320,7 @@ class ChordKernel:
         def on_padding(tap_number: Value) -> Value:
             return ~_all(k, [_within(axis, position, "read") for axis, position in positions(tap_number)])
 
-        return Window(read, taps, locate, on_padding)
+        return Callbacks(read, taps, locate, on_padding)
 
 
 def _split(number: Value, radix: Value) -> tuple[Value, Value]:

@@ -16,11 +16,11 @@ from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.program import Constant, KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.chords.arithmetic import (
-    Arithmetic,
-    Pooling,
+    ChordArithmetic,
+    ChordPooling,
+    ChordTangent,
     SharedTangent,
     SumGradient,
-    Tangent,
 )
 from poolkit.backends.cpu.window.chords.kernel import ChordSignature, emit_chords
 from poolkit.backends.cpu.window.chords.tables import Tables, plan_tables
@@ -41,7 +41,7 @@ LEAST_BAND = 16
 
 
 def chords_kernel(nest: Nest, target: Target) -> Kernel:
-    launch = _Schedule(nest, target).launch()
+    launch = _ChordSchedule(nest, target).launch()
     sizes = {name: launch.parameters[name] for name in ("strip", "band", "steps", "pieces")}
     reason = "a window merges its runs of taps along the row, each read from a table"
     schedule = {"target": target.name, **sizes, "tasks": launch.tasks, "scratch": launch.scratch_bytes}
@@ -55,15 +55,15 @@ def _with_channels(nest: Nest) -> Nest:
     return nest if is_cell and outer and outer[-1].rank is not None else nest.with_unit_dim()
 
 
-def _arithmetic(nest: Nest) -> type[Arithmetic]:
+def _arithmetic(nest: Nest) -> type[ChordArithmetic]:
     if isinstance(nest.problem, Pool):
-        return Pooling
+        return ChordPooling
     if isinstance(nest.problem, PoolGradient):
         return SumGradient
-    return SharedTangent if nest.pool.reduction.shares_vary else Tangent
+    return SharedTangent if nest.pool.reduction.shares_vary else ChordTangent
 
 
-class _Schedule:
+class _ChordSchedule:
     def __init__(self, nest: Nest, target: Target) -> None:
         nest = _with_channels(nest)
         self.target, self.pooling, self.arithmetic = target, WindowSignature.of(nest.pool), _arithmetic(nest)

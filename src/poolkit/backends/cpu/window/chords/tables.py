@@ -20,7 +20,7 @@ STEP_COST = 4  # of making a table, in reads of one
 MOST_GAP = 64  # cells between taps, on average, that are worth lifting to keep a row in one piece
 
 
-class Run(NamedTuple):
+class TapRun(NamedTuple):
     """Single taps to lift: every stride-th position from `start`, one for each output and `extra` more."""
 
     start: int
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     place: int
 
 
-class Step(NamedTuple):
+class Doubling(NamedTuple):
     """A table from two shorter ones. It has `extra` entries more than there are outputs."""
 
     place: int
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     taps: int  # from the first tap of the earlier run to that of the later
 
 
-class Piece(NamedTuple):
+class Chord(NamedTuple):
     """A chord, or part of one."""
 
     line: tuple[int, ...]  # its taps along the other axes
@@ -47,9 +47,9 @@ class Piece(NamedTuple):
 
 
 class Tables(NamedTuple):
-    runs: list[Run]
-    steps: list[Step]
-    pieces: list[Piece]  # in row-major order
+    runs: list[TapRun]
+    steps: list[Doubling]
+    pieces: list[Chord]  # in row-major order
     cells: int  # in a slot
 
 
@@ -60,21 +60,21 @@ def plan_tables(
     taps = np.flatnonzero(mask.reshape(-1, mask.shape[-1]).any(0)).tolist()
     span = (taps[-1] - taps[0]) * row.dilation
     if doubles and row.stride == 1 and span <= MOST_GAP * len(taps):
-        return _doubled(mask, row.dilation, Run(taps[0] * row.dilation, span, 0), width, may_overlap)
+        return _doubled(mask, row.dilation, TapRun(taps[0] * row.dilation, span, 0), width, may_overlap)
     # Taps a whole number of strides apart share a run, unless that would lift more than it saves.
-    runs: list[Run] = []
+    runs: list[TapRun] = []
     places, cells = {}, 0
     for tap in sorted(taps, key=lambda tap: tap * row.dilation % row.stride):
         skip, phase = divmod(tap * row.dilation - runs[-1].start, row.stride) if runs else (0, 1)
         if phase or skip > runs[-1].extra + width:
-            runs.append(Run(tap * row.dilation, skip := 0, cells))
+            runs.append(TapRun(tap * row.dilation, skip := 0, cells))
         runs[-1] = runs[-1]._replace(extra=skip)
         places[tap], cells = runs[-1].place + skip, runs[-1].place + skip + width
-    pieces = [Piece(tuple(line), tap, places[tap]) for *line, tap in np.argwhere(mask).tolist()]
+    pieces = [Chord(tuple(line), tap, places[tap]) for *line, tap in np.argwhere(mask).tolist()]
     return Tables(runs, [], pieces, cells)
 
 
-def _doubled(mask: NDArray[np.bool_], dilation: int, run: Run, width: int, may_overlap: bool) -> Tables:
+def _doubled(mask: NDArray[np.bool_], dilation: int, run: TapRun, width: int, may_overlap: bool) -> Tables:
     found = chords(mask).tolist()
     halves = _halves(collections.Counter(chord[-1] for chord in found), may_overlap)
     covers = {length: _cover(length, sorted(halves), may_overlap) for *_, length in found}
@@ -86,9 +86,9 @@ def _doubled(mask: NDArray[np.bool_], dilation: int, run: Run, width: int, may_o
     for length, (first, second) in list(halves.items())[1:]:
         places[length] = places[first] if first not in read and last_use[first] == length else next(fresh)
         taps, extra = length - second, run.extra - (length - 1) * dilation
-        steps.append(Step(places[length], places[first], places[second] + taps * dilation, extra, taps))
+        steps.append(Doubling(places[length], places[first], places[second] + taps * dilation, extra, taps))
     pieces = [
-        Piece(tuple(line), start + skip, places[table] + (start + skip) * dilation - run.start)
+        Chord(tuple(line), start + skip, places[table] + (start + skip) * dilation - run.start)
         for *line, start, length in found
         for table, skip in covers[length]
     ]

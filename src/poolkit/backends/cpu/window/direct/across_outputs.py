@@ -12,7 +12,7 @@ from poolkit.backends.cpu.window.direct.tap_fold import RowFold, TapFold, TapRow
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import I32, I64, ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 
 class AcrossOutputs(RowTaps):

@@ -10,7 +10,7 @@ from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, RowFold, TapF
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import F64, I32, ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 
 class AcrossTaps(RowTaps):

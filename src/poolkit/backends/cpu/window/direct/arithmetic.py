@@ -9,7 +9,7 @@ from poolkit.backends.cpu.window.fast_max import FastMax, NarrowFastMax, Watcher
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, I32, ScalarType, Value
-from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
+from poolkit.formulas.monoids import Counted, Extremum, Monoid, State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.formulas.windows import (
     Reader,
@@ -37,7 +37,7 @@ class Pooling:
         # Whether a position has to be raised to that of the first element; see `Extremum.gaps`.
         self.skips_gaps = isinstance(inner, Extremum) and inner.position is not None and not inner.gaps
 
-    def _reduction(self) -> Reduction:
+    def _reduction(self) -> Monoid:
         # Only a fold that sees a whole window in order can name its first element beforehand.
         any_order = not self.plan.in_order
         gaps = any_order or self.plan.sweeps
@@ -124,7 +124,7 @@ class Tangent(Pooling):
         super().__init__(nest, plan)
         self.position = self.signature.position_type if self.signature.has_winners else None
 
-    def _reduction(self) -> Reduction:
+    def _reduction(self) -> Monoid:
         return Total(FLOAT64 if self.type == F64 else FLOAT32, self.type)
 
     def lift(self, read: Reader, position: Value | None) -> State:

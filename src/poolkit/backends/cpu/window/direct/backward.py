@@ -21,7 +21,7 @@ from poolkit.backends.cpu.window.direct.tap_fold import Pointers
 from poolkit.backends.cpu.window.direct.walk import DirectKernel, walk
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import U64, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.windows import is_unmasked
 from poolkit.spec.window import WindowProblem
 

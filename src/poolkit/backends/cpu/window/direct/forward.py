@@ -16,7 +16,7 @@ from poolkit.backends.cpu.window.direct.row_taps import RowTaps
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, TapFold
 from poolkit.backends.cpu.window.direct.walk import DirectKernel, VectorStep, walk
 from poolkit.formulas.emitter import I32, TRUTH, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.windows import source_position, tap_numbers
 from poolkit.spec.window import WindowProblem
 

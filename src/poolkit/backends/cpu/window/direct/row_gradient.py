@@ -17,7 +17,7 @@ from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.axes import AxisValues, taps_between
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import I32, U64, ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.windows import Reader, apply_divisor, apply_share, both, winner_terms
 from poolkit.spec.window import WindowProblem
 

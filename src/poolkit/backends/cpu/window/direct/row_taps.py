@@ -12,7 +12,7 @@ from poolkit.backends.cpu.window.direct.plans import Forward
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, TapFold, TapRow
 from poolkit.backends.cpu.window.direct.walk import StepCode
 from poolkit.formulas.emitter import ScalarType, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.windows import Reader
 from poolkit.spec.window import WindowProblem
 

@@ -12,7 +12,7 @@ from poolkit.backends.cpu.codegen.emitter import Index, Pointer
 from poolkit.backends.cpu.window.direct.arithmetic import Pooling
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.emitter import F64, U64, Value
-from poolkit.formulas.reductions import State, Total
+from poolkit.formulas.monoids import State, Total
 from poolkit.spec.window import WindowProblem
 
 Pointers = Mapping[str, Pointer]

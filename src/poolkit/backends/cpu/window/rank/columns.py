@@ -25,8 +25,8 @@ from poolkit.backends.cpu.window.rank.lanes import (
     LONGEST_HALO,
     LaneKernel,
     LaneLayout,
+    LaneRow,
     LaneSignature,
-    OutputRow,
     Task,
 )
 from poolkit.formulas.emitter import Value
@@ -47,7 +47,7 @@ Lists = Callable[[Column, int, int], Value]  # a step's keys of one rank of a so
 
 
 @dataclass(frozen=True)
-class Method:
+class ColumnMethod:
     across: tuple[int, ...]  # the window along the other pooled axes; staged rows are its taps, row-major
     parts: tuple[tuple[Column, int], ...]  # of a window, each with its first tap along the lanes
     ranks: tuple[int, int]  # of a whole window
@@ -104,7 +104,7 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     else:
         columns = (tuple(range(height)) for _ in range(axis.window))
     parts = tuple((column, tap) for tap, column in enumerate(columns) if column)
-    method = Method(across, parts, (low, high), fraction, rolls, 0)
+    method = ColumnMethod(across, parts, (low, high), fraction, rolls, 0)
     extra, step = layout.stages_presence, axis.dilation * layout.channels
     is_few = height <= MOST_SHUFFLED and axis.window <= 3
     if is_few and not (extra or footprint) and layout.halo <= min(target.vector_bytes // pool.source.size, 8):
@@ -122,12 +122,12 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     )
 
 
-def emit_columns(k: VectorEmitter, signature: tuple[LaneSignature, Method]) -> None:
+def emit_columns(k: VectorEmitter, signature: tuple[LaneSignature, ColumnMethod]) -> None:
     ColumnKernel(k, *signature).emit()
 
 
 class ColumnKernel(LaneKernel):
-    def __init__(self, k: VectorEmitter, signature: LaneSignature, method: Method) -> None:
+    def __init__(self, k: VectorEmitter, signature: LaneSignature, method: ColumnMethod) -> None:
         super().__init__(k, signature)
         self.method = method
         # After the staged rows comes each list: a row a rank, and one for its count if presence is staged.
@@ -183,7 +183,7 @@ class ColumnKernel(LaneKernel):
     def _sorted_column(self, column: Column, at: Value) -> list[Value]:
         return emit_sort(self.k, len(column), lambda n: self.keys(self._slot(column[n], at)))
 
-    def _stage(self, task: Task, row: OutputRow, width: Value) -> None:
+    def _stage(self, task: Task, row: LaneRow, width: Value) -> None:
         k, source, slot = self.k, self.origin(row.coordinates), self.k.index(0)
         rolled = self.signature.band_axis if self.method.rolls else None
         ranges = [
@@ -199,7 +199,7 @@ class ColumnKernel(LaneKernel):
                 slot = slot * window + ((row.coordinates[number] + tap) % window if number == rolled else tap)
             self.stage(k.scratch + slot * self.slot_bytes, source, self.first_position(row), width)
 
-    def _newest_rows(self, row: OutputRow) -> list[SourceRow]:
+    def _newest_rows(self, row: LaneRow) -> list[SourceRow]:
         """The one that no earlier task has brought into the cache."""
         source = self.origin(row.coordinates)
         for number, window in zip(self.outer, self.method.across, strict=True):
@@ -223,7 +223,7 @@ class ColumnKernel(LaneKernel):
             [functools.reduce(Value.__add__, map(self.keys, rows))] if self.signature.stages_presence else []
         )
 
-    def _select(self, row: OutputRow, at: Value, read: Lists, *, is_whole: bool) -> None:
+    def _select(self, row: LaneRow, at: Value, read: Lists, *, is_whole: bool) -> None:
         k, method, ty = self.k, self.method, self.signature.count_type
         taps, network = sum(len(part) for part, _ in method.parts), Network()
         lists = method.inputs(network)

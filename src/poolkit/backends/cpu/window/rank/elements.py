@@ -43,7 +43,7 @@ class SourceRow(NamedTuple):
     is_padding: Value  # of a constant edge
 
 
-class Elements:
+class ElementReader:
     def __init__(self, k: VectorEmitter, nest: NestSignature, pooling: WindowSignature) -> None:
         self.k, self.pooling = k, pooling
         self.nest = NestValues(k, nest, pooling)

@@ -19,7 +19,7 @@ from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.walk import walk
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
-from poolkit.backends.cpu.window.rank.elements import Elements, SourceRow, loose_signature, operands
+from poolkit.backends.cpu.window.rank.elements import ElementReader, SourceRow, loose_signature, operands
 from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import I64, ScalarType, Value, storage
 from poolkit.formulas.ranks import Picked, quantile_ranks
@@ -209,7 +209,7 @@ class Task(NamedTuple):
     band: tuple[Value, Value]
 
 
-class OutputRow(NamedTuple):
+class LaneRow(NamedTuple):
     coordinates: Mapping[int, Value]  # along every axis but the lanes'
     first: Value
     length: Value
@@ -224,7 +224,7 @@ class Ranks(NamedTuple):
     fraction: Value | None
 
 
-class LaneKernel(Elements):
+class LaneKernel(ElementReader):
     def __init__(self, k: VectorEmitter, signature: LaneSignature) -> None:
         super().__init__(k, signature.nest, signature.pooling)
         self.signature, self.lanes, self.pitch = signature, signature.lanes, signature.pitch
@@ -257,16 +257,16 @@ class LaneKernel(Elements):
             yield Task(dict(zip(walked, coordinates, strict=True)), first, length, rows)
 
     @contextlib.contextmanager
-    def rows(self, task: Task) -> Iterator[OutputRow]:
+    def rows(self, task: Task) -> Iterator[LaneRow]:
         band_axis = self.signature.band_axis
         if band_axis is None:
-            yield OutputRow(task.coordinates, task.first, task.length)
+            yield LaneRow(task.coordinates, task.first, task.length)
             return
         with self.k.loop(*task.band, entered=True) as row:
-            yield OutputRow({**task.coordinates, band_axis: row}, task.first, task.length)
+            yield LaneRow({**task.coordinates, band_axis: row}, task.first, task.length)
 
     def steps(
-        self, row: OutputRow, *, splits: bool = False, begin_run: Callable[[Value], None] | None = None
+        self, row: LaneRow, *, splits: bool = False, begin_run: Callable[[Value], None] | None = None
     ) -> Iterator[tuple[Value, bool]]:
         """Cover a row in vectors. The last moves back to end with it, unless that would accumulate twice.
 
@@ -291,7 +291,7 @@ class LaneKernel(Elements):
                     yield first, False
             k.break_if(position.get() >= row.length)
 
-    def first_position(self, row: OutputRow) -> Value:
+    def first_position(self, row: LaneRow) -> Value:
         return row.first * self.axis.stride - self.axis.before * self.channels
 
     # Rows in scratch
@@ -393,18 +393,18 @@ class LaneKernel(Elements):
 
     # Counts and ranks
 
-    def is_whole(self, row: OutputRow, at: Value) -> Value:
+    def is_whole(self, row: LaneRow, at: Value) -> Value:
         """Whether geometry gives all of a step's windows all their taps."""
         return (at >= self.k.parameter("whole.first") - row.first) & (at + self.lanes <= self._whole_end(row))
 
-    def _whole_end(self, row: OutputRow) -> Value:
+    def _whole_end(self, row: LaneRow) -> Value:
         k, most = self.k, self._count_across(row) * self.axis.window
         return k.select(most.eq(k.parameter("taps")), k.parameter("whole.end") - row.first, 0)
 
-    def _count_across(self, row: OutputRow) -> Value:
+    def _count_across(self, row: LaneRow) -> Value:
         return self.nest.count({number: row.coordinates[number] for number in self.outer}, "valid")
 
-    def count(self, row: OutputRow, at: Value) -> Value:
+    def count(self, row: LaneRow, at: Value) -> Value:
         """What geometry says."""
         k, axis, ty = self.k, self.axis, self.signature.count_type
         low, high = (bound * self.channels for bound in axis.bounds("valid"))
@@ -421,7 +421,7 @@ class LaneKernel(Elements):
 
     # Results
 
-    def finish(self, row: OutputRow, at: Value, picked: Picked, count: Value, largest: Value | None) -> None:
+    def finish(self, row: LaneRow, at: Value, picked: Picked, count: Value, largest: Value | None) -> None:
         """Store a step's results, from keys. `largest` is each window's, where NaN propagates."""
         k, lanes = self.k, self.lanes
         kept = k.minimum(row.length - at if self._accumulates else row.length, lanes)
@@ -465,7 +465,7 @@ class LaneKernel(Elements):
         for is_short in k.branches(kept < lanes, rarely=True) if dense else ():
             store(dense, is_whole=not is_short)
 
-    def prefetch_next_row(self, row: OutputRow, at: Value, sources: Sequence[SourceRow]) -> None:
+    def prefetch_next_row(self, row: LaneRow, at: Value, sources: Sequence[SourceRow]) -> None:
         """Into the second-level cache, while this row's keys fill the first."""
         band_axis, stride = self.signature.band_axis, self.axis.signature.stride
 

@@ -17,7 +17,7 @@ from poolkit.backends.cpu.program import KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.walk import walk
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
-from poolkit.backends.cpu.window.rank.elements import Elements, loose_signature, operands
+from poolkit.backends.cpu.window.rank.elements import ElementReader, loose_signature, operands
 from poolkit.formulas.emitter import I64, U64, Value, storage
 from poolkit.formulas.networks import most_frequent
 from poolkit.formulas.ranks import Picked, Winner, quantile_ranks
@@ -72,7 +72,7 @@ def emit_radix(k: VectorEmitter, signature: RadixSignature) -> None:
     RadixKernel(k, signature).emit()
 
 
-class RadixKernel(Elements):
+class RadixKernel(ElementReader):
     def __init__(self, k: VectorEmitter, signature: RadixSignature) -> None:
         super().__init__(k, signature.nest, signature.pooling)
         self.signature, self.bins = signature, 1 << signature.digit_bits

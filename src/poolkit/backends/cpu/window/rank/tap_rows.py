@@ -22,14 +22,14 @@ from poolkit.backends.cpu.window.rank.lanes import (
     LONGEST_HALO,
     LaneKernel,
     LaneLayout,
+    LaneRow,
     LaneSignature,
-    OutputRow,
     Ranks,
 )
 from poolkit.formulas.emitter import I32, I64, Value
+from poolkit.formulas.monoids import State
 from poolkit.formulas.networks import emit_sort, most_frequent
 from poolkit.formulas.ranks import Picked, Winner
-from poolkit.formulas.reductions import State
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool
 
@@ -39,7 +39,7 @@ MOST_TAPS = 4096
 
 
 @dataclass(frozen=True)
-class Method:
+class TapMethod:
     is_mode: bool
     size: int | None  # of the sorting network, if there is one
     least: int  # inputs of it that always hold a tap
@@ -73,7 +73,7 @@ def _layout(pool: Pool, strides: Mapping[str, Strides], target: Target) -> LaneL
     return LaneLayout.of(Nest.of(pool, strides), target)
 
 
-def _method(layout: LaneLayout) -> Method:
+def _method(layout: LaneLayout) -> TapMethod:
     pool, axis = layout.nest.pool, layout.along.axis
     is_mode = "q" not in pool.reduction.parameters
     sizes, inputs = (WHOLES, layout.taps) if is_mode else (HALVES, layout.taps // 2)
@@ -81,7 +81,7 @@ def _method(layout: LaneLayout) -> Method:
     is_run = axis.stride == 1 and axis.window == pool.geometry.taps > 1 and not pool.geometry.footprint
     shares = is_run and size is not None and not is_mode and layout.halo * pool.source.size <= LONGEST_HALO
     least = max((each + 1 for each in sizes if size and each < size), default=0)
-    return Method(is_mode, size, least, shares)
+    return TapMethod(is_mode, size, least, shares)
 
 
 def _kernel(layout: LaneLayout) -> Kernel:
@@ -111,14 +111,14 @@ def _kernel(layout: LaneLayout) -> Kernel:
     )
 
 
-def emit_tap_rows(k: VectorEmitter, signature: tuple[LaneSignature, Method]) -> None:
+def emit_tap_rows(k: VectorEmitter, signature: tuple[LaneSignature, TapMethod]) -> None:
     TapKernel(k, *signature).emit()
 
 
 class TapKernel(LaneKernel):
     """Scratch holds a row of absent keys, the staged rows, and then the sorted runs or the tap numbers."""
 
-    def __init__(self, k: VectorEmitter, signature: LaneSignature, method: Method) -> None:
+    def __init__(self, k: VectorEmitter, signature: LaneSignature, method: TapMethod) -> None:
         super().__init__(k, signature)
         self.method, self.taps = method, k.parameter("taps")
         self.half = self.taps >> 1
@@ -143,7 +143,7 @@ class TapKernel(LaneKernel):
     def _sentinel(self, rank: int) -> int:
         return self.coding.absent if rank >= 0 else self.coding.lowest
 
-    def _stage_run(self, row: OutputRow) -> list[SourceRow]:
+    def _stage_run(self, row: LaneRow) -> list[SourceRow]:
         k, source = self.k, self.origin(row.coordinates)
         for number in self.outer:
             source = self.moved(source, number, row.coordinates[number], 0)
@@ -155,7 +155,7 @@ class TapKernel(LaneKernel):
                 k.store(self.runs + at * self.key_type.size + rank * self.pitch, keys)
         return [source]
 
-    def _stage_taps(self, row: OutputRow) -> list[SourceRow]:
+    def _stage_taps(self, row: LaneRow) -> list[SourceRow]:
         """In window order, which decides among equal elements."""
         k, slot = self.k, self.k.variable(self.k.index(0))
         axes = [self.nest.axes[number] for number in self.nest.pooled]
@@ -211,7 +211,7 @@ class TapKernel(LaneKernel):
         ty = self.signature.count_type
         return self._fold(self.k.constant(0, ty), lambda total, slot: total + self._presence(slot, at).to(ty))
 
-    def _count(self, row: OutputRow, at: Value) -> Value:
+    def _count(self, row: LaneRow, at: Value) -> Value:
         k, whole = self.k, self.taps.to(self.signature.count_type)
         if self.signature.stages_presence:
             return self._staged_count(at)
@@ -224,7 +224,7 @@ class TapKernel(LaneKernel):
 
     # Quantiles
 
-    def _quantile(self, row: OutputRow, at: Value) -> None:
+    def _quantile(self, row: LaneRow, at: Value) -> None:
         ranks, span = self._ranks(row, at)
         low, high, largest = (
             self._from_halves(at, ranks, span) if self.method.size else self._bisect(at, ranks)
@@ -233,7 +233,7 @@ class TapKernel(LaneKernel):
         picked = Picked(low, None if self.pooling.selects else high, ranks.fraction, taps)
         self.finish(row, at, picked, ranks.present, largest)
 
-    def _ranks(self, row: OutputRow, at: Value) -> tuple[Ranks, State]:
+    def _ranks(self, row: LaneRow, at: Value) -> tuple[Ranks, State]:
         """With the lowest and the highest in any lane."""
         k, whole = self.k, self.ranks(self.taps.to(self.signature.count_type))
         span: State = k.index(whole.low), k.index(whole.high)
@@ -357,7 +357,7 @@ class TapKernel(LaneKernel):
 
     # Modes
 
-    def _mode(self, row: OutputRow, at: Value) -> None:
+    def _mode(self, row: LaneRow, at: Value) -> None:
         k, count = self.k, self._count(row, at)
         zero = k.constant(0, count.type)
         if self.method.size:

@@ -11,7 +11,7 @@ from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile, divide_up, each_channel
 from poolkit.formulas.emitter import I64, Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 PASS_WORDS = 2 + MOST_TERMS  # a pass's reach, its number of terms, and where each lies in the row buffer
 

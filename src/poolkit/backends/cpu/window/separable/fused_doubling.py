@@ -16,7 +16,7 @@ from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import Reduction, State
+from poolkit.formulas.monoids import Monoid, State
 from poolkit.spec.sizes import ceil_div, round_up
 
 
@@ -94,7 +94,7 @@ class FusedDoubling:
             k.store(buffer + number * self.lanes * size, part)
         return k.load(buffer + first * size, vector.type, self.lanes)
 
-    def _step(self, reduction: Reduction, taps: State, step: Value) -> State:
+    def _step(self, reduction: Monoid, taps: State, step: Value) -> State:
         k, width = self.k, self.width
         starts = range(0, self.lanes, width)
         histories = [self._record(0, step, [self._piece(taps, first) for first in starts])]

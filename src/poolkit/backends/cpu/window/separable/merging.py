@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.fast_max import FastMax, has_fast_max
-from poolkit.formulas.reductions import Counted, Reduction, State
+from poolkit.formulas.monoids import Counted, Monoid, State
 
 
 class Merger:
     """A reduction on vectors of `lanes` states. Pass every new state to `watch` before it is merged."""
 
-    def __init__(self, k: VectorEmitter, reduction: Reduction, lanes: int, *, masked: bool = False) -> None:
+    def __init__(self, k: VectorEmitter, reduction: Monoid, lanes: int, *, masked: bool = False) -> None:
         self.k, self.reduction, self.lanes, self._masked = k, reduction, lanes, masked
         self.empty = tuple(k.splat(part, lanes) for part in reduction.start(k))
         self.types = [part.type for part in self.empty]
@@ -46,7 +46,7 @@ class Merger:
         ):
             self._needs_exact.set(k.index(1))
 
-    def variants(self) -> Iterator[Reduction]:
+    def variants(self) -> Iterator[Monoid]:
         """`for reduction in variants():` emits the loop's body for each reduction that may be needed."""
         if self._fast is None:
             yield self.reduction

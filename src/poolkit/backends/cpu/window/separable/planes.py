@@ -30,7 +30,7 @@ from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.tiles import Tile
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import I32, Value
-from poolkit.formulas.reductions import Reduction, State
+from poolkit.formulas.monoids import Monoid, State
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.formulas.windows import finish_window, lift_tap
 from poolkit.spec.axis import Axis
@@ -64,7 +64,7 @@ def planes_launch(nest: Nest, target: Target) -> KernelLaunch | None:
     return grouping.launch(emit_planes, grouping, nest, target, scratch)
 
 
-def _reduction(signature: WindowSignature, arguments: Arguments) -> Reduction:
+def _reduction(signature: WindowSignature, arguments: Arguments) -> Monoid:
     """For indices, a winner carries its flat position in place of its tap number."""
     if signature.indices:
         signature = replace(signature, most_taps=MOST_CELLS)

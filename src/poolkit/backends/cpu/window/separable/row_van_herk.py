@@ -12,7 +12,7 @@ from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedPass
 from poolkit.backends.cpu.window.separable.source_sink import Lift
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import State, select_state
+from poolkit.formulas.monoids import State, select_state
 
 BLOCKS = 4  # side by side, and the side of a square
 

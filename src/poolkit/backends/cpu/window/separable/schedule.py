@@ -45,7 +45,7 @@ from poolkit.backends.cpu.window.separable.tiling import (
 )
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature
 from poolkit.formulas.emitter import F32, F64, I16, I32, I64, ScalarType
-from poolkit.formulas.reductions import Extremum
+from poolkit.formulas.monoids import Extremum
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64, work_dtype

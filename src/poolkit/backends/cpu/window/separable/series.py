@@ -16,7 +16,7 @@ from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_par
 from poolkit.backends.cpu.window.separable.tiles import divide
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import I32, ScalarType, Value, storage
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 from poolkit.formulas.signature import WindowSignature
 from poolkit.formulas.windows import finish_window, lift_tap, source_position, with_padding
 

@@ -13,7 +13,7 @@ from poolkit.backends.cpu.window.separable.schedule import FUSED_BYTES, STREAMED
 from poolkit.backends.cpu.window.separable.series import SeriesSignature, emit_series
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import F32
-from poolkit.formulas.reductions import Reduction
+from poolkit.formulas.monoids import Monoid
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.sizes import ceil_div
 
@@ -26,7 +26,7 @@ LONGEST_SERIES = 2**30  # with its padding: positions are counted in 32-bit lane
 SHORTEST_SERIES = 512  # its ends are slow
 
 
-def least_window(nest: Nest, reduction: Reduction, lanes: int) -> int:
+def least_window(nest: Nest, reduction: Monoid, lanes: int) -> int:
     """Measured crossovers with doubling, which is faster where it is fused."""
     if reduction.is_costly:
         return 2048

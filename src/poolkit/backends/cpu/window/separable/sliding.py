@@ -19,7 +19,7 @@ from poolkit.backends.cpu.window.separable.source_sink import (
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile
 from poolkit.backends.cpu.window.separable.van_herk import Get, Put, VanHerkPass
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 
 def emit_sliding(k: VectorEmitter, signature: SlidingSignature) -> None:

@@ -28,7 +28,7 @@ from poolkit.backends.cpu.window.separable.tiling import TileSignature
 from poolkit.formulas.axes import AxisSignature, AxisValues
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I16, I32, I64, ScalarType, Value
-from poolkit.formulas.reductions import Counted, Extremum, Reduction, State, Total
+from poolkit.formulas.monoids import Counted, Extremum, Monoid, State, Total
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.formulas.windows import (
     apply_divisor,
@@ -58,7 +58,7 @@ class SlidingSignature:
 
 def sliding_reduction(
     signature: WindowSignature, arguments: Arguments, chain: int, position: ScalarType | None
-) -> Reduction:
+) -> Monoid:
     """The signature's reduction, with positions that span a tile and counts no wider than they must be."""
     reduction = signature.reduction(arguments, chain=chain)
     inner = reduction.inner if isinstance(reduction, Counted) else reduction
@@ -82,7 +82,7 @@ def tap_counts_needed(signature: WindowSignature) -> list[str]:
 class SourceSink(ABC):
     """`axes` describe the pass; `tile.nest.axes` stay those of the pooling."""
 
-    reduction: Reduction
+    reduction: Monoid
 
     def __init__(self, tile: Tile, sliding: SlidingSignature) -> None:
         self.k, self.tile, self.nest, self.signature = tile.k, tile, tile.nest, tile.signature.pooling

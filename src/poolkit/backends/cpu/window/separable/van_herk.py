@@ -18,7 +18,7 @@ from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.tiles import Tile, divide_up
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.reductions import State
+from poolkit.formulas.monoids import State
 
 Put = Callable[[Value, State], None]  # takes one vector of a slice, by its number
 Get = Callable[[Value], State]

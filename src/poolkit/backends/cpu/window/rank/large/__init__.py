@@ -14,7 +14,7 @@ from poolkit.backends.cpu.window import footprint
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.rank.large import bitsets, histograms, ordinals, series
 from poolkit.backends.cpu.window.rank.large.columns import Counters
-from poolkit.backends.cpu.window.rank.large.tiling import Tiling
+from poolkit.backends.cpu.window.rank.large.tiling import RankTiling
 from poolkit.formulas.emitter import U32
 from poolkit.formulas.ranks import Quantile
 from poolkit.spec.problem import Strides
@@ -39,9 +39,9 @@ REASONS = {
 }
 
 
-class Method(NamedTuple):
+class Candidate(NamedTuple):
     name: str
-    tiling: Tiling
+    tiling: RankTiling
     emit: Callable[[VectorEmitter, Any], None]
     signature: object
     buffers: Mapping[str, int]
@@ -78,16 +78,16 @@ def prepare(problem: Pool, strides: Mapping[str, Strides], target: Target) -> Ke
     return kernel_for(min(methods(problem, strides, target), key=lambda method: method.rating), target)
 
 
-def methods(problem: Pool, strides: Mapping[str, Strides], target: Target) -> list[Method]:
+def methods(problem: Pool, strides: Mapping[str, Strides], target: Target) -> list[Candidate]:
     if not issubclass(problem.reduction, Quantile):
         raise Declined("these kernels find quantiles")
-    tiling = Tiling.of(Nest.of(problem, strides))
+    tiling = RankTiling.of(Nest.of(problem, strides))
     if tiling.cells > ordinals.MOST_CELLS // 2:
         raise Declined(f"a window of {tiling.cells} taps is too large for a tile")
     return [*_series(tiling, target), *_histograms(tiling, target), *_bitsets(tiling, target)]
 
 
-def kernel_for(method: Method, target: Target) -> Kernel:
+def kernel_for(method: Candidate, target: Target) -> Kernel:
     name, tiling = method.name, method.tiling
     words, scratch = tiling.parameters(method.buffers, method.tiles_per_task)
     words |= method.parameters
@@ -103,11 +103,11 @@ def kernel_for(method: Method, target: Target) -> Kernel:
     return kernel_of(tiling.nest.problem, name, REASONS[name], [launch], schedule)
 
 
-def _is_plain_box(tiling: Tiling) -> bool:
+def _is_plain_box(tiling: RankTiling) -> bool:
     return tiling.chords is None and not tiling.signature.pooling.reports_winner
 
 
-def _series(whole: Tiling, target: Target) -> Iterator[Method]:
+def _series(whole: RankTiling, target: Target) -> Iterator[Candidate]:
     if len(whole.cuts) > 1 or whole.cuts[0].step > 1 or not _is_plain_box(whole):
         return
     window, size, vector = whole.taps, whole.nest.pool.source.size, target.vector_bytes
@@ -121,10 +121,10 @@ def _series(whole: Tiling, target: Target) -> Iterator[Method]:
             "irregular": steps,
         }
         cycles = tiling.cells * (window * (2.2 if size == 8 else 1.6) + 4 + 7 * lanes) + 300 * lanes
-        yield Method("sorted windows", tiling, series.emit, tiling.signature, buffers, cycles, {}, lanes)
+        yield Candidate("sorted windows", tiling, series.emit, tiling.signature, buffers, cycles, {}, lanes)
 
 
-def _histograms(whole: Tiling, target: Target) -> Iterator[Method]:
+def _histograms(whole: RankTiling, target: Target) -> Iterator[Candidate]:
     if len(whole.cuts) == 1 or whole.nest.pool.source.size > 1 or not _is_plain_box(whole):
         return
     *outer, width = (cut.axis.window for cut in whole.cuts)
@@ -142,17 +142,17 @@ def _histograms(whole: Tiling, target: Target) -> Iterator[Method]:
         buffers = {"fine": counts * counters.column.size, "fine sums": counts * counters.window.size}
         buffers |= counters.buffers(columns)
         cycles = (2 if is_narrow else 8) * tiling.cells + 8 * _column_updates(tiling) + 14 * tiling.outputs
-        yield Method(
+        yield Candidate(
             "histograms", tiling, histograms.emit, signature, buffers, cycles, {"fine columns": columns}
         )
 
 
-def _column_updates(tiling: Tiling) -> int:
+def _column_updates(tiling: RankTiling) -> int:
     *planes, down, across = tiling.cuts
     return math.prod(cut.outputs * cut.axis.window for cut in planes) * down.length * across.length
 
 
-def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
+def _bitsets(whole: RankTiling, target: Target) -> Iterator[Candidate]:
     cells = least = max(power_of_two_at_least(whole.cells), ordinals.fewest_cells(target))
     while cells <= min(128 * least, ordinals.MOST_CELLS):
         tiling = whole.within(cells)
@@ -164,7 +164,7 @@ def _bitsets(whole: Tiling, target: Target) -> Iterator[Method]:
         cells *= 2
 
 
-def _bitset(tiling: Tiling, cells: int, target: Target, *, by_columns: bool) -> Method:
+def _bitset(tiling: RankTiling, cells: int, target: Target, *, by_columns: bool) -> Candidate:
     """For tiles that are padded to this power of two."""
     pool, row, taps, bins = tiling.nest.pool, tiling.cuts[-1], tiling.taps, 32 if cells <= 8192 else 64
     counters = Counters.of(bins, tiling.chord_count if by_columns else taps, taps)
@@ -191,4 +191,4 @@ def _bitset(tiling: Tiling, cells: int, target: Target, *, by_columns: bool) -> 
         moves = tiling.outputs * (taps / row.outputs + 2 * tiling.chord_count * row.step)
         cycles += moves * (3 + registers / 2)
     name = f"ranks by {'columns' if by_columns else 'chords'}"
-    return Method(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})
+    return Candidate(name, tiling, bitsets.emit, signature, buffers, cycles, {"bin words": words})

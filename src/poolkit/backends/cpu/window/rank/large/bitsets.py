@@ -20,8 +20,8 @@ from poolkit.backends.cpu.window.rank.large.counts import Counts
 from poolkit.backends.cpu.window.rank.large.ordinals import Ordinals
 from poolkit.backends.cpu.window.rank.large.results import Found, write_row
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import Row, Tile
-from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
+from poolkit.backends.cpu.window.rank.large.tile import RankTile, TileRow
+from poolkit.backends.cpu.window.rank.large.tiling import RankTileSignature
 from poolkit.formulas.emitter import I32, I64, U64, ScalarType, Value
 
 MOST_UNROLLED_WORDS = 8
@@ -30,7 +30,7 @@ _LINE = 8  # words
 
 @dataclass(frozen=True)
 class BitsetSignature:
-    tile: TileSignature
+    tile: RankTileSignature
     word: ScalarType  # what is sorted
     counters: Counters
     words: int | None  # of the set, in a bin; None if they are a multiple of MOST_UNROLLED_WORDS
@@ -40,14 +40,14 @@ class BitsetSignature:
 def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
     histograms = Histograms(k, signature.counters)
     with k.loop(k.begin, k.end) as task:
-        tile = Tile(k, signature.tile, task)
+        tile = RankTile(k, signature.tile, task)
         with k.when(tile.has_outputs):
             (_Columns if signature.by_columns else _Chords)(k, signature, tile, histograms).run()
 
 
 class _Search(ABC):
     def __init__(
-        self, k: VectorEmitter, signature: BitsetSignature, tile: Tile, histograms: Histograms
+        self, k: VectorEmitter, signature: BitsetSignature, tile: RankTile, histograms: Histograms
     ) -> None:
         self.k, self.tile, self.histograms = k, tile, histograms
         self.counts, self.ordinals = Counts(tile), Ordinals(k, tile, signature.word)
@@ -72,11 +72,11 @@ class _Search(ABC):
             write_row(self.counts, row, found)
 
     @abstractmethod
-    def rows(self) -> AbstractContextManager[Row]:
+    def rows(self) -> AbstractContextManager[TileRow]:
         """Loop over the tile's rows of outputs."""
 
     @abstractmethod
-    def find_words(self, row: Row) -> None:
+    def find_words(self, row: TileRow) -> None:
         """For each output, note a word's number in "places", its "bits", and the rank in it in "lefts"."""
 
     def _find_cells(self, side: Side) -> None:
@@ -134,7 +134,7 @@ class _Columns(_Search):
         return Array.named(self.k, "column sets", U64) + output * (self.set_words + _LINE)
 
     @contextlib.contextmanager
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TileRow]:
         k, tile, axis = self.k, self.tile, self.tile.inner
 
         def flip_columns(begin: Value, end: Value) -> None:
@@ -152,7 +152,7 @@ class _Columns(_Search):
         with self.histograms.rows(tile, self.clear, lambda cell, *_: self.bin_of(self.flip(cell))) as row:
             yield row
 
-    def find_words(self, row: Row) -> None:
+    def find_words(self, row: TileRow) -> None:
         for side in self.counts.sides():
             self.histograms.locate_row(self.tile, side)
             with self.k.loop(0, self.tile.inner.outputs, entered=True) as output:
@@ -163,14 +163,14 @@ class _Chords(_Search):
     """Any window moves its histogram and its set along by the ends of its chords."""
 
     @contextlib.contextmanager
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[TileRow]:
         outer = self.tile.outer
         with self.k.loops([(0, axis.outputs) for axis in outer], entered=True) as outputs:
             corner = [at * axis.step for at, axis in zip(outputs, outer, strict=True)]
-            yield Row(outputs, self.tile.offset(corner))
+            yield TileRow(outputs, self.tile.offset(corner))
 
     @contextlib.contextmanager
-    def _sliding(self, row: Row, move: Callable[[Value, int], object]) -> Iterator[Value]:
+    def _sliding(self, row: TileRow, move: Callable[[Value, int], object]) -> Iterator[Value]:
         """Loop over a row's outputs. `move(cell, sign)` is told of each cell that enters or leaves."""
         k, tile, axis = self.k, self.tile, self.tile.inner
         with tile.chords() as (start, end), k.loop(row.first + start, row.first + end, entered=True) as cell:
@@ -183,7 +183,7 @@ class _Chords(_Search):
                     move(corner + end, 1)
                     move(corner + start, -1)
 
-    def find_words(self, row: Row) -> None:
+    def find_words(self, row: TileRow) -> None:
         histograms, window = self.histograms, self.k.variable(self.histograms.empty)
 
         def count(cell: Value, sign: int) -> None:

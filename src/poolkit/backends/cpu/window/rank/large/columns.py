@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import Row, Tile
+from poolkit.backends.cpu.window.rank.large.tile import RankTile, TileRow
 from poolkit.formulas.emitter import I32, I64, U8, U16, U32, ScalarType, Value
 
 
@@ -59,8 +59,8 @@ class Histograms:
 
     @contextlib.contextmanager
     def rows(
-        self, tile: Tile, clear: Callable[[], None], move: Callable[[Value, Value, int], Value]
-    ) -> Iterator[Row]:
+        self, tile: RankTile, clear: Callable[[], None], move: Callable[[Value, Value, int], Value]
+    ) -> Iterator[TileRow]:
         """Loop over the rows of outputs, with the columns brought to each.
 
         `move(cell, column, sign)` is told of each cell that enters or leaves, and returns its bin.
@@ -85,12 +85,12 @@ class Histograms:
                                 counts -= self.of_one(move(leaving + column, column, -1))
                             self._columns[column * self.bins] = counts
                 entered.set(top + down.window)
-                yield Row([*places, output], corner + top * width)
+                yield TileRow([*places, output], corner + top * width)
 
     def _column(self, column: Value) -> Value:
         return self._columns.load(column * self.bins, self.bins)
 
-    def locate_row(self, tile: Tile, side: Side) -> None:
+    def locate_row(self, tile: RankTile, side: Side) -> None:
         k, axis = self.k, tile.inner
         window = k.variable(self.empty)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from poolkit.backends.cpu.codegen.emitter import Index
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import ABSENT, NAN, NEGATIVE, Row, Tile, has_flag
+from poolkit.backends.cpu.window.rank.large.tile import ABSENT, NAN, NEGATIVE, RankTile, TileRow, has_flag
 from poolkit.formulas.emitter import I32, TRUTH, U8, Value
 from poolkit.formulas.ranks import quantile_ranks
 
@@ -14,7 +14,7 @@ from poolkit.formulas.ranks import quantile_ranks
 class Counts:
     """Of the flags in each window of a row. A task that holds several tiles gives each its own `slot`."""
 
-    def __init__(self, tile: Tile, slot: Index = 0) -> None:
+    def __init__(self, tile: RankTile, slot: Index = 0) -> None:
         k, pooling = tile.k, tile.pooling
         self.k, self.tile = k, tile
         counted = [ABSENT] + [NAN] * (pooling.source.is_float and not pooling.skipna)
@@ -42,7 +42,7 @@ class Counts:
             with k.when(has_flag(seen, bit)):
                 self._sum_flags(bit)
 
-    def move_to(self, row: Row) -> None:
+    def move_to(self, row: TileRow) -> None:
         """Fill the counts, and each side's "ranks"."""
         k, tile = self.k, self.tile
         with k.when(self.vary):

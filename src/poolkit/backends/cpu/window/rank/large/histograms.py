@@ -16,8 +16,8 @@ from poolkit.backends.cpu.window.rank.large.columns import Counters, Histograms
 from poolkit.backends.cpu.window.rank.large.counts import Counts
 from poolkit.backends.cpu.window.rank.large.results import Found, write_row
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import Tile
-from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
+from poolkit.backends.cpu.window.rank.large.tile import RankTile
+from poolkit.backends.cpu.window.rank.large.tiling import RankTileSignature
 from poolkit.formulas.emitter import I32, I64, U8, Value
 from poolkit.formulas.ranks import from_key, key_type
 
@@ -28,7 +28,7 @@ _UNROLL = 4
 
 @dataclass(frozen=True)
 class HistogramSignature:
-    tile: TileSignature
+    tile: RankTileSignature
     counters: Counters
     is_narrow: bool  # over half of NARROW wide and up to it, with counts that are bytes
 
@@ -36,14 +36,14 @@ class HistogramSignature:
 def emit(k: VectorEmitter, signature: HistogramSignature) -> None:
     histograms = Histograms(k, signature.counters)
     with k.loop(k.begin, k.end) as task:
-        tile = Tile(k, signature.tile, task)
+        tile = RankTile(k, signature.tile, task)
         with k.when(tile.has_outputs):
             _emit_tile(
                 k, tile, histograms, (_NarrowSums if signature.is_narrow else _PrefixSums)(tile, histograms)
             )
 
 
-def _emit_tile(k: VectorEmitter, tile: Tile, histograms: Histograms, fine: _Fine) -> None:
+def _emit_tile(k: VectorEmitter, tile: RankTile, histograms: Histograms, fine: _Fine) -> None:
     source, counts = tile.pooling.source, Counts(tile)
     keys, sign = Array(k, tile.values.address, U8), 128 * key_type(source).is_signed
 
@@ -76,7 +76,7 @@ def _emit_tile(k: VectorEmitter, tile: Tile, histograms: Histograms, fine: _Fine
 class _Fine(ABC):
     """The fine histograms of the columns, which for each coarse bin are side by side."""
 
-    def __init__(self, tile: Tile, histograms: Histograms) -> None:
+    def __init__(self, tile: RankTile, histograms: Histograms) -> None:
         self.k, self.tile, self.counters = tile.k, tile, histograms.counters
         self.columns = Array.named(tile.k, "fine", self.counters.column)
 

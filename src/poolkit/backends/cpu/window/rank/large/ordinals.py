@@ -10,7 +10,7 @@ from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.rank.large import bitonic
 from poolkit.backends.cpu.window.rank.large.scratch import Array
-from poolkit.backends.cpu.window.rank.large.tile import ABSENT, Tile
+from poolkit.backends.cpu.window.rank.large.tile import ABSENT, RankTile
 from poolkit.formulas.emitter import F64, I64, U8, U32, U64, ScalarType, Value
 from poolkit.spec.dtypes import DType
 
@@ -34,7 +34,7 @@ def buffers(source: DType, cells: int) -> dict[str, int]:
 
 
 class Ordinals:
-    def __init__(self, k: VectorEmitter, tile: Tile, word: ScalarType) -> None:
+    def __init__(self, k: VectorEmitter, tile: RankTile, word: ScalarType) -> None:
         self.k, self._tile, self._word = k, tile, word
         self._lanes = k.target.vector_bytes // word.size
         self._words, self._keys = Array.named(k, "words", word), Array.named(k, "keys", U64)

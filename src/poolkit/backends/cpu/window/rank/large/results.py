@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Pointer
 from poolkit.backends.cpu.window.rank.large.counts import Counts
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import CONSTANT, NEGATIVE, Row, has_flag
+from poolkit.backends.cpu.window.rank.large.tile import CONSTANT, NEGATIVE, TileRow, has_flag
 from poolkit.formulas.emitter import I32, I64, Value, storage
 from poolkit.formulas.ranks import Picked, finish_ranked, quantile_ranks
 from poolkit.formulas.windows import tap_numbers
@@ -22,7 +22,7 @@ class Found(NamedTuple):
     cell: Value | None = None  # if the kernel reports winners
 
 
-def write_row(counts: Counts, row: Row, found: Callable[[Side, Value], Found]) -> None:
+def write_row(counts: Counts, row: TileRow, found: Callable[[Side, Value], Found]) -> None:
     """`found` gives a vector of order statistics, from an output on."""
     k, tile, has_pairs = counts.k, counts.tile, counts.has_pairs.get()
 
@@ -42,7 +42,7 @@ def write_row(counts: Counts, row: Row, found: Callable[[Side, Value], Found]) -
 class _Vector:
     """Of outputs, which may reach past the end of the row."""
 
-    def __init__(self, counts: Counts, row: Row, output: Value) -> None:
+    def __init__(self, counts: Counts, row: TileRow, output: Value) -> None:
         self.k, self.counts, self.tile, self.row, self.output = counts.k, counts, counts.tile, row, output
         self._left = self.tile.inner.outputs - output
 

@@ -1,4 +1,4 @@
-"""The arrays that `Tiling.parameters` lays out in a thread's scratch memory, as a kernel sees them."""
+"""The arrays that `RankTiling.parameters` lays out in a thread's scratch memory, as a kernel sees them."""
 
 from __future__ import annotations
 

@@ -9,15 +9,15 @@ from poolkit.backends.cpu.codegen.emitter import Index, VectorEmitter
 from poolkit.backends.cpu.window.rank.large.counts import Counts
 from poolkit.backends.cpu.window.rank.large.results import Found, write_row
 from poolkit.backends.cpu.window.rank.large.scratch import Array, Side
-from poolkit.backends.cpu.window.rank.large.tile import ABSENT, Row, Tile
-from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
+from poolkit.backends.cpu.window.rank.large.tile import ABSENT, RankTile, TileRow
+from poolkit.backends.cpu.window.rank.large.tiling import RankTileSignature
 from poolkit.formulas.emitter import I32, I64, TRUTH, U8, Value
 from poolkit.formulas.ranks import from_key, highest_key, key_type
 
 UNROLL = 4  # the sorted window is filled up to a multiple of this with highest keys
 
 
-def emit(k: VectorEmitter, signature: TileSignature) -> None:
+def emit(k: VectorEmitter, signature: RankTileSignature) -> None:
     with k.loop(k.begin, k.end) as task:
         bundle = _Bundle(k, signature, task)
         with k.when(bundle.used > 0):
@@ -29,7 +29,7 @@ def emit(k: VectorEmitter, signature: TileSignature) -> None:
 class _Bundle:
     """A tile for each lane. Its arrays hold a vector a step."""
 
-    def __init__(self, k: VectorEmitter, signature: TileSignature, task: Value) -> None:
+    def __init__(self, k: VectorEmitter, signature: RankTileSignature, task: Value) -> None:
         self.k, self.signature, self.source = k, signature, signature.pooling.source
         self.type = key_type(self.source).signed  # every processor compares those
         self.sign = (not key_type(self.source).is_signed) << (self.type.bits - 1)
@@ -46,7 +46,7 @@ class _Bundle:
         self.irregular = Array.named(k, "irregular", U8)  # whether any lane's window lacks an element
 
     def _counts(self, lane: Index) -> Counts:
-        return Counts(Tile(self.k, self.signature, self.first + lane), self.pitch * lane)
+        return Counts(RankTile(self.k, self.signature, self.first + lane), self.pitch * lane)
 
     def read(self) -> Value:
         """Returns whether any window needs two order statistics."""
@@ -57,7 +57,7 @@ class _Bundle:
             tile = (counts := self._counts(lane)).tile
             with k.when(tile.has_outputs):
                 counts.start(tile.read())
-                counts.move_to(Row((), k.index(0)))
+                counts.move_to(TileRow((), k.index(0)))
                 has_pairs.set(has_pairs.get() | counts.has_pairs.get())
                 with k.loop(0, tile.cells, tile.lanes, entered=True) as cell:
                     keys = tile.keys(cell, tile.lanes)[0].view(self.type) ^ self.sign
@@ -100,7 +100,7 @@ class _Bundle:
 
             counts.has_pairs.set(has_pairs)
             with k.when(counts.tile.has_outputs):
-                write_row(counts, Row((), k.index(0)), found)
+                write_row(counts, TileRow((), k.index(0)), found)
 
 
 def _replace(k: VectorEmitter, ordered: Array, window: Value, old: Value, new: Value) -> None:

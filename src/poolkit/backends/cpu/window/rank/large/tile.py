@@ -15,10 +15,10 @@ from typing import NamedTuple
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.footprint import read_row
 from poolkit.backends.cpu.window.rank.large.scratch import Array
-from poolkit.backends.cpu.window.rank.large.tiling import TileSignature
+from poolkit.backends.cpu.window.rank.large.tiling import RankTileSignature
 from poolkit.formulas.emitter import I32, I64, TRUTH, U8, U32, Value, storage
+from poolkit.formulas.monoids import is_nan
 from poolkit.formulas.ranks import highest_key, tie_key, to_key
-from poolkit.formulas.reductions import is_nan
 from poolkit.formulas.windows import padding_element, source_position
 from poolkit.spec.axis import REPEATING, Edge
 
@@ -59,7 +59,7 @@ class TileAxis:
         return source_position(self.k, edge, self.position(cell), self.size)
 
 
-class Row(NamedTuple):
+class TileRow(NamedTuple):
     """A row of a tile's outputs."""
 
     outputs: Sequence[Value]  # its place in the tile, along the outer axes
@@ -74,8 +74,8 @@ def has_flag(flags: Value, bit: int) -> Value:
     return (flags & (1 << bit)).ne(0)
 
 
-class Tile:
-    def __init__(self, k: VectorEmitter, signature: TileSignature, number: Value) -> None:
+class RankTile:
+    def __init__(self, k: VectorEmitter, signature: RankTileSignature, number: Value) -> None:
         self.k, self.signature, self.pooling = k, signature, signature.pooling
         self.lanes = k.target.vector_bytes // I32.size  # of outputs
         self.dtypes = dict(signature.operands)

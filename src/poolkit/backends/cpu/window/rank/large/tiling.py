@@ -56,7 +56,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class TileSignature:
+class RankTileSignature:
     """What tiles fix in a kernel. Windows, sizes and strides are its arguments."""
 
     pooling: WindowSignature
@@ -68,13 +68,13 @@ class TileSignature:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class RankTiling:
     nest: Nest
     cuts: tuple[Cut, ...]  # one to three
     chords: NDArray[np.int64] | None  # of a footprint: each one's first tap, then its length
 
     @classmethod
-    def of(cls, nest: Nest) -> Tiling:
+    def of(cls, nest: Nest) -> RankTiling:
         """With tiles of one output."""
         pool, dims = nest.pool, nest.dims
         in_tap_order = sorted(
@@ -121,10 +121,10 @@ class Tiling:
     def tiles(self) -> int:
         return math.prod(self._counts)
 
-    def with_lengths(self, lengths: Sequence[float]) -> Tiling:
+    def with_lengths(self, lengths: Sequence[float]) -> RankTiling:
         return replace(self, cuts=tuple(map(Cut.within, self.cuts, lengths)))
 
-    def within(self, cells: int) -> Tiling:
+    def within(self, cells: int) -> RankTiling:
         """Tiles shaped like the window, which overlap least, and longer where another axis is short."""
         waiting = sorted(self.cuts, key=lambda cut: cut.within(cells).length / cut.axis.window)
         done, room = {}, float(cells)
@@ -136,8 +136,8 @@ class Tiling:
         return replace(self, cuts=tuple(done[cut.dim] for cut in self.cuts))
 
     @property
-    def signature(self) -> TileSignature:
-        return TileSignature(
+    def signature(self) -> RankTileSignature:
+        return RankTileSignature(
             replace(WindowSignature.of(self.nest.pool), most_taps=2**31 - 1),  # one class serves all
             tuple(self.nest.dtypes.items()),
             len(self.nest.dims),
@@ -147,7 +147,7 @@ class Tiling:
         )
 
     def parameters(self, buffers: Mapping[str, int], tiles: int) -> tuple[dict[str, int], int]:
-        """All that `Tile` reads, and the scratch that it needs for `tiles` at once and further buffers."""
+        """All that a tile reads, and the scratch that it needs for `tiles` at once and further buffers."""
         nest, pool, row = self.nest, self.nest.pool, self.cuts[-1]
         words = nest.parameters(WindowSignature.of(pool))
         words |= {"tiles": nest.with_batch(self.tiles), "taps": self.taps, "chords": self.chord_count}

@@ -20,7 +20,7 @@ from poolkit.spec.dtypes import DType
 State = tuple[Value, ...]
 
 
-class Reduction(ABC):
+class Monoid(ABC):
     @property
     def commutes(self) -> bool:
         """Whether `merge` takes its sides in either order, changing nothing but rounding."""
@@ -85,7 +85,7 @@ def is_nan(stored: Value, dtype: DType) -> Value:
 
 
 @dataclass(frozen=True)
-class Extremum(Reduction):
+class Extremum(Monoid):
     """The maximum or minimum, bit for bit: the first of equals (zeros of either sign too), the last NaN.
 
     The state is the winner as it is stored; for a narrow float then an integer key that orders it, so that
@@ -158,7 +158,7 @@ class Extremum(Reduction):
 
 
 @dataclass(frozen=True)
-class Total(Reduction):
+class Total(Monoid):
     """The sum of the elements, or of a power of their magnitudes, in `ty`."""
 
     dtype: DType
@@ -182,7 +182,7 @@ class Total(Reduction):
 
 
 @dataclass(frozen=True)
-class LongTotal(Reduction):
+class LongTotal(Monoid):
     """An exact integer sum in 128 bits: the low word, then the high word."""
 
     dtype: DType
@@ -201,7 +201,7 @@ class LongTotal(Reduction):
 
 
 @dataclass(frozen=True)
-class Norm(Reduction):
+class Norm(Monoid):
     """The largest magnitude, and the sum of powers relative to it, which cannot overflow."""
 
     dtype: DType
@@ -249,10 +249,10 @@ class Norm(Reduction):
 
 
 @dataclass(frozen=True)
-class Counted(Reduction):
+class Counted(Monoid):
     """Another reduction, with the number of elements as one more part at the front."""
 
-    inner: Reduction
+    inner: Monoid
     type: ScalarType
 
     @property
