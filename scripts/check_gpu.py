@@ -3,7 +3,8 @@
 
 Uses the Python that runs it, which needs poolkit's dependencies, pytest-xdist and a CUDA build of PyTorch;
 CuPy and PyTorch Geometric take part if they are there. FOLDER gets summary.txt and log.txt as the steps go,
-and each benchmark's results, which `poolkit bench --redraw` reads.
+and each benchmark's results, which `poolkit bench --redraw` reads. Set PYTEST_ADDOPTS="-n 8" to run the
+tests in eight processes.
 """
 
 import argparse
@@ -65,12 +66,10 @@ def commands(name: str, results: Path, options: argparse.Namespace) -> list[list
     """They run side by side."""
     step, python = STEPS[name], sys.executable
     if isinstance(step, Tests):
-        workers = (
-            ["-p", "backends.gpu.host_cuda"] if options.rehearse else ["-n", "logical", "--maxprocesses=14"]
-        )
+        stand_in = ["-p", "backends.gpu.host_cuda"] * options.rehearse
         selection = [*map(str, step.paths), "-k", step.keywords, *(["-m", ""] * options.thorough)]
         reporting = ["-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-        return [[python, "-m", "pytest", *reporting, *workers, *selection]]
+        return [[python, "-m", "pytest", *reporting, *stand_in, *selection]]
     if isinstance(step, Bench):
         bench = [python, "-m", "poolkit", "bench", *step.sections.split(), "--backend=cuda", "--seconds=0.05"]
         small = ["--scale=0.001", f"--rows={step.rehearsed_rows}"] * options.rehearse
@@ -114,7 +113,7 @@ def main() -> int:
     )
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument(
-        "--steps", nargs="+", choices=STEPS, default=list(STEPS), help="default: all, in order"
+        "--only", nargs="+", choices=STEPS, default=list(STEPS), help="default: all, in order"
     )
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after this long in all")
     parser.add_argument(
@@ -139,7 +138,7 @@ def main() -> int:
         record(
             "device", [[sys.executable, "-c", PROBE, *["--rehearse"] * options.rehearse]], source + stand_in
         )
-        for name in options.steps if verdicts == ["passed"] else ():
+        for name in options.only if verdicts == ["passed"] else ():
             with tempfile.TemporaryDirectory() as scratch:
                 paths = source if isinstance(STEPS[name], Tests) else source + stand_in
                 record(name, commands(name, Path(scratch), options), paths)
