@@ -61,6 +61,7 @@ class Family:
 STEM = {"window": (3, 3), "stride": 2, "padding": 1}
 BRANCH = {"window": (3, 3), "stride": 1, "padding": 1}
 RING = abs(np.hypot(*np.mgrid[-4:5, -4:5]) - 3.5) < 1
+DISK = np.hypot(*np.mgrid[-5:6, -5:6]) < 5.5
 
 FAMILIES = {
     "channels first": Family(
@@ -131,6 +132,24 @@ FAMILIES = {
             pk.max_pool, numbers(9, 11), footprint=RING, stride=1, padding=4, edge="constant", cval=6
         ),
         "pool_teams",
+    ),
+    "sliding footprint": Family(
+        lambda: pk.max_pool(
+            numbers(11, 37, special=True), footprint=DISK, stride=1, padding=5, return_indices=True
+        ),
+        "pool_chords",
+    ),
+    "sliding footprint with a mask": Family(
+        lambda: pk.avg_pool(
+            numbers(4, 13, 19, 2),
+            footprint=[DISK, ~DISK],
+            axes=(0, 1, 2),
+            stride=(2, 1, 1),
+            padding=(0, 5, 5),
+            edge=("omit", "reflect", "wrap"),
+            where=numbers(13, 19, 1) > -3,
+        ),
+        "pool_chords",
     ),
     "small median": Family(
         lambda: with_gradient(pk.median_pool, numbers(5, 8, special=True), skipna=True, **BRANCH),

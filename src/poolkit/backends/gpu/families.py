@@ -23,6 +23,7 @@ Add = Callable[[GpuProgram, Any, Setting], None]  # adds a problem's launches, o
 FAMILIES: list[tuple[type, str, Add, str]] = [
     (Pool, "tiles", pools.tiles, "a thread can hold its windows in registers"),
     (Pool, "separable", pools.separable, "large windows overlap"),
+    (Pool, "chords", pools.chords, "a large footprint slides along the rows"),
     (Pool, "teams", pools.teams, "it takes any window, and shares a large one among threads"),
     (Pool, "selection network", ranks.network, "a thread can sort its window in registers"),
     (Pool, "counting", ranks.counting, "it ranks any window, by passes that count its taps"),

@@ -6,6 +6,7 @@ import math
 
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Setting
+from poolkit.backends.gpu.window.chords import add_chords
 from poolkit.backends.gpu.window.derivatives import Flow, Summing, TangentResults, TangentTerms
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
 from poolkit.backends.gpu.window.packed import can_pack
@@ -51,6 +52,10 @@ def separable(program: GpuProgram, pool: Pool, setting: Setting) -> None:
     trimmed = space.with_axes([axis.trimmed() for axis in space.axes])
     results = PoolResults(method, pool.geometry.first_busy_tap)
     add_separable(program, setting, trimmed, method, Elements(method), results)
+
+
+def chords(program: GpuProgram, pool: Pool, setting: Setting) -> None:
+    add_chords(program, setting, _merging_space(pool, setting), Method(pool))
 
 
 def teams(program: GpuProgram, pool: Pool, setting: Setting) -> None:

@@ -142,10 +142,10 @@ class Sink(ABC):
 
 
 class Elements(Source):
-    """A pool's own input."""
+    """A pool's own input. Unless it `sifts`, the kernel must keep to the footprint by itself."""
 
-    def __init__(self, method: Method) -> None:
-        self._method = method
+    def __init__(self, method: Method, *, sifts: bool = True) -> None:
+        self._method, self._footprint = method, method.pool.geometry.footprint if sifts else None
         self.operands = [name for name in method.pool.inputs if not Pool.is_pooled(name)]
 
     def filler(self, a: Arithmetic) -> float:
@@ -162,7 +162,7 @@ class Elements(Source):
         if a.position:
             position = tap.to(a.position) if isinstance(tap, Value) else a.k.constant(tap, a.position)
         state = lift_tap(a.k, a.signature, a.arguments, a.reduction, read, position)
-        is_kept = in_footprint(a.k, self._method.pool.geometry.footprint, tap)
+        is_kept = in_footprint(a.k, self._footprint, tap)
         return a.only(both(self._method.neutral_padding or present, is_kept), state)
 
 
