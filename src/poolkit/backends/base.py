@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
 Made = TypeVar("Made")
 
-forgetters: list[Callable[[], None]] = []  # each drops what a back end shares between plans
-
 
 class Program(NamedTuple):
     """Loaded code. `launch(*arguments, *inputs, *outputs)` gives 0, or another status if an index was bad."""

@@ -16,6 +16,8 @@ BACKENDS = {
     "opencl": "gpu.runtime.opencl",
     "reference": "reference",
 }
+# Their kernels take long to generate, and each launch sizes its own grid, so a plan serves more lengths.
+PLANNED_BY_OCTAVES = ("cuda", "opencl")
 
 chosen_backend: contextvars.ContextVar[str | None] = contextvars.ContextVar("backend", default=None)
 

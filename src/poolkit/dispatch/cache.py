@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from poolkit.backends.base import forgetters
-
 Entry = TypeVar("Entry")
 
 MOST_ENTRIES = 8192
@@ -32,5 +30,3 @@ def cached(key: Any, make: Callable[[], Entry]) -> Entry:
 def forget_plans() -> None:
     """Drop everything, after a change to a setting that plans were built on."""
     entries.clear()
-    for forget in forgetters:
-        forget()

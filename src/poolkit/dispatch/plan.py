@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from poolkit.arrays.layout import dense_strides, may_overlap_itself, memory_orde
 from poolkit.arrays.memory import Memory
 from poolkit.backends.bad_indices import raise_for_bad_indices
 from poolkit.backends.base import Program
-from poolkit.backends.choice import backend_named
+from poolkit.backends.choice import PLANNED_BY_OCTAVES, backend_named
 from poolkit.dispatch import native
 from poolkit.dispatch.cache import cached
 from poolkit.dispatch.frameworks import Binding, Solve, bind_to
@@ -93,12 +94,13 @@ def plan_for(
     order: Order | None = None,
 ) -> Plan:
     """`order` is the memory order of new outputs; by default they follow `out` or the first input."""
+    rounding = functools.partial(problem.rounded, by_octaves=backend in PLANNED_BY_OCTAVES)
 
     def shared(strides: dict[str, Strides], fixed: frozenset[str]) -> Plan:
-        rounded, setting = problem.rounded(fixed), (backend, memory, out_strides is not None)
+        rounded, setting = rounding(fixed), (backend, memory, out_strides is not None)
         key = Plan, rounded, fixed, *strides.values(), *setting
         plan = cached(key, lambda: Plan(rounded, fixed, strides, *setting))
-        return plan if problem.rounded(plan.fixed) == rounded else shared(strides, plan.fixed)
+        return plan if rounding(plan.fixed) == rounded else shared(strides, plan.fixed)
 
     def choose() -> Plan:
         strides = _lay_out(problem, input_strides, out_strides, order)

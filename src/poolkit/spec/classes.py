@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 EXACT_UP_TO = 16  # then eight classes between powers of two, so at most an eighth of a plan's tasks are idle
+OCTAVES_BELOW = 2**29  # elements; doubling a length must not call for a wider type of index
 
 
 def length_class(length: int) -> int:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
-from poolkit.spec.classes import length_class, typical
+from poolkit.spec.classes import OCTAVES_BELOW, length_class, typical
 from poolkit.spec.dtypes import DType
+from poolkit.spec.sizes import power_of_two_at_least
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]  # in bytes
@@ -108,7 +110,7 @@ class Problem(ABC):
         """The arguments that this problem does not let vary, such as the lengths of inner axes."""
         return frozenset(length for (_, axis), (length, _) in self.length_axes().items() if axis)
 
-    def rounded(self, fixed: Collection[str]) -> Self:
+    def rounded(self, fixed: Collection[str], *, by_octaves: bool = False) -> Self:
         """What is planned for all problems whose arguments are of the same classes, or equal if `fixed`."""
         # Offsets are one more than their bags, and a call's key has the class of the array's length.
         excess = dict(sorted(self.length_axes().values()))
@@ -116,6 +118,9 @@ class Problem(ABC):
             name: length_class(n + excess.get(name, 0)) - excess.get(name, 0)
             for name, n in self.lengths.items()
         }
+        shapes = (spec.shape for spec in {**self.inputs, **self.outputs}.values())
+        if by_octaves and all(math.prod(filter(None, shape)) < OCTAVES_BELOW for shape in shapes):
+            lengths = {name: n and power_of_two_at_least(n) for name, n in lengths.items()}
         classes = lengths | {name: typical(constant) for name, constant in self.constants.items()}
         return self.given([own if name in fixed else classes[name] for name, own in self.arguments.items()])
 

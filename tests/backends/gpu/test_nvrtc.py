@@ -28,7 +28,7 @@ def program_of(problem, strides, limits):
         name for name, length in problem.lengths.items() if length > 1 and name not in problem.fixed
     )
     steps = tuple(strides[name] for name in (*problem.inputs, *problem.outputs))
-    return program_for.__wrapped__(problem, symbolic, steps, limits, ())[0]
+    return program_for(problem, symbolic, steps, limits, ())[0]
 
 
 @functools.cache

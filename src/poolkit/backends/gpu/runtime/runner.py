@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from poolkit.arrays.device import Device, compact_strides
 from poolkit.arrays.layout import memory_order
-from poolkit.backends.base import Kernel, Program, forgetters
+from poolkit.backends.base import Kernel, Program
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.codegen.memory import alignment_of
 from poolkit.backends.gpu.codegen.symbolic import Symbolic, identifier
@@ -19,11 +19,8 @@ from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Limits, Setti
 from poolkit.backends.gpu.runtime.base import Executable, GroupTooLarge, Runtime
 from poolkit.backends.gpu.runtime.sizer import Sizes, sizer
 from poolkit.spec.problem import Problem, Strides
-from poolkit.spec.sizes import power_of_two_at_least
 from poolkit.spec.window import WindowProblem
 from poolkit.system.critical import critical_section
-
-COARSE_BELOW = 2**29  # elements; doubling a length must not call for a wider type of index
 
 
 def _fixed(problem: Problem, strides: Mapping[str, Strides]) -> frozenset[str]:
@@ -38,16 +35,6 @@ def _fixed(problem: Problem, strides: Mapping[str, Strides]) -> frozenset[str]:
     return problem.fixed | fixed
 
 
-def _coarse(problem: Problem, lengths: Sequence[str]) -> Problem:
-    """With `lengths` at the top of their octaves, since a plan costs far less than a program."""
-    specs = {**problem.inputs, **problem.outputs}.values()
-    if any(math.prod(filter(None, spec.shape)) >= COARSE_BELOW for spec in specs):
-        return problem
-    tops = {name: power_of_two_at_least(problem.lengths[name]) for name in lengths}
-    return problem._changed(tops) if tops else problem
-
-
-@functools.lru_cache(512)
 @critical_section()
 def program_for(
     problem: Problem,
@@ -64,9 +51,6 @@ def program_for(
     symbols = {name: Symbolic(problem.lengths[name], identifier(name)) for name in lengths}
     program = generate(problem._changed(symbols) if symbols else problem, setting)
     return program, sizer(program, list(problem.arguments))
-
-
-forgetters.append(program_for.cache_clear)
 
 
 class Runner:
@@ -113,7 +97,7 @@ def kernel_for(
         for name, spec in specs.items()
     )
     lengths = tuple(name for name, length in problem.lengths.items() if length > 1 and name not in fixed)
-    make = functools.partial(program_for, _coarse(problem, lengths), lengths, steps)
+    make = functools.cache(functools.partial(program_for, problem, lengths, steps))
     program, _ = make(Limits() if dialect == "cuda" else Limits(capability=0), ())
     runner_for = functools.cache(lambda handle: Runner(make, problem, runtime_for(handle)))
     first, inputs = len(problem.arguments), len(problem.inputs)
