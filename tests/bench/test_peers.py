@@ -8,12 +8,13 @@ import pytest
 
 from poolkit.bench import runner
 from poolkit.bench.peers import PEERS, Options
+from poolkit.bench.results import Timing
 from poolkit.bench.sections import BenchRow, Section, sections
 from poolkit.bench.trial import Skipped, wall_clock
 from poolkit.bench.worker import measure
+from poolkit.bench.workloads.everyday import Everyday
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.labelled import Field, Pyramid
-from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
@@ -34,9 +35,9 @@ TABLES = [
     Table("bag_step", (50, 8), 40, "uniform", 4),
 ]
 MISSING = [
-    Missing("masked_mean", (3, 12, 8)),
-    Missing("holed_raster", (8, 16), 4),
-    Missing("trailing_mean", (99,), 5),
+    Everyday("masked_mean", (3, 12, 8), dtype="float32"),
+    Everyday("holed_raster", (8, 16), 4, "float32"),
+    Everyday("trailing_mean", (99,), 5, "float32"),
 ]
 SMOOTH = Filter("median", (40, 50), (7, 7), "uint8")
 SKY = Filter("median", (20, 30), (5, 5), nan=0.02)
@@ -98,14 +99,14 @@ def test_every_way_of_a_peer_is_right(name, monkeypatch, require_backend):
     for variable, value in PEERS[name].environment.items():
         monkeypatch.setenv(variable, value)
     for work in ROWS[name]:
-        check_every_way(PEERS[name].load(), work)
+        check_every_way(PEERS[name].trials, work)
 
 
 @pytest.mark.parametrize("work", [Model("cnn", 2, 8, True, False), Model("bert", 1, 32, True)], ids=str)
 def test_compiled_models_are_right(work, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # Inductor takes a minute
-    check_every_way(PEERS["poolkit-torch"].load(), work)
+    check_every_way(PEERS["poolkit-torch"].trials, work)
 
 
 @pytest.mark.parametrize("name", ["poolkit-cuda", "torch-cuda", "copy-cuda"])
@@ -116,7 +117,7 @@ def test_the_cuda_rows_are_right_on_host_tensors(name, monkeypatch):
     monkeypatch.setattr(cuda, "event_clock", wall_clock)
     monkeypatch.setattr(cuda, "MOST_SETS", 3)
     for work in (TRAINED[0], *TABLES):
-        check_every_way(PEERS[name].load(), work)
+        check_every_way(PEERS[name].trials, work)
 
 
 def test_a_window_that_would_take_seconds_waits_for_patience():
@@ -129,13 +130,26 @@ def test_a_window_that_would_take_seconds_waits_for_patience():
 
 @pytest.mark.parametrize("work", [FirstResult(BINS), ColdCalls((STEM, BOX))], ids=["first result", "cold"])
 def test_first_calls_run_in_a_new_interpreter(work):
-    check_every_way(PEERS["poolkit"].load(), work, timed=False)
+    check_every_way(PEERS["poolkit"].trials, work, timed=False)
 
 
 def test_a_row_that_fails_is_reported_and_the_rest_still_run():
     rows = BenchRow("too_wide", Window.of("max", (1, 1, 2), (3,))), BenchRow("bins", BINS)
     results = runner.run([Section("science", rows, ("poolkit",))], OPTIONS, {})
     assert [line.timings["poolkit"].status for line in results.lines] == ["failed", "ok"]
+
+
+def test_a_model_takes_turns_with_its_original_and_each_keeps_its_own_peak(monkeypatch):
+    pytest.importorskip("torch")
+    peaks = {"poolkit-torch": 1, "torch": 2}
+
+    def alone(peer, works, options):
+        return [(work, Timing("ok", seconds=99, samples=1, peak_bytes=peaks[peer])) for work in works]
+
+    monkeypatch.setattr(runner, "_run_peer", alone)
+    (line,) = runner.run([Section("models", (BenchRow("vgg", MODELS[0]),), tuple(peaks))], OPTIONS, {}).lines
+    assert {peer: timing.peak_bytes for peer, timing in line.timings.items()} == peaks
+    assert line.timings["torch"].samples == line.timings["poolkit-torch"].samples > 1
 
 
 def test_a_process_that_dies_is_reported_for_each_row(monkeypatch):
@@ -148,13 +162,12 @@ def test_a_process_that_dies_is_reported_for_each_row(monkeypatch):
     ] * 2
 
 
-@pytest.mark.parametrize("ours", [True, False])
-def test_small_calls(ours):
+@pytest.mark.parametrize("peer", ["poolkit", "torch"])
+def test_small_calls(peer):
     pytest.importorskip("torch")
-    trials = partial(importlib.import_module("poolkit.bench.peers.small").trials, ours=ours)
     lookups = [SmallCall("embedding", 16, 4), SmallCall("embedding_bag", 16, 4, train=True)]
     for work in (*map(SmallCall, ("dtype", "post", "numpy_window", "functional")), *lookups):
-        check_every_way(trials, work, timed=False)
+        check_every_way(PEERS[peer].trials, work, timed=False)
 
 
 @pytest.mark.parametrize("peer", ["poolkit", "numpy", "torch", "bottleneck", "opencv"])

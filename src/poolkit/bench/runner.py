@@ -81,8 +81,8 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
             raise ValueError(f"there is no {kind} {name!r}. Choose from: {', '.join(known)}.")
 
 
-def _run_process(request: Request) -> Iterator[Timing]:
-    """A timing for each workload in order, ending early with a failure if the process dies."""
+def _run_process(request: Request) -> Iterator[list[Timing]]:
+    """The timings of each workload in order, ending early with a failure if the process dies."""
     threads = str(request.options.threads)
     pools = ("POOLKIT_NUM", "OMP_NUM", "OPENBLAS_NUM", "NUMBA_NUM", "POLARS_MAX")
     settings = {f"{pool}_THREADS": threads for pool in pools}
@@ -102,9 +102,9 @@ def _run_process(request: Request) -> Iterator[Timing]:
                         status = child.wait()
                         log.seek(0)
                         last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                        yield Timing("failed", f"its process ended with status {status}. {last}".strip())
+                        yield [Timing("failed", f"its process ended with status {status}. {last}".strip())]
                         return
-                    yield Timing(**json.loads(reply))
+                    yield [Timing(**each) for each in json.loads(reply)]
             finally:
                 child.kill()
 
@@ -115,7 +115,7 @@ def _run_peer(peer: str, works: list[Workload], options: Options) -> Iterator[tu
     batches += [[work] for work in works if isinstance(work, Model)]
     for waiting in batches:
         while waiting:
-            for timing in _run_process(Request(peer, list(waiting), options)):
+            for (timing,) in _run_process(Request(peer, list(waiting), options)):
                 yield waiting.pop(0), timing
 
 
@@ -156,6 +156,16 @@ def _measure(works: dict[str, list[Workload]], options: Options, timings: Timing
                 progress.update()
 
 
+def _take_turns(peer: str, rival: str, options: Options, timings: Timings) -> None:
+    """Time a model before and after `convert` in one process. Each keeps the peak memory of its own."""
+    for work in [work for work in timings.get(rival, ()) if type(work) is Model]:
+        alone = [each for name in (peer, rival) if (each := timings[name][work]) and each.seconds]
+        if len(alone) == 2:
+            (together,) = _run_process(Request(peer, [work], options, rival))
+            for name, own, timing in zip((peer, rival), alone, together, strict=False):
+                timings[name][work] = replace(timing, peak_bytes=own.peak_bytes)
+
+
 def run(chosen: Sequence[Section], options: Options, machine: dict[str, Any], rounds: int = 1) -> Results:
     """Measure every row beside each of its peers that is installed."""
     timings: Timings = {}
@@ -167,6 +177,7 @@ def run(chosen: Sequence[Section], options: Options, machine: dict[str, Any], ro
     _measure({peer: list(measured) for peer, measured in timings.items()}, options, timings)
     for _ in range(rounds - 1):
         _measure(_contenders(chosen, timings), options, timings)
+    _take_turns("poolkit-torch", "torch", options, timings)
 
     asked = dict.fromkeys(peer for section in chosen for peer in section.peers)
     versions = {name: version for peer in timings for name, version in PEERS[peer].versions().items()}

@@ -18,7 +18,6 @@ from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.everyday import Everyday
 from poolkit.bench.workloads.filters import Filter
 from poolkit.bench.workloads.labelled import Field, Pyramid
-from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.program import ColdCalls, FirstResult, GraphModel, Model, Recommender
 from poolkit.bench.workloads.small import SmallCall
 from poolkit.bench.workloads.table import Table
@@ -223,7 +222,7 @@ def sections(backend: str = "cpu") -> dict[str, Section]:
     )
     narrower = tuple(f"poolkit-{target.name}" for target in host_targets()[1:])
     found += [
-        Section("missing", _listed_rows("missing", Missing), (*ours, "torch", "numpy", "bottleneck")),
+        Section("missing", _listed_rows("missing", Everyday), (*ours, "torch", "numpy", "bottleneck")),
         Section(
             "everyday", _listed_rows("everyday", Everyday), (*ours, "numpy", "torch", "bottleneck", "opencv")
         ),

@@ -34,6 +34,11 @@ def wall_clock(call: Call, repeats: int) -> float:
     return time.perf_counter() - start
 
 
+def median_of(count: int) -> Callable[[Call, int], float]:
+    """A clock for a slow call, which is otherwise timed once, though its page faults vary widely."""
+    return lambda call, repeats: statistics.median(wall_clock(call, repeats) for _ in range(count))
+
+
 @dataclass(frozen=True)
 class Trial:
     """`call` is timed. It returns a result, or a tuple of them, that `read` turns into NumPy arrays."""

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import pickle
 import statistics
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
-from poolkit.bench.peers import PEERS, Options, Trials, everyday
+from poolkit.bench.peers import PEERS, Options
 from poolkit.bench.results import FLOORS, Timing
-from poolkit.bench.trial import Skipped, Trial, fastest
+from poolkit.bench.trial import Skipped, Trial, fastest, wall_clock
 from poolkit.bench.workloads.base import Workload, WrongResult
-from poolkit.bench.workloads.everyday import Everyday
 from poolkit.bench.workloads.labelled import Pyramid
 from poolkit.bench.workloads.program import Model
-from poolkit.bench.workloads.small import SmallCall
 from poolkit.system import host
+
+_TURNS = 15
 
 
 @dataclass(frozen=True)
@@ -26,34 +27,20 @@ class Request:
     peer: str
     works: list[Workload]
     options: Options
-
-
-def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-
-
-def _small_calls(name: str) -> Trials:
-    """They are timed beside PyTorch's own alone."""
-    if name not in ("poolkit", "torch") or not PEERS["torch"].is_installed():
-        return lambda *_: ()
-    from poolkit.bench.peers import small
-
-    return partial(small.trials, ours=name == "poolkit")
+    rival: str = ""  # takes turns with the peer, and its timing follows the peer's
 
 
 def measure(name: str, work: Workload, options: Options) -> Timing:
     """Check each way that a peer has to do `work`, then time those that are right."""
-    peer = PEERS[name]
-    make_trials = _small_calls(name) if isinstance(work, SmallCall) and "cuda" not in name else peer.load()
-    if isinstance(work, Everyday) and name not in FLOORS:
-        make_trials = getattr(everyday, name)
+    for package in PEERS[name].packages if isinstance(work, Model) else ():
+        importlib.import_module(package)  # which is not the model's memory
     idle_bytes = host.peak_memory()
     arrays = work.arrays(aligned=not name.startswith("poolkit"))
     traffic = sum(map(sum, work.traffic(arrays))) if name in FLOORS else None
     checked: list[Trial] = []
     refusal = Timing("skipped", "has no such operation")
     try:
-        for trial in make_trials(work, arrays, options):
+        for trial in PEERS[name].trials(work, arrays, options):
             try:
                 # A scatter changes its table, so each trial has its own expected values.
                 trial.check([] if trial.read is None else work.expected(arrays))
@@ -71,9 +58,18 @@ def measure(name: str, work: Workload, options: Options) -> Timing:
     if isinstance(work, Pyramid):
         peak = host.peak_memory_of_children()  # a whole process's, with Python and its libraries
     counts = trial.count(trial.call) if trial.count else ()
-    return Timing(
-        "ok", trial.name, statistics.median(samples), min(samples), len(samples), peak, traffic, *counts
-    )
+    return _timing(trial, samples, peak, traffic, *counts)
+
+
+def in_turns(names: Sequence[str], work: Workload, options: Options) -> list[Timing]:
+    """For peers that have one way each: a call of each in turn, so that a busy spell slows all alike."""
+    trials = [trial for name in names for trial in PEERS[name].trials(work, {}, options)]
+    turns = [[wall_clock(trial.call, 1) for trial in trials] for _ in range(_TURNS)]
+    return [_timing(*pair) for pair in zip(trials, zip(*turns, strict=True), strict=True)]
+
+
+def _timing(trial: Trial, samples: Sequence[float], *rest: int | None) -> Timing:
+    return Timing("ok", trial.name, statistics.median(samples), min(samples), len(samples), *rest)
 
 
 def main() -> None:
@@ -85,9 +81,12 @@ def main() -> None:
     host.keep_to_cores(request.options.threads)
     for work in request.works:
         try:
-            timing = measure(request.peer, work, request.options)
+            if request.rival:
+                timings = in_turns((request.peer, request.rival), work, request.options)
+            else:
+                timings = [measure(request.peer, work, request.options)]
         except WrongResult as error:
-            timing = Timing("wrong", str(error))
+            timings = [Timing("wrong", str(error))]
         except Exception as error:
-            timing = Timing("failed", _summary(error))
-        print(json.dumps(asdict(timing)), file=replies, flush=True)
+            timings = [Timing("failed", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")]
+        print(json.dumps([*map(asdict, timings)]), file=replies, flush=True)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from poolkit.backends.cpu.target import TARGETS
-from poolkit.bench.trial import Trial
-from poolkit.bench.workloads.base import Arrays
+from poolkit.bench.trial import Skipped, Trial
+from poolkit.bench.workloads.base import Arrays, Workload
+from poolkit.bench.workloads.filters import Filter
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,19 @@ class Options:
     seconds: float = 0.2  # spent timing one peer on one row
     patient: bool = False  # also run the calls that would take many seconds each
 
-
-Trials = Callable[[Any, Arrays, Options], Iterable[Trial]]
+    def require_patience(self, taps: int, most: float) -> None:
+        if taps > most and not self.patient:
+            raise Skipped(f"would visit {taps:.1e} taps a call; --patient runs it")
 
 
 @dataclass(frozen=True)
 class Peer:
-    """`trials` names a function in this package that yields each good way to do a workload."""
+    """`ways` is "module:function", which yields each good way to do a workload.
 
-    trials: str
+    Further modules follow the first. In each, the same function takes the workloads of `_MODULES`.
+    """
+
+    ways: str
     packages: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     has_own_layout: bool = False
@@ -44,12 +48,21 @@ class Peer:
                     found[name] = distribution.version
         return found
 
-    def load(self) -> Trials:
-        module, function = self.trials.split(":")
-        trials: Trials = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-        return trials
+    def trials(self, work: Workload, arrays: Arrays, options: Options) -> Iterable[Trial]:
+        modules, function = self.ways.split(":")
+        first, *others = modules.split()
+        own = "rank" if isinstance(work, Filter) and work.is_ranked else _MODULES.get(type(work).__name__)
+        if own == "small" and not ((own in others or first == "cuda") and PEERS["torch"].is_installed()):
+            return ()  # they are timed beside PyTorch's own alone
+        for package in _THREAD_SETTERS.keys() & self.packages:
+            getattr(importlib.import_module(package), _THREAD_SETTERS[package])(options.threads)
+        module = importlib.import_module(f"{__name__}.{own if own in others else first}")
+        return getattr(module, function)(work, arrays, options)  # type: ignore[no-any-return]
 
 
+_MODULES = {"Filter": "shapes", "Everyday": "everyday", "SmallCall": "small", "Model": "models"}
+_MODULES |= {"Recommender": "recommenders", "FirstResult": "startup", "ColdCalls": "startup"}
+_THREAD_SETTERS = {"torch": "set_num_threads", "cv2": "setNumThreads", "diplib": "SetNumberOfThreads"}
 _DISTRIBUTIONS = {
     "cv2": ("opencv-python-headless", "opencv-python"),
     "skimage": ("scikit-image",),
@@ -59,17 +72,17 @@ _DISTRIBUTIONS = {
 _ON_CPU = {"JAX_PLATFORMS": "cpu"}
 
 PEERS = {
-    "poolkit": Peer("ours:on_numpy"),
-    "poolkit-unrecycled": Peer("ours:on_numpy", environment={"POOLKIT_RECYCLE_MB": "0"}),
-    **{f"poolkit-{name}": Peer("ours:on_numpy", environment={"POOLKIT_TARGET": name}) for name in TARGETS},
-    "poolkit-torch": Peer("pytorch:through_poolkit", ("torch",)),
+    "poolkit": Peer("ours everyday small startup:poolkit"),
+    "poolkit-unrecycled": Peer("ours:poolkit", environment={"POOLKIT_RECYCLE_MB": "0"}),
+    **{f"poolkit-{name}": Peer("ours:poolkit", environment={"POOLKIT_TARGET": name}) for name in TARGETS},
+    "poolkit-torch": Peer("pytorch models recommenders:through_poolkit", ("torch",)),
     "poolkit-jax": Peer("xla:through_poolkit", ("jax",), _ON_CPU),
     "poolkit-pyg": Peer("graphs:converted", ("torch", "torch_geometric")),
     "poolkit-dask": Peer("chunked:through_poolkit", ("dask",)),
     "poolkit-xarray": Peer("labelled:through_poolkit", ("xarray", "dask")),
     "poolkit-command": Peer("pyramids:command", ("zarr",)),
     "floor": Peer("floor:trials", has_own_layout=True),
-    "torch": Peer("pytorch:trials", ("torch",)),
+    "torch": Peer("pytorch everyday small models recommenders startup:pytorch", ("torch",)),
     "pyg": Peer("graphs:on_edge_list", ("torch", "torch_geometric")),
     "pyg-csr": Peer("graphs:on_csr", ("torch", "torch_geometric")),
     "onednn": Peer("pytorch:blocked", ("torch",), has_own_layout=True),
@@ -77,14 +90,14 @@ PEERS = {
     "onnxruntime": Peer("onnx_runtime:trials", ("onnxruntime", "onnx"), {"ORT_DISABLE_TELEMETRY": "1"}),
     "openvino": Peer("open_vino:trials", ("openvino",)),
     "jax": Peer("xla:trials", ("jax",), _ON_CPU),
-    "numpy": Peer("plain_numpy:trials", ("numpy",)),
-    "opencv": Peer("imaging:opencv", ("cv2",)),
-    "scipy": Peer("imaging:scipy", ("scipy",)),
+    "numpy": Peer("plain_numpy everyday:numpy", ("numpy",)),
+    "opencv": Peer("imaging rank shapes everyday:opencv", ("cv2",)),
+    "scipy": Peer("imaging rank shapes:scipy", ("scipy",)),
     "skimage": Peer("imaging:skimage", ("skimage",)),
-    "bottleneck": Peer("imaging:bottleneck", ("bottleneck",)),
-    "diplib": Peer("rank:diplib", ("diplib",)),
-    "polars": Peer("rank:polars", ("polars",)),
-    "numbagg": Peer("rank:numbagg", ("numbagg",)),
+    "bottleneck": Peer("imaging rank shapes everyday:bottleneck", ("bottleneck",)),
+    "diplib": Peer("rank shapes:diplib", ("diplib",)),
+    "polars": Peer("rank shapes:polars", ("polars",)),
+    "numbagg": Peer("rank shapes:numbagg", ("numbagg",)),
     "tinybrain": Peer("rank:tinybrain", ("tinybrain",)),
     "dask": Peer("chunked:trials", ("dask",)),
     "xarray": Peer("labelled:trials", ("xarray", "dask")),

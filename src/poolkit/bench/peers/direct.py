@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from poolkit.bench.peers import Options
-from poolkit.bench.trial import Skipped
 from poolkit.bench.workloads.window import Window
 
 _MOST_TAPS = 1e9  # seconds of work for these libraries, on rows where an image filter takes milliseconds
@@ -17,7 +16,6 @@ def ways(work: Window, options: Options) -> list[tuple[str, list[Window]]]:
     found = [("", [work])]
     if work.rank > 1 and math.prod(work.window) >= _SEPARATE_FROM and work.stride != work.window:
         found.append((", axis by axis", work.axis_by_axis()))
-    bearable = [way for way in found if options.patient or sum(step.taps for step in way[1]) <= _MOST_TAPS]
-    if not bearable:
-        raise Skipped(f"would visit {work.taps:.1e} taps a call; --patient runs it")
-    return bearable
+    taps = [sum(step.taps for step in steps) for _, steps in found]
+    options.require_patience(min(taps), _MOST_TAPS)
+    return [way for way, own in zip(found, taps, strict=True) if options.patient or own <= _MOST_TAPS]

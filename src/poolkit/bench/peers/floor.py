@@ -15,12 +15,14 @@ from fractions import Fraction
 
 import numpy as np
 
+from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.program import JobStep, link
 from poolkit.backends.cpu.runtime import Job, compile_kernel
 from poolkit.backends.cpu.target import Target, current_target
 from poolkit.bench.peers import Options
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Array, Arrays, Workload, empty
+from poolkit.formulas.emitter import U64
 from poolkit.spec.sizes import CACHE_LINE, ceil_div
 
 _TASK_BYTES = 1 << 20
@@ -46,86 +48,33 @@ LOOPS = [
 ]
 
 
-def _emit_rounds(name: str, previous: str, loop: FloorLoop, reads: int, writes: int, target: Target) -> str:
-    """`%{name}.count` rounds that each read `reads` lines and write `writes`, in every stream."""
-    width = target.vector_bytes
-    vector = f"<{width // 8} x i64>"
-    hint = ", !nontemporal !0" if loop.streaming else ""
-    body, seen = [], f"%{name}.seen"
-    for side, lines, is_store in (("from", reads, False), ("to", writes, True)):
-        for stream, offset in itertools.product(range(loop.streams), range(0, lines * CACHE_LINE, width)):
-            at = f"%{name}.{side}{stream}.{offset}"
-            body += [
-                f"{at}.skip = mul i64 %{side}.stream, {stream}",
-                f"{at}.base = getelementptr i8, ptr %{name}.{side}, i64 {at}.skip",
-                f"{at} = getelementptr i8, ptr {at}.base, i64 {offset}",
-            ]
-            if loop.prefetch and offset % CACHE_LINE == 0 and not (is_store and loop.streaming):
-                body.append(f"{at}.ahead = getelementptr i8, ptr {at}, i64 {_PREFETCH_BYTES}")
-                body.append(f"call void @llvm.prefetch.p0(ptr {at}.ahead, i32 {is_store:d}, i32 3, i32 1)")
-            if is_store:
-                body.append(f"store {vector} {seen}, ptr {at}, align {width}{hint}")
-                continue
-            body.append(f"{at}.value = load {vector}, ptr {at}, align {width}")
-            body.append(f"{at}.seen = or {vector} {seen}, {at}.value")
-            seen = f"{at}.seen"
-    statements = "\n  ".join(body)
-    return f"""
-  br label %{name}
-{name}:
-  %{name}.round = phi i64 [0, %{previous}.done], [%{name}.next, %{name}.body]
-  %{name}.from = phi ptr [%{previous}.from, %{previous}.done], [%{name}.from.next, %{name}.body]
-  %{name}.to = phi ptr [%{previous}.to, %{previous}.done], [%{name}.to.next, %{name}.body]
-  %{name}.seen = phi {vector} [%{previous}.seen, %{previous}.done], [{seen}, %{name}.body]
-  %{name}.more = icmp ult i64 %{name}.round, %{name}.count
-  br i1 %{name}.more, label %{name}.body, label %{name}.done
-{name}.body:
-  {statements}
-  %{name}.from.next = getelementptr i8, ptr %{name}.from, i64 {reads * CACHE_LINE}
-  %{name}.to.next = getelementptr i8, ptr %{name}.to, i64 {writes * CACHE_LINE}
-  %{name}.next = add i64 %{name}.round, 1
-  br label %{name}
-{name}.done:"""
-
-
 def _emit(loop: FloorLoop, reads: int, writes: int, target: Target) -> str:
     """Each task alternates reads and writes, then finishes whichever side has lines left."""
-    vector = f"<{target.vector_bytes // 8} x i64>"
-    names = ("from.stream", "to.stream", "both.count", "reading.count", "writing.count")
-    parameters = "\n  ".join(
-        f"%{name}.at = getelementptr i64, ptr %parameters, i64 {n}\n  %{name} = load i64, ptr %{name}.at"
-        for n, name in enumerate(names)
-    )
-    return f"""
-declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
-define i64 @kernel(ptr %operands, ptr %parameters, i64 %begin, i64 %end, ptr %scratch) {{
-entry:
-  {parameters}
-  %source = load ptr, ptr %operands
-  %result.at = getelementptr ptr, ptr %operands, i64 1
-  %result = load ptr, ptr %result.at
-  br label %start.done
-start.done:
-  %task = phi i64 [%begin, %entry], [%task.next, %writing.done]
-  %start.seen = phi {vector} [zeroinitializer, %entry], [%writing.seen, %writing.done]
-  %stream = mul i64 %task, {loop.streams}
-  %from.skip = mul i64 %stream, %from.stream
-  %to.skip = mul i64 %stream, %to.stream
-  %start.from = getelementptr i8, ptr %source, i64 %from.skip
-  %start.to = getelementptr i8, ptr %result, i64 %to.skip
-  {_emit_rounds("both", "start", loop, reads, writes, target)}
-  {_emit_rounds("reading", "both", loop, 1, 0, target)}
-  {_emit_rounds("writing", "reading", loop, 0, 1, target)}
-  %task.next = add i64 %task, 1
-  %tasks.more = icmp ult i64 %task.next, %end
-  br i1 %tasks.more, label %start.done, label %exit
-exit:
-  store volatile {vector} %writing.seen, ptr %scratch
-  fence seq_cst
-  ret i64 0
-}}
-!0 = !{{i32 1}}
-"""
+    phases = {"both": (reads, writes), "reading": (1, 0), "writing": (0, 1)}  # lines a round, in each stream
+    k, width = VectorEmitter(target, ["source pitch", "result pitch", *phases]), target.vector_bytes
+    pitches = k.parameter("source pitch"), k.parameter("result pitch")  # from a stream to the next
+    seen = k.variable(k.constant(0, U64), width // 8)
+
+    def sweep(start: Pointer, lines: int, *, is_store: bool) -> None:
+        for stream, offset in itertools.product(range(loop.streams), range(0, lines * CACHE_LINE, width)):
+            at = start + pitches[is_store] * stream + offset
+            if loop.prefetch and offset % CACHE_LINE == 0 and not (is_store and loop.streaming):
+                k.prefetch(at + _PREFETCH_BYTES, write=is_store)
+            if is_store:
+                (k.stream if loop.streaming else k.store)(at, seen.get())
+            else:
+                seen.set(seen.get() | k.load(at, U64, width // 8))
+
+    with k.loop(k.begin, k.end, entered=True) as task:
+        places = [k.variable(k.operand(side) + task * loop.streams * pitches[side]) for side in range(2)]
+        for phase, lines in phases.items():
+            with k.loop(0, k.parameter(phase)):
+                for side, place in enumerate(places):
+                    sweep(place.get(), lines[side], is_store=bool(side))
+                    place.set(place.get() + lines[side] * CACHE_LINE)
+    k.store(k.scratch, seen.get())  # or the last loads would be dropped
+    k.fence()
+    return k.text()
 
 
 def _round(read_lines: int, write_lines: int) -> tuple[int, int]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
-import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,8 @@ from torch import Tensor
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from torch_geometric.utils import to_torch_csr_tensor
 
-from poolkit.bench.peers import Options
-from poolkit.bench.trial import Call, Trial, wall_clock
-from poolkit.bench.workloads.base import Arrays, WrongResult
+from poolkit.bench.trial import Trial, median_of, wall_clock
+from poolkit.bench.workloads.base import WrongResult
 from poolkit.bench.workloads.program import GraphModel
 
 _HEADS = 4
@@ -51,7 +50,7 @@ def _check(found: Tensor, layer: Any, x: Tensor, edge_index: Tensor) -> None:
         raise WrongResult(f"the first layer is off by {(found[nodes] - expected).abs().max():.3g}")
 
 
-def _trial(work: GraphModel, *, convert: bool = False, csr: bool = False) -> Trial:
+def on_edge_list(work: GraphModel, *_: object, convert: bool = False, csr: bool = False) -> Iterator[Trial]:
     torch.manual_seed(0)
     layers = torch.nn.ModuleList(_LAYERS[work.op](work.width) for _ in range(2))
     x, classes = torch.randn(work.size, work.width), torch.randint(work.width, (work.size,))
@@ -78,20 +77,8 @@ def _trial(work: GraphModel, *, convert: bool = False, csr: bool = False) -> Tri
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
-    def typical(call: Call, repeats: int) -> float:
-        return statistics.median(wall_clock(call, repeats) for _ in range(_GRAPHS - 1))
-
     # PyTorch Geometric's own steps take seconds, so one is timed.
-    return Trial("training step", step, None, typical if convert else wall_clock)
+    yield Trial("training step", step, None, median_of(_GRAPHS - 1) if convert else wall_clock)
 
 
-def converted(work: GraphModel, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    yield _trial(work, convert=True)
-
-
-def on_edge_list(work: GraphModel, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    yield _trial(work)
-
-
-def on_csr(work: GraphModel, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    yield _trial(work, csr=True)
+converted, on_csr = partial(on_edge_list, convert=True), partial(on_edge_list, csr=True)

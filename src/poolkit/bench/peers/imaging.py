@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.bench.peers import Options, rank, shapes
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays
-from poolkit.bench.workloads.filters import Filter
-from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.window import Window
 
 FILTER_TYPES = ("float32", "float64", "uint8", "uint16")
@@ -23,7 +20,7 @@ def require(work: Window, *types: str) -> None:
     if work.train:
         raise Skipped("has no gradients")
     if work.dtype not in types:
-        raise Skipped(f"has no {work.dtype} filter")
+        raise Skipped(f"has no {work.dtype}")
 
 
 def _kept(work: Window) -> tuple[slice, ...]:
@@ -49,16 +46,12 @@ def _each_image(work: Window, x: Array, pool: Callable[[Array], Array]) -> Array
     return result.reshape(shape)
 
 
-def opencv(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def opencv(work: Window, arrays: Arrays, _: object) -> Iterator[Trial]:
     import cv2
 
-    if isinstance(work, Filter):
-        yield from (rank if work.is_ranked else shapes).opencv(work, arrays, options)
-        return
     require(work, *FILTER_TYPES)
     if work.rank > 2 or (work.layout == "last" and work.shape[1] > _OPENCV_CHANNELS):
         raise Skipped("filters only images")
-    cv2.setNumThreads(options.threads)
     window, outputs = (1, *work.window)[-2:], (1, *work.result_shape[2:])[-2:]
     rows_and_columns = (slice(None), *_kept(work))[-2:]
 
@@ -85,16 +78,13 @@ def filter_trial(ndimage: Any, work: Window, x: Any, read: Callable[[Any], Array
     return Trial(name, lambda: apply(x, size, mode="nearest")[outputs], read, interior_only=work.op == "avg")
 
 
-def scipy(work: Window | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def scipy(work: Window, arrays: Arrays, _: object) -> Iterator[Trial]:
     from scipy import ndimage
 
-    if isinstance(work, Filter):
-        yield from (rank if work.is_ranked else shapes).scipy(work, arrays, options)
-        return
     yield filter_trial(ndimage, work, arrays["x"])
 
 
-def skimage(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def skimage(work: Window, arrays: Arrays, _: object) -> Iterator[Trial]:
     import skimage.measure
 
     if not work.is_tiling:
@@ -106,17 +96,10 @@ def skimage(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
     yield Trial("block_reduce", lambda: block_reduce(whole, (1, 1, *work.window), reduce))
 
 
-def bottleneck(work: Window | Missing | Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def bottleneck(work: Window, arrays: Arrays, _: object) -> Iterator[Trial]:
     import bottleneck
 
-    if isinstance(work, Filter):
-        yield from (rank if work.is_ranked else shapes).bottleneck(work, arrays, options)
-        return
     x = arrays["x"]
-    if isinstance(work, Missing):
-        if work.op == "trailing_mean":
-            yield Trial("move_mean", lambda: bottleneck.move_mean(x, work.window, min_count=1))
-        return
     require(work, "float32", "float64")
     if set(work.stride) != {1}:
         raise Skipped("moves a window one step at a time")

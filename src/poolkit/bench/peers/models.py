@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from poolkit.bench.trial import Call, Trial, wall_clock
+from poolkit.bench.trial import Trial, median_of
 from poolkit.bench.workloads.base import WrongResult
 from poolkit.bench.workloads.program import Model
 
 Example = tuple[nn.Module, tuple[Tensor, ...], Tensor]  # a model, its inputs and their classes
 
 
-def _vgg(work: Model) -> Example:
+def _stack(work: Model, widths: tuple[int, ...], side: int, after: Callable[[int], list[Any]]) -> Example:
     layers: list[nn.Module] = []
-    for before, after in itertools.pairwise((3, 32, 64, 128, 256, 256)):
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(1024, 10))
-    return model, (torch.randn(work.batch, 3, work.size, work.size),), torch.randint(10, (work.batch,))
-
-
-def _cnn(work: Model) -> Example:
-    layers: list[nn.Module] = []
-    for before, after in itertools.pairwise((3, 16, 32, 64)):
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    for before, width in itertools.pairwise((3, *widths)):
+        layers += [nn.Conv2d(before, width, 3, padding=1), *after(width), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.Linear(width * side**2, 10))
     return model, (torch.randn(work.batch, 3, work.size, work.size),), torch.randint(10, (work.batch,))
 
 
@@ -85,15 +77,15 @@ def _bert(work: Model) -> Example:
     return BertEmbeddings(work.size), inputs, torch.randint(2, (work.batch,))
 
 
-def _typical_steps(step: Call, repeats: int) -> float:
-    """A call this slow is otherwise timed once, but one step's page faults can outweigh all its pooling."""
-    return statistics.median(wall_clock(step, repeats) for _ in range(5))
+_EXAMPLES: dict[str, Callable[[Model], Example]] = {
+    "vgg": lambda work: _stack(work, (32, 64, 128, 256, 256), 2, lambda _: [nn.ReLU(inplace=True)]),
+    "cnn": lambda work: _stack(work, (16, 32, 64), 1, lambda width: [nn.BatchNorm2d(width), nn.ReLU()]),
+    "unet3d": _unet3d,
+    "bert": _bert,
+}
 
 
-_EXAMPLES = {"vgg": _vgg, "cnn": _cnn, "unet3d": _unet3d, "bert": _bert}
-
-
-def trial(work: Model, convert: bool) -> Trial:
+def pytorch(work: Model, *_: object, convert: bool = False) -> Iterator[Trial]:
     torch.manual_seed(0)
     model, inputs, classes = _EXAMPLES[work.op](work)
     model.train(work.train)
@@ -123,4 +115,7 @@ def trial(work: Model, convert: bool) -> Trial:
     name, call = ("training step", step) if work.train else ("inference", infer)
     if not math.isclose(first := call(), unconverted, rel_tol=1e-4):
         raise WrongResult(f"the first loss is {first}, not {unconverted}")
-    return Trial(name, call, None, _typical_steps)
+    yield Trial(name, call, None, median_of(5))
+
+
+through_poolkit = partial(pytorch, convert=True)

@@ -10,6 +10,7 @@ import onnxruntime
 from onnx import helper
 
 from poolkit.bench.peers import Options, direct
+from poolkit.bench.peers.imaging import require
 from poolkit.bench.trial import Skipped, Trial
 from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.window import Window
@@ -36,15 +37,8 @@ def _model(steps: list[Window], x: Array) -> bytes:
     return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
 
 
-def _run(session: Any, x: Array) -> Any:
-    return session.run(None, {"x0": x})[0]
-
-
 def trials(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if work.train:
-        raise Skipped("has no gradients")
-    if work.dtype not in ("float32", "float16", "uint8"):
-        raise Skipped(f"has no {work.dtype} pooling")
+    require(work, "float32", "float16", "uint8")
     if work.layout == "last" and work.dtype != "uint8":
         raise Skipped("pools only 8-bit data channels-last")
     onnxruntime.disable_telemetry_events()
@@ -59,4 +53,4 @@ def trials(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
             session = onnxruntime.InferenceSession(
                 _model(steps, x), settings, providers=["CPUExecutionProvider"]
             )
-            yield Trial(name + suffix, partial(_run, session, x), work.logical)
+            yield Trial(name + suffix, partial(session.run, None, {"x0": x}), lambda ys: work.logical(ys[0]))

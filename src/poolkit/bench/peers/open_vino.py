@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from poolkit.bench.peers import Options, direct
-from poolkit.bench.trial import Skipped, Trial
+from poolkit.bench.peers.imaging import require
+from poolkit.bench.trial import Trial
 from poolkit.bench.workloads.base import Array, Arrays, element_type
 from poolkit.bench.workloads.window import Window
 
@@ -57,7 +58,6 @@ def _trial(name: str, work: Window, steps: list[Window], x: Array, threads: int)
 
 
 def trials(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if work.train:
-        raise Skipped("has no gradients")
+    require(work, *_TYPES)
     for suffix, steps in direct.ways(work, options):
         yield _trial(f"infer{suffix}", work, steps, work.stored(arrays["x"]), options.threads)

@@ -7,11 +7,9 @@ from functools import partial
 from typing import Any
 
 import poolkit as pk
-from poolkit.bench.peers import Options, startup
 from poolkit.bench.trial import Call, Trial
-from poolkit.bench.workloads.base import Arrays, Workload
+from poolkit.bench.workloads.base import Arrays
 from poolkit.bench.workloads.filters import Filter
-from poolkit.bench.workloads.missing import Missing
 from poolkit.bench.workloads.table import STEP_SCALE, Table
 from poolkit.bench.workloads.window import POST_SCALE, Window
 
@@ -58,15 +56,6 @@ def table_call(work: Table, arrays: Mapping[str, Any], **keywords: Any) -> Call:
     return partial(calls[work.op], **keywords)
 
 
-def _missing_call(work: Missing, arrays: Arrays) -> Call:
-    x, k = arrays["x"], work.window
-    if work.op == "masked_mean":
-        return partial(pk.avg_pool, x, axes=1, where=arrays["mask"][..., None], keepdims=False)
-    if work.op == "holed_raster":
-        return partial(pk.avg_pool, x, (k, k), padding=(0, (k // 2, 0)), edge=("omit", "wrap"), skipna=True)
-    return partial(pk.avg_pool, x, k, stride=1, padding="causal", skipna=True)
-
-
 def filter_call(work: Filter, x: Any) -> Call:
     keywords: dict[str, Any] = {"stride": work.stride, "padding": work.padding}
     if work.op == "quantile":
@@ -79,15 +68,11 @@ def filter_call(work: Filter, x: Any) -> Call:
     return partial(getattr(pk, f"{work.op}_pool"), x, **keywords)
 
 
-def on_numpy(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def poolkit(work: Window | Table | Filter, arrays: Arrays, _: object) -> Iterator[Trial]:
     if isinstance(work, Window):
         stored = {name: work.stored(array) for name, array in arrays.items()}
         yield Trial(f"{work.op}_pool", window_call(work, stored), work.logical)
     elif isinstance(work, Table):
         yield Trial(work.op, table_call(work, arrays))
-    elif isinstance(work, Missing):
-        yield Trial("avg_pool", _missing_call(work, arrays))
-    elif isinstance(work, Filter):
-        yield Trial(f"{work.op}_pool", filter_call(work, arrays["x"]))
     else:
-        yield from startup.poolkit(work)
+        yield Trial(f"{work.op}_pool", filter_call(work, arrays["x"]))

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from poolkit.bench.peers import Options, direct, models, recommenders, startup
+from poolkit.bench.peers import Options, direct
 from poolkit.bench.trial import Call, Skipped, Trial
-from poolkit.bench.workloads.base import Array, Arrays, Workload
-from poolkit.bench.workloads.missing import Missing
-from poolkit.bench.workloads.program import Model, Recommender
+from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.table import STEP_SCALE, Table
 from poolkit.bench.workloads.window import Window
 
@@ -95,10 +93,6 @@ def _require_type(work: Window, x: torch.Tensor) -> None:
         raise Skipped(str(error)) from None
 
 
-def _on_copy(pool: Pooling, x: torch.Tensor) -> Any:
-    return pool(x.contiguous())
-
-
 def window_trials(work: Window, data: Tensors, options: Options) -> Iterator[Trial]:
     x, grad = data["x"], data.get("grad")
     _require_type(work, x)
@@ -106,8 +100,10 @@ def window_trials(work: Window, data: Tensors, options: Options) -> Iterator[Tri
     refused = x.dtype == torch.uint8 and work.layout == "last"
     for suffix, steps in direct.ways(work, options):
         if refused:
-            pool = _pooling(steps, max(2, work.rank))
-            yield Trial("contiguous, max_pool", partial(_on_copy, pool, as_2d(x, work)), reader(work))
+            pool, image = _pooling(steps, max(2, work.rank)), as_2d(x, work)
+            yield Trial(
+                "contiguous, max_pool", partial(lambda f, x: f(x.contiguous()), pool, image), reader(work)
+            )
         elif work.rank > 1 or (work.layout == "first" and x.is_floating_point()):
             name = f"{work.op}_pool{work.rank}d{suffix}"
             yield Trial(name, timed_step(_pooling(steps, work.rank), x, grad), read)
@@ -123,14 +119,12 @@ def window_trials(work: Window, data: Tensors, options: Options) -> Iterator[Tri
         yield Trial("quantized max_pool2d", partial(_pooling([work], 2), quantized), read)
 
 
-def _adders(
-    index: torch.Tensor, width: int
-) -> dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]:
+def _adding(first: str, index: torch.Tensor, table: Call, rows: Call) -> dict[str, Call]:
     # With an expanded index, scatter_add_ sorts and uses every thread.
-    spread = index[:, None].expand(-1, width)
+    spread = index[:, None].expand_as(rows())
     return {
-        "index_add_": lambda table, rows: table.index_add_(0, index, rows),
-        "scatter_add_": lambda table, rows: table.scatter_add_(0, spread, rows),
+        f"{first}index_add_": lambda: table().index_add_(0, index, rows()),
+        f"{first}scatter_add_": lambda: table().scatter_add_(0, spread, rows()),
     }
 
 
@@ -146,58 +140,20 @@ def table_trials(work: Table, data: Tensors) -> Iterator[Trial]:
             functional.embedding_bag, ids, table, data["offsets"], mode=work.reduce, include_last_offset=True
         )
     elif work.op == "scatter":
-        calls = {
-            name: partial(add, table, data["rows"]) for name, add in _adders(ids, table.shape[1]).items()
-        }
+        calls = _adding("", ids, lambda: table, lambda: data["rows"])
     elif work.op == "bag_step":
-        for name, add in _adders(ids, table.shape[1]).items():
-            calls[f"repeat_interleave, {name}"] = partial(_bag_step, add, table, data["rows"], work.bag)
+        rows, first = data["rows"], "repeat_interleave, "
+        calls = _adding(first, ids, lambda: table, lambda: (rows * STEP_SCALE).repeat_interleave(work.bag, 0))
     else:
-        for name, add in _adders(data["segments"], table.shape[1]).items():
-            calls[f"index_select, {name}"] = partial(_aggregate, add, table, ids, work.result_shape)
+        zeros, taken = partial(table.new_zeros, work.result_shape), partial(table.index_select, 0, ids)
+        calls = _adding("index_select, ", data["segments"], zeros, taken)
     for name, call in calls.items():
         yield Trial(name, call, read)
 
 
-def _bag_step(add: Callable[..., Any], table: torch.Tensor, rows: torch.Tensor, bag: int) -> Any:
-    return add(table, (rows * STEP_SCALE).repeat_interleave(bag, 0))
-
-
-def _aggregate(
-    add: Callable[..., Any], table: torch.Tensor, ids: torch.Tensor, shape: tuple[int, ...]
-) -> Any:
-    return add(table.new_zeros(shape), table.index_select(0, ids))
-
-
-def _missing_trials(work: Missing, data: Tensors) -> Iterator[Trial]:
-    x, k = data["x"], work.window
-    if work.op == "masked_mean":
-        mask = data["mask"]
-        yield Trial("multiply, sum", lambda: (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True), read)
-        yield Trial(
-            "bmm", lambda: torch.bmm(mask[:, None].float(), x)[:, 0] / mask.sum(1, keepdim=True), read
-        )
-    elif work.op == "holed_raster":
-        rows, columns = work.result_shape
-        yield Trial(
-            "roll, nanmean", lambda: x.roll(k // 2, 1).view(rows, k, columns, k).nanmean((1, 3)), read
-        )
-
-
-def trials(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    torch.set_num_threads(options.threads)
-    if isinstance(work, Window):
-        yield from window_trials(work, tensors(arrays), options)
-    elif isinstance(work, Table):
-        yield from table_trials(work, tensors(arrays))
-    elif isinstance(work, Missing):
-        yield from _missing_trials(work, tensors(arrays))
-    elif isinstance(work, Recommender):
-        yield recommenders.pytorch(work)
-    elif isinstance(work, Model):
-        yield models.trial(work, convert=False)
-    else:
-        yield from startup.pytorch(work)
+def pytorch(work: Window | Table, arrays: Arrays, options: Options) -> Iterator[Trial]:
+    data = tensors(arrays)
+    return table_trials(work, data) if isinstance(work, Table) else window_trials(work, data, options)
 
 
 def blocked(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
@@ -208,7 +164,6 @@ def blocked(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
         work.dtype == "bfloat16" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     ):
         raise Skipped(f"PyTorch has no blocked {work.dtype} pooling on this processor")
-    torch.set_num_threads(options.threads)
     rank = max(2, work.rank)
 
     def through_convolution(tensor: torch.Tensor) -> Any:
@@ -223,16 +178,9 @@ def blocked(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
         )
 
 
-def through_poolkit(work: Window | Model | Recommender, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def through_poolkit(work: Window, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import poolkit.torch
 
-    torch.set_num_threads(options.threads)
-    if isinstance(work, Recommender):
-        yield recommenders.through_poolkit(work)
-        return
-    if isinstance(work, Model):
-        yield models.trial(work, convert=True)
-        return
     data = tensors(arrays)
     pool = _pooling([work], work.rank, poolkit.torch.functional)
     yield Trial("poolkit.torch.functional", timed_step(pool, data["x"], data.get("grad")), read)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from poolkit.bench.peers import Options, shapes
+from poolkit.bench.peers import Options
 from poolkit.bench.trial import Skipped, Trial, without_warm_up
 from poolkit.bench.workloads.base import Array, Arrays
 from poolkit.bench.workloads.filters import Filter
@@ -23,11 +23,6 @@ def _require_complete(work: Filter) -> None:
         raise Skipped("has no mode")
     if work.nan:
         raise Skipped("cannot leave NaN out")
-
-
-def _require_patience(work: Filter, options: Options) -> None:
-    if work.taps > _MOST_TAPS and not options.patient:
-        raise Skipped("would take many seconds; --patient runs it")
 
 
 def _windows(work: Filter, x: Array) -> Array:
@@ -45,20 +40,15 @@ def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
         raise Skipped("has only medians of squares")
     if side > 5 and work.dtype != "uint8":
         raise Skipped("takes only uint8 above 5x5")
-    cv2.setNumThreads(options.threads)
     yield Trial("medianBlur", partial(cv2.medianBlur, arrays["x"], side), interior_only=True)
 
 
 def diplib(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if not work.is_ranked:
-        yield from shapes.diplib(work, arrays, options)
-        return
     import diplib
 
     _require_complete(work)
     if work.q * (math.prod(work.window) - 1) % 1:
         raise Skipped("does not interpolate")
-    diplib.SetNumberOfThreads(options.threads)
     kernel = diplib.Kernel(list(work.window[::-1]), "rectangular")
     call = partial(diplib.PercentileFilter, diplib.Image(arrays["x"], None), 100 * work.q, kernel)
     yield without_warm_up("PercentileFilter", call, work.delayed, interior_only=True)
@@ -69,7 +59,7 @@ def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 
     _require_complete(work)
     if not work.is_series:
-        _require_patience(work, options)
+        options.require_patience(work.taps, _MOST_TAPS)
     x, (rank, fraction) = arrays["x"], divmod(work.q * (math.prod(work.window) - 1), 1)
 
     def ranked(rank: float) -> Any:
@@ -104,12 +94,9 @@ def bottleneck(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial
 
 
 def numbagg(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if not work.is_ranked:
-        yield from shapes.numbagg(work, arrays, options)
-        return
     if work.op == "mode" or not work.nan:
         raise Skipped("has no moving median")
-    _require_patience(work, options)
+    options.require_patience(work.taps, _MOST_TAPS)
     import numbagg
 
     def row_by_row() -> Array:
@@ -121,9 +108,6 @@ def numbagg(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 
 
 def polars(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
-    if not work.is_ranked:
-        yield from shapes.polars(work, arrays, options)
-        return
     import polars
 
     _require_complete(work)

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from poolkit.bench.peers import Options
 from poolkit.bench.trial import Call, Trial, wall_clock
-from poolkit.bench.workloads.base import Arrays, WrongResult
+from poolkit.bench.workloads.base import WrongResult
 from poolkit.bench.workloads.program import Recommender
 
 LR, EPS = 0.01, 1e-3  # an eps this large keeps the check well-conditioned where gradients cancel
@@ -114,28 +113,26 @@ def _whole_model(name: str, work: Recommender, convert: Callable[[Any], Any], op
     return _trial(name, work, step, tables)
 
 
-def pytorch(work: Recommender) -> Trial:
+def pytorch(work: Recommender, *_: object) -> Iterator[Trial]:
     torch.manual_seed(0)
-    return _whole_model("torch.optim", work, lambda model: model, torch.optim)
+    yield _whole_model("torch.optim", work, lambda model: model, torch.optim)
 
 
-def through_poolkit(work: Recommender) -> Trial:
-    import poolkit.torch
+def through_poolkit(work: Recommender, *_: object) -> Iterator[Trial]:
+    import poolkit.torch as ours
 
     torch.manual_seed(0)
-    if not work.fused:
-        return _whole_model(
-            "convert and poolkit.torch.optim", work, poolkit.torch.convert, poolkit.torch.optim
-        )
-    shapes = [(work.rows, work.width)] * work.tables
-    bags = poolkit.torch.nn.EmbeddingBagCollection(shapes, optimizer=work.op, lr=LR, eps=EPS)
-    return _fused("EmbeddingBagCollection", work, bags, list(bags.parameters()))
+    if work.fused:
+        shapes = [(work.rows, work.width)] * work.tables
+        bags = ours.nn.EmbeddingBagCollection(shapes, optimizer=work.op, lr=LR, eps=EPS)
+        yield _fused("EmbeddingBagCollection", work, bags, list(bags.parameters()))
+    else:
+        yield _whole_model("convert and poolkit.torch.optim", work, ours.convert, ours.optim)
 
 
-def fbgemm(work: Recommender, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def fbgemm(work: Recommender, *_: object) -> Iterator[Trial]:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as batched
 
-    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     bags = batched.SplitTableBatchedEmbeddingBagsCodegen(
         [(work.rows, work.width, batched.EmbeddingLocation.HOST, batched.ComputeDevice.CPU)] * work.tables,

@@ -31,7 +31,6 @@ def _spread(work: Filter, mean: Array, mean_square: Array) -> Array:
 def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import cv2
 
-    cv2.setNumThreads(options.threads)
     x = arrays["x"]
     if work.disk:
         apply = cv2.dilate if work.op == "max" else cv2.erode
@@ -41,10 +40,8 @@ def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     anchor = (0, *work.before)[:-3:-1]
 
     def call() -> Array:
-        mean, mean_square = (
-            cv2.blur(image, size, anchor=anchor),
-            cv2.sqrBoxFilter(image, -1, size, anchor=anchor),
-        )
+        mean = cv2.blur(image, size, anchor=anchor)
+        mean_square = cv2.sqrBoxFilter(image, -1, size, anchor=anchor)
         return _spread(work, mean, mean_square).reshape(x.shape)
 
     yield Trial("blur and sqrBoxFilter", call, interior_only=True)
@@ -53,7 +50,6 @@ def opencv(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 def diplib(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
     import diplib
 
-    diplib.SetNumberOfThreads(options.threads)
     image = diplib.Image(arrays["x"], None)
     if work.disk:
         name, element = "Dilation" if work.op == "max" else "Erosion", diplib.Image(work.footprint, None)
@@ -74,8 +70,7 @@ def scipy(work: Filter, arrays: Arrays, options: Options) -> Iterator[Trial]:
 
     x = arrays["x"]
     if work.disk:
-        if work.taps > _MOST_TAPS and not options.patient:
-            raise Skipped("would take many seconds; --patient runs it")
+        options.require_patience(work.taps, _MOST_TAPS)
         apply = ndimage.maximum_filter if work.op == "max" else ndimage.minimum_filter
         yield Trial(apply.__name__, partial(apply, x, footprint=work.footprint, mode="nearest"))
         return

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 import poolkit as pk
-import poolkit.torch
 from poolkit.bench.peers import Options
 from poolkit.bench.peers.pytorch import read, tensors
 from poolkit.bench.trial import Call, Trial
 from poolkit.bench.workloads.base import Arrays
 from poolkit.bench.workloads.small import BAG, SmallCall
+from poolkit.torch import functional
 
 
-def trials(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool) -> Iterator[Trial]:
+def pytorch(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool = False) -> Iterator[Trial]:
     torch.set_num_threads(options.threads)
-    library = poolkit.torch.functional if ours else torch.nn.functional
+    library = functional if ours else torch.nn.functional
     if work.count:
         yield Trial(work.op, lookups(work, tensors(arrays), library), read)
         return
@@ -42,6 +42,9 @@ def trials(work: SmallCall, arrays: Arrays, options: Options, *, ours: bool) -> 
         "functional": lambda: library.max_pool2d(x, kernel_size=2, stride=2),
     }
     yield Trial("max_pool2d", calls[work.op], read)
+
+
+poolkit = partial(pytorch, ours=True)
 
 
 def lookups(work: SmallCall, data: dict[str, torch.Tensor], library: Any) -> Call:

@@ -8,9 +8,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from poolkit.bench.peers import Options
 from poolkit.bench.trial import Call, Trial
-from poolkit.bench.workloads.base import Arrays, Workload
+from poolkit.bench.workloads.base import Workload
 from poolkit.bench.workloads.program import ColdCalls, FirstResult
 from poolkit.bench.workloads.window import Window
 
@@ -77,7 +76,7 @@ def _cold_calls(name: str, work: ColdCalls, prepare: str, call: str) -> Trial:
     return Trial(name, run, None, _own_clock)
 
 
-def poolkit(work: Workload) -> Iterator[Trial]:
+def poolkit(work: Workload, *_: object) -> Iterator[Trial]:
     if isinstance(work, FirstResult):
         call = f"pk.max_pool(np.ones({work.call.shape}, np.float32), {work.call.window})"
         yield _first_result("import and call", f"import numpy as np, poolkit as pk\nassert {call}.min() == 1")
@@ -87,13 +86,13 @@ def poolkit(work: Workload) -> Iterator[Trial]:
         yield _cold_calls("compiles included", work, prepare, call)
 
 
-def pytorch(work: Workload) -> Iterator[Trial]:
+def pytorch(work: Workload, *_: object) -> Iterator[Trial]:
     if isinstance(work, ColdCalls) and len(work.calls) > 1:
         prepare = "import torch\ntorch.max_pool2d(torch.ones(4, 512, 512), 2)"
         call = "torch.max_pool2d(torch.from_numpy(x), window, stride, padding)"
         yield _cold_calls("max_pool2d", work, prepare, call)
 
 
-def numba(work: Workload, arrays: Arrays, options: Options) -> Iterator[Trial]:
+def numba(work: Workload, *_: object) -> Iterator[Trial]:
     if isinstance(work, FirstResult):
         yield _first_result("import alone", "import numba")

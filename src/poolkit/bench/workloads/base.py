@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -53,18 +53,24 @@ class Expected:
         return all(margin <= at < length - margin for at, margin, length in bounds)
 
 
-class Workload(Protocol):
+class Workload:
+    """The defaults suit a small program, whose peers make its inputs and check its results."""
+
     def arrays(self, aligned: bool) -> Arrays:
         """Fresh inputs, with the same values in every process."""
+        return {}
 
     def expected(self, arrays: Arrays) -> Sequence[Expected]:
         """One entry a result. Called before anything has changed `arrays`."""
+        return []
 
     def traffic(self, arrays: Arrays) -> Sequence[tuple[int, int]]:
         """The bytes that each pass cannot avoid reading and writing."""
+        return []
 
     def scaled(self, factor: float) -> Self:
         """The same kind of work on about `factor` times the data."""
+        return self
 
 
 def element_type(name: str) -> np.dtype[Any]:

@@ -8,24 +8,37 @@ from typing import Any, Self
 
 import numpy as np
 
-from poolkit.bench.workloads.base import Arrays, Expected, Position, random_array, scaled_length, spot_values
+from poolkit.bench.workloads.base import (
+    Arrays,
+    Expected,
+    Position,
+    Workload,
+    random_array,
+    scaled_length,
+    spot_values,
+)
 
-NAN_BELOW = -2.326  # one normal value in a hundred
+HOLE_BELOW = -0.84  # makes a fifth of normal values missing
+_NAN_BELOW = {"nan_max": -2.326, "trailing_mean": HOLE_BELOW, "holed_raster": HOLE_BELOW}
+# Peers that keep a float32 running sum drift over millions of samples.
+_TOLERANCES = {"trailing_mean": 5e-3}
 
 
 @dataclass(frozen=True)
-class Everyday:
+class Everyday(Workload):
     """`op` is one of:
 
     - "group_sum", "scatter" and "gather", between the rows of `shape` and `size` groups or table rows;
-    - "rolling_mean", of the last `size` samples;
+    - "rolling_mean", of the last `size` samples, and "trailing_mean", the same with NaNs left out;
+    - "masked_mean", of each (time, feature) sequence up to its own length;
+    - "holed_raster", square bins of a map with NaNs, shifted half a bin so that one spans the date line;
     - "box", the mean of `size` x `size` pixels in the image's own type;
     - "max" and "nan_max", of `size` x `size` elements at stride 1, on clean data and with 1% NaN.
     """
 
     op: str
     shape: tuple[int, ...]
-    size: int
+    size: int = 1
     dtype: str = "float64"
 
     @property
@@ -38,40 +51,54 @@ class Everyday:
 
     @property
     def result_shape(self) -> tuple[int, ...]:
+        if self.op in ("masked_mean", "holed_raster"):
+            return self.shape[::2] if self.op == "masked_mean" else tuple(n // self.size for n in self.shape)
         return self.table_shape if self.op in ("group_sum", "scatter") else self.shape
 
     def scaled(self, factor: float) -> Self:
+        if self.op in ("masked_mean", "holed_raster", "trailing_mean"):  # in whole windows
+            length = scaled_length(self.shape[0] // self.size, factor, 2) * self.size
+            return replace(self, shape=(length, *self.shape[1:]))
         size = scaled_length(self.size, factor) if self.has_ids or len(self.shape) == 1 else self.size
         return replace(self, shape=(scaled_length(self.shape[0], factor, size), *self.shape[1:]), size=size)
 
     def arrays(self, aligned: bool) -> Arrays:
-        arrays = {"x": random_array(self.shape, aligned, self.dtype)}
+        arrays, generator = {"x": random_array(self.shape, aligned, self.dtype)}, np.random.default_rng(0)
         if self.has_ids:
-            arrays["ids"] = np.random.default_rng(0).integers(0, self.size, self.shape[0])
+            arrays["ids"] = generator.integers(0, self.size, self.shape[0])
             arrays["table"] = random_array(self.table_shape, aligned, self.dtype, seed=1)
-        if self.op == "nan_max":
-            np.putmask(arrays["x"], arrays["x"] < NAN_BELOW, np.nan)
+        if self.op == "masked_mean":
+            batch, time, _ = self.shape
+            arrays["mask"] = np.arange(time) < generator.integers(time // 4, time, (batch, 1), endpoint=True)
+        if self.op in _NAN_BELOW:
+            np.putmask(arrays["x"], arrays["x"] < _NAN_BELOW[self.op], np.nan)
         return arrays
 
     def traffic(self, arrays: Arrays) -> list[tuple[int, int]]:
-        read = arrays["x"].nbytes + (arrays["ids"].nbytes if self.has_ids else 0)
+        read = sum(array.nbytes for name, array in arrays.items() if name != "table")
         return [(read, math.prod(self.result_shape) * arrays["x"].itemsize)]
 
     def expected(self, arrays: Arrays) -> list[Expected]:
         values = spot_values(self.result_shape, lambda at: self._result_at(arrays, at))
         if self.op == "box":  # OpenCV's fixed point may round the other way, and its border differs
             return [Expected(self.shape, values, 0.01, (1, 1))]
-        return [Expected(self.result_shape, values, 1e-4)]
+        return [Expected(self.result_shape, values, _TOLERANCES.get(self.op, 1e-4))]
 
     def _result_at(self, arrays: Arrays, position: Position) -> Any:
-        x, (row, *column) = arrays["x"], position
+        x, k, (row, *column) = arrays["x"], self.size, position
         if self.op == "gather":
             return arrays["table"][(arrays["ids"][row], *column)]
         if self.has_ids:
-            return x[(arrays["ids"] == row, *column)].sum() + arrays["table"][position] * (
-                self.op == "scatter"
-            )
-        if self.op == "rolling_mean":
-            return x[max(0, row - self.size + 1) : row + 1].mean()
-        cells = x[tuple(slice(max(0, at - self.size // 2), at + self.size // 2 + 1) for at in position)]
-        return np.rint(cells.mean()) if self.op == "box" else cells.max()
+            old = arrays["table"][position] if self.op == "scatter" else 0
+            return old + x[(arrays["ids"] == row, *column)].sum()
+        if self.op in ("box", "max", "nan_max"):
+            cells = x[tuple(slice(max(0, at - k // 2), at + k // 2 + 1) for at in position)]
+            return np.rint(cells.mean()) if self.op == "box" else cells.max()
+        if self.op == "masked_mean":
+            cells = x[row, arrays["mask"][row], *column]
+        elif self.op == "holed_raster":
+            cells = x[row * k : (row + 1) * k, np.arange(k) + column[0] * k - k // 2]
+        else:
+            cells = x[max(0, row - k + 1) : row + 1]
+        present = cells[~np.isnan(cells)]
+        return present.mean(dtype=np.float64) if present.size else math.nan

@@ -15,6 +15,7 @@ from poolkit.bench.workloads.base import (
     Arrays,
     Expected,
     Position,
+    Workload,
     empty,
     random_array,
     scaled_length,
@@ -44,13 +45,8 @@ def _labels(shape: tuple[int, ...]) -> Array:
     return cubes[np.ix_(*(np.arange(length) // LABEL_SIDE for length in shape))]
 
 
-def _mode(cells: Array) -> Any:
-    values, counts = np.unique(cells, return_counts=True)
-    return values[counts.argmax()]
-
-
 @dataclass(frozen=True)
-class Filter:
+class Filter(Workload):
     """`padding` is "same", "causal" or 0. `nan` is the share of elements that are missing, and left out.
 
     `disk` is the radius of a footprint, which takes the place of `window`.
@@ -138,6 +134,7 @@ class Filter:
         if not self.is_ranked:
             return getattr(cells.astype(np.float64), self.op)()
         if self.op == "mode":
-            return _mode(cells)
+            values, counts = np.unique(cells, return_counts=True)
+            return values[counts.argmax()]
         value = np.nanquantile(cells.astype(np.float64), self.q)
         return value if x.dtype.kind == "f" else np.rint(value)

@@ -13,11 +13,12 @@ from poolkit.bench.workloads.base import (
     Arrays,
     Expected,
     Position,
+    Workload,
     random_array,
     scaled_length,
     spot_values,
 )
-from poolkit.bench.workloads.missing import HOLE_BELOW
+from poolkit.bench.workloads.everyday import HOLE_BELOW
 from poolkit.bench.workloads.program import Model
 
 DIMS = ("time", "lat", "lon")
@@ -25,7 +26,7 @@ CHUNK_SIDE = 128
 
 
 @dataclass(frozen=True)
-class Field:
+class Field(Workload):
     """`op` is "mean", "std" or "median", and a fifth of the values are NaN. With `chunks` it is on Dask.
 
     `method` is "coarsen", or "rolling" for trailing windows that need one value.
@@ -53,9 +54,6 @@ class Field:
         x = random_array(self.shape, aligned)
         np.putmask(x, x < HOLE_BELOW, np.nan)
         return {"x": x}
-
-    def traffic(self, arrays: Arrays) -> list[tuple[int, int]]:
-        return [(arrays["x"].nbytes, math.prod(self.result_shape) * 4)]
 
     def expected(self, arrays: Arrays) -> list[Expected]:
         def statistic(position: Position) -> float:

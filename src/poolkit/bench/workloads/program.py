@@ -1,29 +1,16 @@
-"""Workloads that are small programs rather than one call. Peers make the inputs and check the results."""
+"""Workloads that are small programs rather than one call."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Self
 
-from poolkit.bench.workloads.base import Arrays, Expected, scaled_length
+from poolkit.bench.workloads.base import Workload, scaled_length
 from poolkit.bench.workloads.window import Window
 
 
-class ProcessWorkload:
-    """Runs in a process of its own, so that no other row has warmed a cache or raised the peak memory."""
-
-    def arrays(self, aligned: bool) -> Arrays:
-        return {}
-
-    def expected(self, arrays: Arrays) -> list[Expected]:
-        return []
-
-    def traffic(self, arrays: Arrays) -> list[tuple[int, int]]:
-        return []
-
-
 @dataclass(frozen=True)
-class Model(ProcessWorkload):
+class Model(Workload):
     """One training step. `size` is an image's or volume's side, or the rows of an embedding table."""
 
     op: str
@@ -50,7 +37,7 @@ class GraphModel(Model):
 
 
 @dataclass(frozen=True)
-class Recommender(ProcessWorkload):
+class Recommender(Workload):
     """A training step of embedding tables under the optimiser `op`, with new ids and counts every time."""
 
     op: str
@@ -66,17 +53,14 @@ class Recommender(ProcessWorkload):
 
 
 @dataclass(frozen=True)
-class FirstResult(ProcessWorkload):
+class FirstResult(Workload):
     """From a new interpreter's first import to its first result, with a warm disk cache."""
 
     call: Window
 
-    def scaled(self, factor: float) -> Self:
-        return self
-
 
 @dataclass(frozen=True)
-class ColdCalls(ProcessWorkload):
+class ColdCalls(Workload):
     """Each call once, in a new process with an empty disk cache."""
 
     calls: tuple[Window, ...]

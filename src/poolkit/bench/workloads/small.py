@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from poolkit.bench.workloads.base import Arrays, Expected, random_array, spot_values
+from poolkit.bench.workloads.base import Arrays, Expected, Workload, random_array, spot_values
 
 IMAGE, TABLE_ROWS, BAG = (1, 8, 8, 8), 1000, 10
 BATCHES = 64
 
 
 @dataclass(frozen=True)
-class SmallCall:
+class SmallCall(Workload):
     """A 2x2 max pool in some spelling, or lookups in which each batch has another count than the last.
 
     `op` is "dtype", "post", "numpy_window", "functional", "embedding" or "embedding_bag".
@@ -24,9 +23,6 @@ class SmallCall:
     count: int = 0  # of the first batch's ids; the others have from half to twice as many
     width: int = 0
     train: bool = False
-
-    def scaled(self, factor: float) -> Self:
-        return self
 
     def arrays(self, aligned: bool) -> Arrays:
         if not self.count:
@@ -40,9 +36,6 @@ class SmallCall:
             "grad": random_array((2 * self.count, self.width), aligned, seed=1),
             "counts": np.append(self.count, others[: BATCHES - 1]),
         }
-
-    def traffic(self, arrays: Arrays) -> list[tuple[int, int]]:
-        return []
 
     def expected(self, arrays: Arrays) -> list[Expected]:
         """Of the first batch."""

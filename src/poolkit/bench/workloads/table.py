@@ -13,6 +13,7 @@ from poolkit.bench.workloads.base import (
     Arrays,
     Expected,
     Position,
+    Workload,
     random_array,
     scaled_length,
     spot_values,
@@ -24,7 +25,7 @@ STEP_SCALE = -0.125  # minus the learning rate of a bag's SGD step
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(Workload):
     """`op` is "gather", "scatter", "gather_pool", "segment_pool" (an edge list) or "bag_step" (SGD)."""
 
     op: str

@@ -14,6 +14,7 @@ from poolkit.bench.workloads.base import (
     Arrays,
     Expected,
     Position,
+    Workload,
     element_type,
     random_array,
     scaled_length,
@@ -26,7 +27,7 @@ _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Workload):
     """Shapes and arrays are in (batch, channels, *space) order, whichever way `layout` lays them out."""
 
     op: str
