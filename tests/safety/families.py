@@ -246,8 +246,12 @@ FAMILIES = {
     ),
     "small table": Family(  # with fewer rows than slots
         ("grouped scatter",),
-        lambda n: table("scatter", table=data(300, 3), ids=ids(40_000 + n, 300), rows=data(40_000 + n, 3)),
+        lambda n: table("scatter", table=data(300, 5), ids=ids(40_000 + n, 300), rows=data(40_000 + n, 5)),
         is_vectorised=False,
+    ),
+    "private copies": Family(
+        ("grouped scatter",),
+        lambda n: table("scatter", table=data(n, 3), ids=ids(40_000 + n, n), rows=data(40_000 + n, 3)),
     ),
     "variance of segments": Family(
         ("grouped scatter", "gather"),

@@ -15,7 +15,7 @@ import numpy as np
 
 from poolkit.arrays import recycling
 from poolkit.backends.cpu import program
-from poolkit.backends.cpu.runtime.records import FINISHED, JobField
+from poolkit.backends.cpu.runtime.records import JobField
 from poolkit.dispatch.cache import forget_plans
 
 try:
@@ -116,7 +116,7 @@ class Guards:
         for step in steps:
             record = np.array([*map(current, step.job.record())], np.int64)
             if status := self._launch(record, [*map(operand, step.operands)]):
-                return 0 if status == FINISHED else status
+                return status
         return 0
 
     def _launch(self, record, operands):

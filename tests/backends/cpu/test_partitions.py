@@ -33,6 +33,8 @@ CALLS = {
     "bags": lambda: (pk.gather_pool, blank(1000, 8), IDS, blank(1001, dtype=np.int32), {}),
     "scatter": lambda: (pk.scatter, blank(1_000_000, 8), IDS, blank(LINKS, 8), {}),
     "scatter into 10 rows": lambda: (pk.scatter, blank(10, 8), IDS, blank(LINKS, 8), {}),
+    "elements into 10 groups": lambda: (pk.segment_pool, blank(LINKS), IDS, {"count": 10}),
+    "elements into 10,000 rows": lambda: (pk.scatter, blank(10_000), IDS, blank(LINKS), {}),
     "scatter into 10,000 rows": lambda: (pk.scatter, blank(10_000, 8), IDS, blank(LINKS, 8), {}),
 }
 

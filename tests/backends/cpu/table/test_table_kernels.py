@@ -1,5 +1,6 @@
 """What the CPU table kernels promise beyond their values: widths, threads, accuracy, memory and safety."""
 
+import operator
 import re
 import tracemalloc
 from unittest import mock
@@ -132,36 +133,80 @@ def test_random_calls_through_direct_chunks(scheduled, seed):
     assert_matches_reference(random_case(seed, "scatter", count=5000))
 
 
-@pytest.mark.parametrize(("shape", "count"), [((200_000,), 70_001), ((40, 3000), 3001)])
-def test_narrow_rows_are_folded_in_place_in_order(at_thread_counts, shape, count):
-    rng = np.random.default_rng(0)
-    ids, table = rng.integers(0, shape[-1], count), rng.standard_normal(shape, np.float32)
-    rows, expected = rng.standard_normal((*shape[:-1], count), np.float32), table.copy()
-    assert "in place (" in str(pk.explain(pk.scatter, table, ids, rows, axis=-1))
-    np.add.at(expected, (..., ids), rows)
-    for result in at_thread_counts(lambda: pk.scatter(table.copy(), ids, rows, axis=-1)):
-        np.testing.assert_array_equal(result, expected)
+@pytest.mark.parametrize("operation", ["scatter", "segment_pool"])
+@pytest.mark.parametrize("seed", range(2))
+def test_random_calls_through_private_copies(scheduled, operation, seed):
+    scheduled(COPY_LINKS=8)
+    assert_matches_reference(random_case(seed, operation, inner=(seed + 1,), count=5000))
 
 
-@pytest.mark.parametrize("shape", [(70_001,), (9001, 3)])
-def test_narrow_segments_are_summed_in_place_in_order(at_thread_counts, shape):
-    rng = np.random.default_rng(0)
-    ids, rows = rng.integers(0, 5000, shape[0]), rng.standard_normal(shape, np.float32)
-    expected = np.zeros((5000, *shape[1:]), np.float32)
-    assert "in place (" in str(pk.explain(pk.segment_pool, rows, ids, count=5000))
-    np.add.at(expected, ids, rows)
-    for result in at_thread_counts(lambda: pk.segment_pool(rows, ids, count=5000)):
-        np.testing.assert_array_equal(result, expected)
+IN_PLACE = {  # the shape of the table, the axis and number of the ids, and the chunks that they make
+    "one chunk": ((200_000,), 0, 70_001, 1),
+    "planes": ((40, 3000), 1, 3001, 1),
+    "two copies": ((30_011,), 0, 70_001, 2),
+    "copies of planes": ((3, 501), 1, 70_001, 4),
+    "rows of three": ((501, 3), 0, 150_001, 8),
+}
 
 
-def test_a_segment_sum_in_place_gives_way_to_a_late_long_sum_and_to_a_fill():
+@pytest.mark.parametrize("reduce", ["sum", "max", "segments"])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_narrow_rows_are_folded_in_place_or_into_copies(at_thread_counts, name, reduce):
+    (shape, axis, count, chunks), rng = IN_PLACE[name], np.random.default_rng(0)
+    ids, table = rng.zipf(1.1, count) % shape[axis], rng.standard_normal(shape, np.float32)
+    rows = rng.standard_normal((*shape[:axis], count, *shape[axis + 1 :]), np.float32)
+    expected = table.astype(np.float64) * (reduce != "segments")
+    (np.maximum if reduce == "max" else np.add).at(expected, (*[slice(None)] * axis, ids), rows)
+
+    def call(run):
+        if reduce == "segments":
+            return run(pk.segment_pool, rows, ids, count=shape[axis], axis=axis)
+        return run(pk.scatter, table.copy(), ids, rows, reduce, axis=axis)
+
+    assert re.search(rf"in place \(.*chunks: {chunks}\n", str(call(pk.explain)), re.DOTALL)
+    results = list(at_thread_counts(lambda: call(operator.call)))
+    assert len({result.tobytes() for result in results}) == 1
+    np.testing.assert_allclose(results[0], expected, rtol=0, atol=0 if reduce == "max" else 1e-4)
+
+
+@pytest.mark.parametrize("count", [1000, 70_000], ids=["in place", "copies"])
+def test_rows_that_no_id_names_keep_their_bits(count):
+    bits = np.array([0x7F800001, 0x80000000, 0x80000000, 0, 0xFFC00123] * 9, np.uint32)
+    ids, table = np.full(count, 2), bits.view(np.float32).copy()
+    ids[::2] = -1
+    pk.scatter(table, ids, np.full(count, -0.0, np.float32), invalid="skip")
+    assert table.view(np.uint32).tolist() == bits.tolist()
+
+
+@pytest.mark.parametrize("count", [1000, 70_000], ids=["in place", "copies"])
+@pytest.mark.parametrize("bad", ["ids", "segments"])
+def test_a_late_bad_id_leaves_out_as_it_was(count, bad):
+    links, out = {"ids": np.arange(count) % 9, "segments": np.arange(count) % 9}, np.ones(9, np.float32)
+    links[bad][-1] = 9
+    with pytest.raises(IndexError):
+        pk.segment_pool(np.ones(9, np.float32), count=9, out=out, **links)
+    with pytest.raises(IndexError):
+        pk.scatter(out, links[bad], np.ones(count, np.float32))
+    assert out.tolist() == [1] * 9
+
+
+def test_a_segment_sum_in_place_keeps_a_late_long_sum_accurate_and_gives_way_to_a_fill():
     ids, rows = np.r_[1:20_000, np.zeros(5000, int)], np.ones(24_999, np.float32)
     rows[19_999] = 2**24
     sums = pk.segment_pool(rows, ids, count=20_001)
     assert sums[0] >= 2**24 + 4700
     assert sums[1:].tolist() == [1] * 19_999 + [0]
-    for fill in (0, 7):
-        assert pk.segment_pool(rows[:2], ids[:2], count=3, fill=fill).tolist() == [fill, 1, 1]
+    for fill in (0.0, -0.0, 7):
+        sums = pk.segment_pool(rows[:2], ids[:2], count=3, fill=fill)
+        assert sums.tobytes() == np.array([fill, 1, 1], np.float32).tobytes()
+
+
+@pytest.mark.parametrize("rows", [3, 100, 1500])
+def test_many_long_sums_in_place_do_not_drift(rows):
+    """One after another, 2,000 tenths are already off by 2e-5."""
+    ids = np.random.default_rng(0).integers(0, rows, 3_000_000, np.int32) * 601
+    sums = pk.segment_pool(np.broadcast_to(np.float32(0.1), len(ids)), ids, count=2_000_000)
+    np.testing.assert_allclose(sums, np.bincount(ids, minlength=len(sums)) / 10, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"], ids=["in place", "alone"])
@@ -173,7 +218,7 @@ def test_planes_are_not_written_before_the_last_id_is_checked(dtype):
 
 
 @pytest.mark.parametrize("period", [1, 2, 16, 17, 64])
-def test_a_long_sum_among_rare_rows_is_not_folded_in_place(period):
+def test_a_long_sum_among_rare_rows_is_set_aside(period):
     """One after another, ones would not move a float32 of 2**24."""
     table, ids = np.full(200_000, 2**24, np.float32), np.arange(1000 * period) + 1
     ids[period // 3 :: period] = 0
@@ -260,8 +305,9 @@ def test_means_and_their_gradients_have_the_same_bits_at_any_thread_count(at_thr
     assert len(set(at_thread_counts(call))) == 1
 
 
-def test_a_row_with_a_fifth_of_the_links_is_shared_out():
+def test_a_row_with_a_fifth_of_the_links_is_shared_out(scheduled):
     """No task may be left with that row: it must get a slot, and so be folded by every chunk."""
+    scheduled(**NEVER_IN_PLACE)
     ids = np.random.default_rng(0).integers(0, 1_000_000, 1 << 20)
     ids[::5] = 77
     arguments = np.zeros(1_000_000, np.float32), ids, np.ones(len(ids), np.float32)
@@ -274,7 +320,9 @@ def test_a_row_with_a_fifth_of_the_links_is_shared_out():
     assert int(re.search(r"\n  chunks: (\d+)", repr(pk.explain(pk.scatter, *arguments)))[1]) >= 64
 
 
-def test_long_sums_keep_their_accuracy():
+@pytest.mark.parametrize("numbers", [{}, NEVER_IN_PLACE], ids=["in place", "grouped"])
+def test_long_sums_keep_their_accuracy(scheduled, numbers):
+    scheduled(**numbers)
     count = 1 << 22
     tenths = np.broadcast_to(np.float32(0.1), count)
     total = pytest.approx(count / 10, rel=1e-5)

@@ -7,7 +7,6 @@ import numpy as np
 from poolkit.backends.cpu.runtime.foreign import Python
 from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 from poolkit.backends.cpu.runtime.records import (
-    FINISHED,
     INTERRUPTED,
     MAX_FRAME_WORDS,
     MAX_OPERANDS,
@@ -64,7 +63,7 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
                 move = moves + i * 32
                 frame[move[0]] = operands[move[1]] * move[2] + move[3]
             status = p.call(pool.run, frame, frame + step[0] * 8, python)
-            p.return_if(status, p.select(status == FINISHED, 0, status))
+            p.return_if(status, status)
             cursor.set(moves + step[1] * 32)
         return 0
 

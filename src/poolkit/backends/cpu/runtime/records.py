@@ -6,7 +6,6 @@ from enum import IntEnum
 
 MAX_OPERANDS = 96
 MAX_FRAME_WORDS = 2048
-FINISHED = 1 << 30  # the status of a step that has done all the work, so that the rest are left out
 
 # The runtime's own statuses are the smallest there are, so they win over any kernel's.
 INTERRUPTED = -(2**63)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from poolkit.backends.base import Declined, Kernel
-from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.table import bags, grouping, in_place, rows, scatter, schedule
 from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.running import state_sizes
@@ -15,8 +15,6 @@ from poolkit.formulas.table import Product, TableSignature
 from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Strides
 from poolkit.spec.table import Dot, GatherScatter
-
-_CHECKED_TOGETHER = 4096  # ids or offsets in a task
 
 
 def _reducing(
@@ -37,12 +35,11 @@ def checked(stages: Stages) -> Stages:
     """Start with the checks that later stages would make too late, or not at all."""
     problem, index_map = stages.problem, stages.problem.index_map
     if "offsets" in index_map.inputs:
-        offsets = index_map.inputs["offsets"].shape[-1]
-        stages.over_ids(rows.emit_check_offsets, offsets, _CHECKED_TOGETHER, cost=8 * offsets)
+        stages.check_links(rows.emit_check_offsets, index_map.inputs["offsets"].shape[-1])
     can_fail = isinstance(index_map.source, Ids) and index_map.source.invalid != "skip"
     is_late = isinstance(problem, GatherScatter) and problem.checks_first
     if can_fail and (is_late or not index_map.columns) and not isinstance(index_map.target, Ids):
-        stages.over_ids(rows.emit_check_ids, index_map.count, _CHECKED_TOGETHER, cost=8 * index_map.count)
+        stages.check_links(rows.emit_check_ids, index_map.count)
     return stages
 
 
@@ -87,21 +84,6 @@ def prepare_bags(problem: GatherScatter, strides: Mapping[str, Strides], target:
     return stages.kernel("bags", "the links of each row are consecutive, so the row is folded in one go")
 
 
-def _in_place(stages: Stages) -> KernelLaunch:
-    """With columns of its own, and one task for each plane, or none."""
-    layout, problem = stages.layout, stages.problem
-    count, row_count = problem.index_map.count, problem.index_map.rows("target")
-    if not schedule.is_in_place(
-        count, row_count, layout.widest_block * stages.problem.source.size, layout.planes
-    ):
-        count = 0
-    cell_bits = stages.arguments["cell_bits"] = schedule.crowd_cell_bits(count, row_count)
-    stages.arguments["target.footprint"] = row_count * abs(layout.arguments["out.stride0"])
-    scratch = 2 * stages.arguments["record_bytes"] + (1 << cell_bits)
-    stages.over_rows(in_place.emit_in_place, min(count, 1), 1, links=count, scratch=scratch)
-    return stages.launches[-1]
-
-
 def add_grouping(stages: Stages, plan: schedule.LinkGrouping) -> int:
     """Add the stages that sort links by target, and say how many links they take."""
     index_map, signature = stages.problem.index_map, stages.layout.signature
@@ -126,12 +108,23 @@ def add_grouping(stages: Stages, plan: schedule.LinkGrouping) -> int:
 def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
     if not isinstance(problem.index_map.target, Ids):
         raise Declined("no ids name the rows to write")
-    stages = checked(_reducing(problem, strides, target))
-    if in_place.suits(problem):
-        stages.launches.append(_in_place(_reducing(problem, strides, target, joins_far_columns=False)))
-    tries_in_place = in_place.suits(problem) and stages.launches[-1].tasks
-    count = problem.index_map.count
-    (row_count,) = problem.index_map.row_shape("target")
+    if not in_place.suits(problem):
+        return _grouped(checked(_reducing(problem, strides, target)), problem)
+    stages = checked(_reducing(problem, strides, target, joins_far_columns=False))
+    grouping_stages = _reducing(problem, strides, target)
+    chunks = in_place.add_stages(stages, problem)
+    # Both methods are compiled, and one is idle, so that other counts compile nothing new.
+    if not chunks:
+        grouping_stages.launches += stages.launches
+        return _grouped(grouping_stages, problem)
+    _grouped(grouping_stages, problem)
+    stages.launches += [replace(each, tasks=0) for each in grouping_stages.launches]
+    reason = "the call is short or its rows are narrow, so links are folded in place, or into private copies"
+    return stages.kernel("grouped scatter", reason, {"chunks": chunks})
+
+
+def _grouped(stages: Stages, problem: GatherScatter) -> Kernel:
+    count, row_count = problem.index_map.count, problem.index_map.rows("target")
     state_bytes, planes = stages.arguments["record_bytes"], stages.layout.planes
     plan = schedule.LinkGrouping.of(
         count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items
@@ -154,6 +147,4 @@ def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], targ
     reason = "ids name the rows to write, so links are grouped by row and each row has one writer"
     if plan.is_direct:
         reason = "the table is small beside its ids, so chunks of links are folded as they lie, then merged"
-    if tries_in_place:
-        reason = f"links are folded in place, unless a sample finds a long sum; then {reason}"
     return stages.kernel("grouped scatter", reason, vars(plan))

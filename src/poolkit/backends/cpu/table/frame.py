@@ -41,8 +41,8 @@ class Frame(TaskLoop):
 
     def row(self, name: str, number: Value) -> Pointer:
         operand, address = self.operands[name], self._bases[name]
-        if not operand.has_columns and operand.spacing == "dense":
-            return address + number * operand.dtype.size
+        if operand.row_bytes:
+            return address + number * operand.row_bytes
         for axis, position in self._positions(number, operand.row_axes, f"{name}.size"):
             address += position * self.k.parameter(f"{name}.stride{axis}")
         return address

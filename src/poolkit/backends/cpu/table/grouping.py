@@ -19,9 +19,8 @@ from poolkit.backends.cpu.table.layout import LayoutSignature
 from poolkit.backends.cpu.table.links import cursor
 from poolkit.backends.cpu.table.schedule import CHANCE_HITS, SLOT_BITS, SORT_SCRATCH_LINKS, LinkGrouping
 from poolkit.formulas.emitter import I64, U16, U32, U64, ScalarType, Value
-from poolkit.formulas.table import named_row
 from poolkit.formulas.windows import both
-from poolkit.spec.index_map import Identity, Ids
+from poolkit.spec.index_map import Identity
 from poolkit.spec.sizes import CACHE_LINE
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples spread evenly
@@ -147,12 +146,9 @@ def frequent_part(frame: Frame, chunk: Value) -> tuple[Value, Value]:
     return origin, origin + _starts(frame, chunk).get(0)
 
 
-def sampled_row(frame: Frame, number: Value, stretch: Value) -> tuple[Value, Value]:
-    """One target from a stretch of links, at a place that no period in the ids is likely to follow."""
-    end = frame.signature.target
-    assert isinstance(end, Ids)
-    jitter = (number.view(U64) * _GOLDEN >> 40).view(I64) * stretch >> 24
-    return named_row(frame.k, end, frame.scalar(end.name, number * stretch + jitter), frame.rows("target"))
+def sampled_link(number: Value, stretch: Value) -> Value:
+    """One from a stretch of links, at a place that no period in the ids is likely to follow."""
+    return number * stretch + ((number.view(U64) * _GOLDEN >> 40).view(I64) * stretch >> 24)
 
 
 def sample_scratch_bytes(plan: LinkGrouping) -> int:
@@ -182,10 +178,10 @@ def emit_sample(frame: Frame) -> None:
         ):
             words.fill(count, value)
 
-        stretch = frame.links // samples
+        stretch, find = frame.links // samples, cursor(frame, "target", k.index(0))
         with k.loop(0, samples) as number:
-            row, is_inside = sampled_row(frame, number, stretch)
-            drawn.set(number, k.select(is_inside, row, -1))
+            row, exists = find(sampled_link(number, stretch))
+            drawn.set(number, row if exists is None else k.select(exists, row, -1))
 
         # A majority vote in each cell: its leader gains by its own samples and loses by those of other rows.
         with k.loop(0, samples) as number:

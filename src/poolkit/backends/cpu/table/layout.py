@@ -24,8 +24,9 @@ class Access(NamedTuple):
     dtype: DType
     side: Side | None  # None for ids, offsets and whatever has one value a link
     row_axes: int  # 1, unless links have several axes that no single stride walks
-    spacing: Spacing  # of its elements along the run; without columns, along the links
     has_columns: bool  # as rows have, and weights for each head
+    spacing: Spacing = "repeated"  # of its elements along the run
+    row_bytes: int = 0  # the distance between rows, if they are unrolled or scalars, and follow on each other
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,12 @@ class TableLayout:
     planes: int = 1  # for each item: the blocks of the run, at each position of the other column axes
     widest_block: int = 1
     heads: int = 1  # of inner products
+
+    def is_dense(self, name: str) -> bool:
+        """Whether each plane of an operand is one run of elements."""
+        size = next(each.dtype.size for each in self.signature.operands if each.name == name)
+        is_run = self.widest_block == 1 or self.arguments[f"{name}.run"] == size
+        return is_run and self.arguments[f"{name}.stride0"] == self.widest_block * size
 
     @classmethod
     def of_links(cls, problem: TableProblem, strides: Mapping[str, Strides]) -> TableLayout:
@@ -117,7 +124,10 @@ class TableLayout:
 
         is_bulky = width is not None and (most_vectors <= 2 or width > lanes * most_vectors // 2)
         operands = tuple(
-            each._replace(spacing=spacings.get(each.name, each.spacing)) for each in layout.signature.operands
+            each._replace(spacing=spacings[each.name], row_bytes=_packed(each, layout.arguments, width or 0))
+            if each.has_columns
+            else each
+            for each in layout.signature.operands
         )
         arguments = {
             **layout.arguments,
@@ -177,14 +187,19 @@ class TableLayout:
             axes = axes or [StridedLoop(1, {name: strides[name][first] if first < last else dtype.size})]
             for number, axis in enumerate(axes):
                 arguments |= {f"{name}.size{number}": axis.size, f"{name}.stride{number}": axis.strides[name]}
-            is_dense = len(axes) == 1 and (axes[0].strides[name] == dtype.size or axes[0].size < 2)
-            spacing: Spacing = "dense" if is_dense else "strided"
-            has_columns = name in _with_columns(problem)
-            operands.append(Access(name, dtype, sides.get(name), len(axes), spacing, has_columns))
+            operand = Access(name, dtype, sides.get(name), len(axes), name in _with_columns(problem))
+            operands.append(operand._replace(row_bytes=_packed(operand, arguments, 1)))
         signature = LayoutSignature(
             _without_sizes(index_map.source), _without_sizes(index_map.target), tuple(operands), len(batch)
         )
         return cls(signature, arguments, math.prod(index_map.batch))
+
+
+def _packed(operand: Access, arguments: Mapping[str, int], width: int) -> int:
+    """The bytes of a row of `width`, if that is also the distance between rows; else 0."""
+    row_bytes, name = width * operand.dtype.size, operand.name
+    follows = arguments[f"{name}.stride0"] == row_bytes or arguments[f"{name}.size0"] < 2
+    return row_bytes * (follows and operand.row_axes == 1)
 
 
 def _without_sizes(end: End) -> End:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from typing import get_args
 
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
 from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
 from poolkit.backends.cpu.table.prefetch import prefetching_source, upcoming
-from poolkit.backends.cpu.table.schedule import CACHED_BYTES, LINKS_TOGETHER, STREAM_LINKS
+from poolkit.backends.cpu.table.schedule import CACHED_BYTES, ELEMENTS_TOGETHER, STREAM_LINKS
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
 from poolkit.formulas.table import Product, TableSignature, named_row
@@ -35,7 +37,7 @@ def _check(
 ) -> None:
     """Stop if a test fails anywhere in a span. It may read the value at its place, or so many further."""
     k, operand, (begin, end) = frame.k, frame.operands[name], span
-    for lanes in (_CHECKED_LANES, 1) if operand.spacing == "dense" else (1,):
+    for lanes in (_CHECKED_LANES, 1) if operand.row_bytes == operand.dtype.size else (1,):
         whole = end - (end - begin) % lanes
         is_bad = k.variable(k.constant(False, TRUTH), lanes)
         with k.loop(begin, whole, lanes) as at:
@@ -50,15 +52,13 @@ def _check(
 
 
 def emit_check_ids(frame: Frame) -> None:
-    """Look at the source's ids. Those of a target are checked while they are grouped."""
+    def is_outside(end: Ids, side: Side, read: Callable[[int], Value]) -> Value:
+        return ~named_row(frame.k, end, read(0), frame.rows(side))[1]
+
     with frame.tasks(planes=False) as unit:
-        check_ids(frame, "source", frame.span(unit, frame.links))
-
-
-def check_ids(frame: Frame, side: Side, span: tuple[Value, Value]) -> None:
-    end = frame.signature.end(side)
-    assert isinstance(end, Ids)
-    _check(frame, end.name, span, lambda read: ~named_row(frame.k, end, read(0), frame.rows(side))[1])
+        for side in get_args(Side):
+            if isinstance(end := frame.signature.end(side), Ids) and end.invalid != "skip":
+                _check(frame, end.name, frame.span(unit, frame.links), partial(is_outside, end, side))
 
 
 def emit_copy(frame: Frame) -> None:
@@ -69,7 +69,7 @@ def emit_copy(frame: Frame) -> None:
         find = cursor(frame, "source", begin)
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
-            for links in groups(k, begin, end, LINKS_TOGETHER if frame.signature.width == 1 else 1):
+            for links in groups(k, begin, end, ELEMENTS_TOGETHER if frame.signature.width == 1 else 1):
                 with _prefetching_copy(frame, links, sides):
                     for link in links:
                         _copy_row(frame, link, *find(link))

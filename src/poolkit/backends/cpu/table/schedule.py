@@ -23,10 +23,12 @@ CACHED_BYTES = 512 << 10  # stay in the second cache, so a prefetch would cost m
 PIECES_CACHED_BYTES = 16 << 20  # a long loop runs far enough ahead by itself to hide the last cache
 STREAM_LINKS = 256  # how far ahead ids and narrow rows are asked for
 LINKS_TOGETHER = 4  # rows that are read side by side
+ELEMENTS_TOGETHER = 8  # the same for rows of one element: a cache line of ids
 STREAMS = 4  # places in a chunk that a sum of narrow rows reads by turns
 
 TASK_BYTES = (64 << 10, 512 << 10)  # of rows, in one task
 TASKS = 1024  # enough to balance any number of threads; more only repeat the search for a first row
+CHECKED_TOGETHER = 4096  # ids or offsets in a task
 LINK_BYTES = 32  # as many could be moved in the time that a link's bookkeeping takes
 STREAM_BYTES = 8 << 20  # a larger result would only push the table out of the cache
 
@@ -57,12 +59,15 @@ DIRECT_BYTES_PER_LINK = 16  # of partial results, which is what grouping would w
 FEWEST_DIRECT_CHUNKS = (2, 8)  # one for each line of a row: the wider it is, the less grouping matters
 DIRECT_LINKS_PER_ROW = (4, LINKS_PER_SLOT)  # in a chunk, to repay clearing and merging its records
 
-# A scatter in place has one thread for each plane.
+# A scatter in place has one thread for each chunk of each plane.
 IN_PLACE_BYTES = 256 << 10  # of rows, which other threads would save less on than grouping costs
 IN_PLACE_NARROW = 16  # bytes in a row, up to which grouping costs several times what folding does
 IN_PLACE_NARROW_LINKS = 1 << 22  # a few milliseconds, which is all that many threads could save
-IN_PLACE_LINKS_PER_ROW = 32  # with more, direct chunks on several threads repay their records
-CROWD_STRETCH = 16  # links for each sample: a row of 1,000 links expects 62 hits, and is crowded from 17
+COPY_BYTES = 4 << 20  # each thread's private copy of a plane stays in the last cache
+COPY_LINKS = 16384  # the fewest in a chunk: fewer are folded before another thread has joined in
+COPY_LINKS_PER_ROW = (0.75, 4)  # in a chunk, to repay clearing and merging: for two chunks, and for more
+SAMPLED_STRETCH = 32  # links for each sample
+ASIDE_HITS = PIECE_LINKS // SAMPLED_STRETCH  # in the sample, each time that a sum is set aside
 
 
 def _clamp(number: int, bounds: tuple[int, int]) -> int:
@@ -82,16 +87,17 @@ def task_pieces(row_bytes: int) -> int:
     return max(1, PIECES_TASK_BYTES // (PIECE_LINKS * (row_bytes + LINK_BYTES)))
 
 
-def is_in_place(links: int, rows: int, row_bytes: int, planes: int) -> bool:
-    if links * row_bytes <= IN_PLACE_BYTES:
-        return True
-    is_sparse = planes > 1 or links <= rows * IN_PLACE_LINKS_PER_ROW
-    return is_sparse and row_bytes <= IN_PLACE_NARROW and links <= IN_PLACE_NARROW_LINKS
-
-
-def crowd_cell_bits(links: int, rows: int) -> int:
-    """So many cells that rows seldom crowd one by chance."""
-    return max(floor_log2(min(2 * links // CROWD_STRETCH, 4 * rows)), floor_log2(CACHE_LINE))
+def in_place_chunks(links: int, rows: int, row_bytes: int, planes: int, *, is_new: bool) -> int:
+    """0 where another method is the quicker."""
+    if not (planes and rows):  # no task would look at the ids
+        return 0
+    if row_bytes > IN_PLACE_NARROW:
+        return int(max(links, rows * is_new) * row_bytes <= IN_PLACE_BYTES)
+    pair, more = (int(links // max(rows * each, COPY_LINKS)) for each in COPY_LINKS_PER_ROW)
+    chunks = min(max(min(pair, 2 // planes), more), PIECE_LINKS // planes)
+    if chunks > 1 and rows * row_bytes <= COPY_BYTES:
+        return power_of_two_at_most(chunks)  # which most thread counts divide
+    return int(links <= IN_PLACE_NARROW_LINKS)
 
 
 def _direct_chunks(links: int, rows: int, state_bytes: int, planes: int, chunk_links: int) -> int:

@@ -79,6 +79,9 @@ class Stages:
         """Add a stage that touches no rows, and shares out `total` things for each item of the batch."""
         self._add(emit, self.link_layout, total, unit_size, 1, cost, scratch)
 
+    def check_links(self, emit: Emit, total: int) -> None:
+        self.over_ids(emit, total, schedule.CHECKED_TOGETHER, cost=8 * total)
+
     def over_rows(
         self,
         emit: Emit,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.table.layout import LayoutSignature
@@ -120,6 +121,10 @@ class TaskLoop:
         """A unit's share of `total` things, at "unit_size" a unit. The last units may have none."""
         size = self.k.parameter("unit_size")
         return self.k.minimum(unit * size, total), self.k.minimum(unit * size + size, total)
+
+    def move_to(self, name: str, address: Value) -> None:
+        """For the rest of the task, an operand's plane starts here."""
+        self._bases[name] = cast(Pointer, address)
 
     def temporary(self, name: str) -> Pointer:
         return self._bases[name]
