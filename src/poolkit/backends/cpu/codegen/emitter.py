@@ -137,7 +137,9 @@ class VectorEmitter(Emitter):
     def text(self) -> str:
         """The finished module."""
         head = "@kernel(ptr noalias %operands, ptr noalias %parameters, i64 %begin, i64 %end, ptr %scratch, "
-        function = self._listing.text(f"{head}ptr %poller) nounwind", 0)
+        # LLVM would spill vectors at multiples of 16 bytes. A slot across two pages stalls every reload.
+        alignment = f"alignstack({self.target.vector_bytes})"
+        function = self._listing.text(f"{head}ptr %poller) nounwind {alignment}", 0)
         return "\n".join([function, *self._declarations.values(), ""])
 
     # Raw IR

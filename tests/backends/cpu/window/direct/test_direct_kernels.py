@@ -149,6 +149,16 @@ def test_pixels_of_three_channels_stay_in_vectors():
     assert not re.search("pinsrb|pextrb|umov", code)
 
 
+@pytest.mark.skipif("avx2" not in TARGETS, reason="narrower vectors are aligned by the calling convention")
+def test_no_spilled_vector_can_lie_across_two_pages():
+    x = np.zeros((2, 28, 28, 64), np.float32)
+    with use_target("avx2"):
+        plan = pk.explain(pk.max_pool, x, 3, axes=(1, 2), stride=1, padding=1, return_indices="window")
+        code = assembly(plan.source, current_target())
+    assert set(re.findall(r"vmov(\w+)\s+%ymm\d+, -?\d*\(%rsp\)", code)) <= {"aps", "apd", "dqa"}
+    assert re.search(r"and.\s+\$-32, %rsp", code)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("stride", "channels"), [(3, 4), (3, 3), (4, 2)])
 def test_a_gradient_row_that_ends_one_element_into_a_stride_is_not_overrun(target, stride, channels):
