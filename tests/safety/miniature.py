@@ -11,7 +11,13 @@ from poolkit.dispatch.cache import forget_plans
 
 _STREAMS = {"has_fast_streaming_stores": lambda: True}
 _SETTINGS = {
-    layout: {"STREAMED_FROM": 0, "PREFETCHED_FROM": 0, "SEGMENT_BYTES": (256, 512), "GROUP_BYTES": 512}
+    layout: {
+        "STREAMED_FROM": 0,
+        "PREFETCHED_FROM": 0,
+        "READAHEAD_FROM": 0,
+        "SEGMENT_BYTES": (256, 512),
+        "GROUP_BYTES": 512,
+    }
     | _STREAMS,
     forward_schedule: {"PART_BYTES": 256},
     large: {"STREAMED_BYTES": 0, "FUSED_BYTES": 0, "ROW_BUFFER_BYTES": 4 << 10, "VAN_HERK_BYTES": 16 << 10}

@@ -12,6 +12,10 @@ from poolkit.spec.nest import Spacing
 from poolkit.spec.sizes import CACHE_LINE
 from poolkit.spec.window import WindowProblem
 
+# One run of addresses gets two thirds of the bandwidth that several do, however far ahead it is prefetched.
+READAHEAD_STREAMS = 5
+READAHEAD_BYTES = 1 << 16  # that they share: enough for each to pay, and a small part of L2
+
 
 def spacing(nest: Nest, name: str, lane_dim: int) -> Spacing:
     """How an operand lies along axis `lane_dim` and the channel axis inside it, if there is one."""
@@ -39,6 +43,35 @@ class Span:
         return row.k.load(self.address + offset * row.cell_bytes, row.type, cells * row.channels)
 
 
+class Readahead:
+    """Prefetches a dense operand from end to end, at the pace that tasks use it, in whatever order they do.
+
+    Line i brings in line i + (i * c mod L), where (c + 1) * streams = 1 mod L. That is every line once, and
+    consecutive ones belong to different ascending streams.
+    """
+
+    def __init__(self, nest: NestValues, name: str) -> None:
+        self.k, self._name, self._address = nest.k, name, nest.addresses[name]
+        self._cursor = nest.k.carried(nest.k.index(0))
+
+    def keep_pace(self, task: Value) -> None:
+        """Steps overlap and tasks are uneven, so the cursor is held near each task's share of the operand."""
+        k, pace = self.k, self.k.parameter(f"{self._name}.pace")  # in 256ths of a byte
+        low, high = (each * pace >> 8 & -CACHE_LINE for each in (task, task + 1))
+        self._cursor.set(k.clamp(self._cursor.get(), low, high))
+
+    def advance(self, size: int) -> None:
+        k, at = self.k, self._cursor.get()
+        self._cursor.set(at + size)
+        line = at & -CACHE_LINE if size % CACHE_LINE else at
+        factor = pow(READAHEAD_STREAMS, -1, READAHEAD_BYTES // CACHE_LINE) - 1
+        address = self._address + k.parameter(f"{self._name}.ahead") + line
+        for offset in range(0, size, CACHE_LINE):
+            k.prefetch(
+                address + ((line * factor + offset * factor) & (READAHEAD_BYTES - 1)) + offset, level=2
+            )
+
+
 class Row:
     """A row of cells along one axis. A cell is one element, or the few channels of a pixel.
 
@@ -55,6 +88,7 @@ class Row:
         *,
         checked: bool,
         prefetched: bool,
+        readahead: bool,
         streamed: bool,
     ) -> None:
         self.k = nest.k
@@ -66,6 +100,7 @@ class Row:
         self._nest = nest
         self._dim = dim
         self._checked, self._prefetched, self._streamed = checked, prefetched, streamed
+        self.readahead = Readahead(nest, name) if readahead else None
         axis = nest.axes[dim]
         pooled = WindowProblem.is_pooled(name)
         self._length = axis.outputs if pooled else axis.size
@@ -101,7 +136,9 @@ class Row:
 
     def prefetch(self, base: Pointer, first: Value, cells: int, *, write: bool = False) -> None:
         """Ask for the cells that will take the place of these a little later."""
-        if self._prefetched:
+        if self.readahead:
+            self.readahead.advance(cells * self.cell_bytes)
+        elif self._prefetched:
             address = base + self.k.parameter(f"{self.name}.ahead") + first * self.cell_bytes
             for offset in range(0, cells * self.cell_bytes, CACHE_LINE):
                 self.k.prefetch(address + offset, write=write)

@@ -97,7 +97,7 @@ class _Schedule:
             layout = self._layout(cells, self.pooled[0], sweeps)
         elif is_plain and self._has_masks_to_keep(cells):
             layout = self._layout(cells, self.dim - 1, sweeps)
-        lanes, arguments = layout.finish(self._overrun(cells, tap_cells), may_stage=is_plain)
+        lanes, arguments = layout.finish(self._overrun(cells, tap_cells), is_plain=is_plain)
         if split_axis is not None:
             lanes = replace(lanes, unchecked=())  # the layout does not know which taps a part reads
 

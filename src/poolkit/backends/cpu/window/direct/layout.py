@@ -26,6 +26,8 @@ LONG_BAND = 4  # each long row is a stream of addresses, and the hardware follow
 SWEPT_LANES = 2048  # whose states stay in L1 between sweeps
 PREFETCH_BYTES = 2048
 PREFETCHED_FROM = 1 << 20  # bytes moved; less is usually in the cache
+READAHEAD_FROM = 24 << 20  # bytes moved; less is in the last cache, from which `Readahead` is slower
+LARGEST_SLAB = 256 << 10  # of a source that is in use at once, for L2 to hold it and the next
 STREAMED_FROM = 32 << 20  # bytes moved; a result's start then leaves the cache before anything reads it
 STREAMED_SHARE = 8  # a result that is less of the bytes moved than one in this gains nothing
 STAGED_BYTES = (4096, 32 << 10)  # of a result: what a group aims at, and the most that a task may have
@@ -168,8 +170,11 @@ class TaskLayout:
         size = self._dividing(self._dim, length, max(size // self._cells, 1) * self._cells, self._cells)
         return Level(length, size, max(length // size, 1))
 
-    def finish(self, overrun: Overrun | None, *, may_stage: bool = True) -> tuple[Lanes, dict[str, int]]:
-        """What the kernel is generated for, and the runtime arguments that it is given."""
+    def finish(self, overrun: Overrun | None, *, is_plain: bool = True) -> tuple[Lanes, dict[str, int]]:
+        """What the kernel is generated for, and the runtime arguments that it is given.
+
+        A plain kernel finishes each step in one go: it neither sweeps nor splits its windows.
+        """
         nest, row = self.nest, self._levels[-1]
         spacings = {name: spacing(nest, name, self._dim) for name in nest.dtypes}
         dense = [name for name in nest.dtypes if spacings[name] == "dense"]
@@ -183,11 +188,12 @@ class TaskLayout:
         if result in dense and self._should_stream(result):
             if self._has_whole_lines(result):
                 streamed = [result]
-            elif may_stage and (staging := self._staging(result)):
+            elif is_plain and (staging := self._staging(result)):
                 group = max(STAGED_BYTES[0] // staging["staged.part"], 1)
                 self.scratch_bytes = 2 * group * staging["staged.part"]  # a row's last segment is longer
         staged = result if staging else None
         ahead = self._prefetches([name for name in dense if name not in (*streamed, staged)])
+        readahead = self._readahead(list(ahead)) if is_plain else {}
         band = Level.single(1) if self._band_axis is None else self._levels[self._band_axis]
         has_few_steps = self._band_axis is not None and row.length <= 4 * self._cells
         lanes = Lanes(
@@ -200,6 +206,7 @@ class TaskLayout:
             tuple(spacings.items()),
             tuple(unchecked),
             tuple(ahead),
+            tuple(readahead),
             tuple(streamed),
             staged,
         )
@@ -214,7 +221,8 @@ class TaskLayout:
             "segments": row.count if self._dim or row.count == 1 else self.tasks,
             "steps": self.steps,
             **staging,
-            **{f"{name}.ahead": distance for name, distance in ahead.items()},
+            **{f"{name}.ahead": distance + readahead.get(name, 0) for name, distance in ahead.items()},
+            **{f"{name}.pace": (nest.bytes_of(name) << 8) // self.tasks for name in readahead},
         }
 
     def _safe_tasks(self, overrun: Overrun, names: list[str]) -> range:
@@ -296,3 +304,19 @@ class TaskLayout:
         return {
             name: max(distance * size // whole, 512) for name, size in sizes.items() if 32 * size >= whole
         }
+
+    def _readahead(self, names: list[str]) -> dict[str, int]:
+        """The large sources that tasks read whole, a thin slab at a time, and the bytes of that slab."""
+        nest, slabs = self.nest, {}
+        skips = any(dim.axis.stride > dim.axis.window for dim in nest.dims)
+        if nest.bytes_moved < READAHEAD_FROM or skips or self._lead in nest.problem.outputs:
+            return {}
+        walked = list(zip(nest.dims, self._levels[:-1], strict=False))
+        for name in names:
+            is_source = name in nest.problem.inputs and not nest.problem.is_pooled(name)
+            if is_source and spacing(nest, name, 0) == "dense":
+                slabs[name] = sum(
+                    ((level.size - 1) * dim.axis.stride + dim.axis.extent - 1) * dim.strides[name]
+                    for dim, level in walked
+                )
+        return {name: slab for name, slab in slabs.items() if slab <= LARGEST_SLAB}

@@ -116,6 +116,7 @@ class DirectKernel(ABC):
                 spacing,
                 checked=careful or name not in lanes.unchecked,
                 prefetched=name in lanes.prefetched and not careful,
+                readahead=name in lanes.readahead and not careful,
                 streamed=name in lanes.streamed and not careful,
             )
             for name, spacing in lanes.spacings
