@@ -20,7 +20,12 @@ _SETTINGS = {
     }
     | _STREAMS,
     forward_schedule: {"PART_BYTES": 256},
-    large: {"STREAMED_BYTES": 0, "FUSED_BYTES": 0, "ROW_BUFFER_BYTES": 4 << 10, "VAN_HERK_BYTES": 16 << 10}
+    large: {
+        "STREAMED_BYTES": 0,
+        "LEAST_POLYPHASE": 4,
+        "ROW_BUFFER_BYTES": 4 << 10,
+        "VAN_HERK_BYTES": 16 << 10,
+    }
     | _STREAMS,
     table: {"STREAM_BYTES": 0, "TASK_BYTES": (256, 1024), "DIRECT_STATE_BYTES": 0, "COPY_LINKS": 8},
     stages: _STREAMS,

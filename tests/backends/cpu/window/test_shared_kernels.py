@@ -19,6 +19,7 @@ class StoppedError(Exception):
         ((2000,), {}),
         ((2000,), {"stride": 1}),
         ((100_000,), {"stride": 1, "padding": "causal"}),
+        ((2_000_000,), {"stride": 1, "padding": "causal"}),
         ((200, 200), {"stride": 1, "padding": "same"}),
     ],
 )

@@ -39,7 +39,6 @@ def used(monkeypatch):
 
     monkeypatch.setattr(separable, "prepare", prepare)
     monkeypatch.setattr(short_rows, "FEWEST_PLANES", np.inf)
-    monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     yield kernels
     forget_plans()
@@ -172,7 +171,7 @@ def test_post_ops_read_the_old_result_once(used, random_tiles, guards):
     "seed", [*range(60), *(pytest.param(n, marks=pytest.mark.slow) for n in range(60, 600))]
 )
 def test_random_calls(seed, used, random_tiles, guards, monkeypatch):
-    monkeypatch.setattr(schedule, "FUSED_VECTORS", (1, 6, 2**30)[seed // 3 % 3])
+    monkeypatch.setattr(schedule, "LEAST_POLYPHASE", (1, 6, 2**30)[seed // 3 % 3])
     rng, backward = np.random.default_rng(seed), seed % 3 == 0
     features = ["large"] * (seed % 4 < 3) + [
         name for name in ("types", "layouts", "geometry") if rng.random() < 0.6
@@ -205,10 +204,20 @@ def test_random_small_planes(seed, used, guards):
     assert used
 
 
-@pytest.mark.parametrize("length", [191, 192, 193, 223, 224, 225])
+@pytest.mark.parametrize("length", [191, 192, 193, 223, 224, 225, 511, 512, 513, 543, 544, 545])
 def test_rows_that_end_before_on_and_after_a_vector(length, used, guards):
     check_on_both_sides(guards, case_of("max", (3, length), (2, 31)).check_forward)
     assert used
+
+
+@pytest.mark.parametrize("target", [target.name for target in host_targets()])
+@pytest.mark.parametrize(("op", "dtype"), [("avg", "float64"), ("min", "uint8"), ("max", "int16")])
+def test_windows_that_leave_any_part_of_a_block_over(op, dtype, target, used, random_tiles, guards):
+    with use_target(target):
+        for window in (*range(5, 13), *range(16, 25), 63, 64, 250):
+            guards.use(("front", "back")[window % 2])
+            case_of(op, (2100,), (window,), dtype, padding=[(window // 3, window - 1)]).check_forward()
+    assert len(used) == 20
 
 
 @pytest.mark.parametrize("skew", [0, 1])
@@ -348,7 +357,6 @@ def test_what_is_not_covered_is_declined_with_a_reason(monkeypatch):
 
     monkeypatch.setattr(separable, "prepare", prepare)
     monkeypatch.setattr(short_rows, "FEWEST_PLANES", np.inf)
-    monkeypatch.setattr(schedule, "FUSED_BYTES", 0)
     forget_plans()
     case_of("lp", (12, 20), (5, 5)).check_backward()
     forget_plans()

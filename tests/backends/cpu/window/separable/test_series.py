@@ -18,7 +18,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(series_schedule, "BLOCK", 64)
     monkeypatch.setattr(series_schedule, "TILE", 300)
     monkeypatch.setattr(series_schedule, "TILE_WINDOWS", 1)
-    monkeypatch.setattr(series_schedule, "least_window", lambda nest, reduction, lanes: lanes + 1)
+    monkeypatch.setattr(series_schedule, "LEAST_WINDOW", 65)
     forget_plans()
     yield
     forget_plans()

@@ -1,9 +1,9 @@
 """Separable kernels for overlapping windows, whose time hardly depends on the window's size.
 
-`sliding` reduces one axis after another inside a tile: along the row by `doubling`
-passes, and along every other axis by a `van_herk` pass of prefixes and suffixes. Neither ever subtracts, so
-sums do not drift, and a NaN stays in its own windows. The gradient of a sum is the same pass run over the
-outputs; that of a maximum is a `scatter`. Many small planes go in `groups`, to `planes` and `plane_scatter`.
+`sliding` reduces one axis after another inside a tile: along the row by a `polyphase` pass or by `doubling`,
+and along every other axis by a `van_herk` pass of prefixes and suffixes. None ever subtracts, so sums do not
+drift, and a NaN stays in its own windows. The gradient of a sum is the same pass run over the outputs; that
+of a maximum is a `scatter`. Many small planes go in `groups`, to `planes` and `plane_scatter`.
 Long windows along the innermost axis alone go to `series`.
 """
 

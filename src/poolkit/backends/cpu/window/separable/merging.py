@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.fast_max import FastMax, has_fast_max
+from poolkit.formulas.emitter import Value
 from poolkit.formulas.monoids import Counted, Monoid, State
 
 
@@ -36,7 +38,7 @@ class Merger:
         state = state[isinstance(self.reduction, Counted) :]
         # Register by register, or LLVM would pack the truth values of all of them into one.
         width = min(self.lanes, k.target.vector_bytes // state[0].type.size)
-        pieces = (range(first, first + width) for first in range(0, self.lanes, width))
+        pieces = (range(first, first + width) for first in range(0, state[0].lanes, width))
         registers = (tuple(k.shuffle(part, piece) for part in state) for piece in pieces)
         truths = (fast.needs_exact(k, register, masked=self._masked) for register in registers)
         # Once one is seen, the next would only be a branch to mispredict.
@@ -55,14 +57,10 @@ class Merger:
         for exact in self.k.branches(self._needs_exact.get().ne(0), rarely=True):
             yield self.reduction if exact else fast
 
-    def merge(self, terms: Sequence[Callable[[], State]], *, in_order: bool = True) -> State:
-        """Each term is loaded just when it is needed, which spares registers."""
-        if len(terms) == 1:
-            return terms[0]()
+    def merge(self, earlier: State, later: State, *, in_order: bool) -> State:
         merged = self.k.variable(self.empty)
         for reduction in self.variants():
-            merge = functools.partial(reduction.merge if in_order else reduction.merge_any_order, self.k)
-            merged.set(functools.reduce(merge, (term() for term in terms)))
+            merged.set((reduction.merge if in_order else reduction.merge_any_order)(self.k, earlier, later))
         return merged.get()
 
     def load(self, address: Pointer) -> State:
@@ -71,3 +69,31 @@ class Merger:
 
     def store(self, address: Pointer, state: State) -> None:
         self.k.store_parts(address, state, self.lanes)
+
+
+class RowBuffer:
+    """States in scratch, from the `first` on. Each part has its own plane, so a vector may start at any."""
+
+    def __init__(self, merger: Merger, first: Value) -> None:
+        k = self._k = merger.k
+        self._lanes = merger.lanes
+        self.unread: Container[int] = ()  # parts that need not be stored
+        self._planes = [
+            (k.scratch + k.parameter(f"states{n}.at") + first * ty.size, ty)
+            for n, ty in enumerate(merger.types)
+        ]
+
+    def at(self, first: int) -> RowBuffer:
+        moved = copy.copy(self)
+        moved._planes = [(at + first * ty.size, ty) for at, ty in self._planes]
+        return moved
+
+    def load(self, element: Value, lanes: int | None = None) -> State:
+        return tuple(
+            self._k.load(at + element * ty.size, ty, lanes or self._lanes) for at, ty in self._planes
+        )
+
+    def store(self, element: Value, state: State) -> None:
+        for number, ((at, ty), part) in enumerate(zip(self._planes, state, strict=True)):
+            if number not in self.unread:
+                self._k.store(at + element * ty.size, part)

@@ -27,6 +27,7 @@ from poolkit.backends.cpu.window.separable.groups import (
     line_length,
 )
 from poolkit.backends.cpu.window.separable.merging import Merger
+from poolkit.backends.cpu.window.separable.polyphase import zipped
 from poolkit.backends.cpu.window.separable.tiles import Tile
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import I32, Value
@@ -73,15 +74,7 @@ def _reduction(signature: WindowSignature, arguments: Arguments) -> Monoid:
 
 def transposed(k: VectorEmitter, vectors: Sequence[Value]) -> Sequence[Value]:
     """Transposes each square that the vectors' lanes form side by side."""
-    side, lanes = len(vectors), vectors[0].lanes
-    picks = [
-        [lane - lane % side + half + lane % side // 2 + lane % 2 * lanes for lane in range(lanes)]
-        for half in (0, side // 2)
-    ]
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(vectors[: side // 2], vectors[side // 2 :], strict=True)
-        vectors = [k.shuffle(pair, half) for pair in pairs for half in picks]
-    return vectors
+    return zipped(k, vectors, len(vectors), len(vectors))
 
 
 def line_windows(

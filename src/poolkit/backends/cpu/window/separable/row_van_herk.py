@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedPass
+from poolkit.backends.cpu.window.separable.row_passes import BufferedPass
 from poolkit.backends.cpu.window.separable.source_sink import Lift
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex
 from poolkit.formulas.emitter import Value
@@ -29,14 +29,13 @@ class RowVanHerk(BufferedPass):
         k, tile, window = self.k, self.tile, self.axis.window
         reduction, count = self.merger.reduction, tile.count[tile.row]
         self.taps.unread = reduction.shared_parts(k)
-        self._lay_taps(place, self.axis.start(tile.first[tile.row]), count + window - 1)
+        self._lay_taps(place)
         rest = window & (BLOCKS - 1)
         block, suffixes = window - rest, tile.region("suffixes")
         slot = BLOCKS * sum(ty.size for ty in self.merger.types)
         with k.loop(0, count, block * BLOCKS, entered=True) as first:
             running = k.variable(reduction.start(k), BLOCKS)
             with k.loop(BLOCKS, block + 1, BLOCKS, entered=True) as back:
-                self.source_sink.tick()
                 for step, taps in reversed(list(enumerate(self._square(first + block - back, block)))):
                     running.set(reduction.merge(k, running.get(), taps))
                     k.store_parts(suffixes + (block - back + step) * slot, running.get(), BLOCKS)

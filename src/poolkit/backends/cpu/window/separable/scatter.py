@@ -152,7 +152,7 @@ class Scatter:
     def emit(self) -> None:
         k, tile = self.k, self.tile
         if tile.signature.folded:
-            self.cells.fill(k.parameter("longest piece"), lambda cell: cell)
+            self.cells.fill([(0, k.parameter("longest piece"))], lambda cell: cell)
         with tile.each():
             self.accumulator.clear()
             low, high = self._reaching(tile.row)

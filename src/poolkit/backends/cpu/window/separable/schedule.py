@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.program import Constant, KernelLaunch
+from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
 from poolkit.backends.cpu.window.footprint import words
 from poolkit.backends.cpu.window.nest import Nest
-from poolkit.backends.cpu.window.separable.buffered_doubling import PASS_WORDS
 from poolkit.backends.cpu.window.separable.doubling import (
     MOST_TERMS,
-    Stages,
     doubling_cost,
     doublings_for,
-    fused_stages_for,
-    longest_delays,
+    pass_terms,
 )
-from poolkit.backends.cpu.window.separable.fused_doubling import buffer_slots
+from poolkit.backends.cpu.window.separable.polyphase import PHASE_BYTES
 from poolkit.backends.cpu.window.separable.row_van_herk import BLOCKS, block_length
 from poolkit.backends.cpu.window.separable.sliding import emit_sliding
 from poolkit.backends.cpu.window.separable.source_sink import (
+    RowMethod,
     SlidingSignature,
     sliding_reduction,
     tap_counts_needed,
@@ -56,10 +54,7 @@ from poolkit.system.threads import get_num_threads
 
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
-FUSED_VECTORS = 6  # in a row; with fewer, filling the delay lines outweighs the passes saved
-# Fused doubling compiles for each window. One call on this much data repays that; on less, only many do.
-FUSED_BYTES = 8 << 20
-OFTEN_FUSED_BYTES, OFTEN_FUSED_WINDOWS = 256 << 10, 4  # more windows on one shape are taken for a sweep
+LEAST_POLYPHASE = 32  # registers in a row, since the steps at its ends are slow
 LEAST_VAN_HERK = 8  # taps along the row
 STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
 MOST_LANES = 256
@@ -75,12 +70,6 @@ _cores = functools.cache(usable_cores)
 def planned_threads() -> int:
     """Plans outlive `set_num_threads`, so tiles suit at least every core."""
     return max(get_num_threads(), _cores())
-
-
-@functools.lru_cache(maxsize=256)
-def _fused_windows(formula: object, source: object, shape: tuple[int, ...]) -> set[int]:
-    """Those that such calls have had code of their own for. The caller adds to them."""
-    return set()
 
 
 def transposed(axis: Axis) -> Axis:
@@ -115,14 +104,12 @@ class Schedule:
         ):
             raise Declined("under both stride and dilation, the outputs over an element are not neighbours")
         check_scratch(self.slides[-1].extent * self.channels, nest.bytes_moved)
-        self.has_row_buffer = dims[-1].rank is not None
         self.bundle = bundle_of(nest)
         tiled = (*self.van_herk_axes, self.bundle, len(dims) - 1)
         self.largest = [axis.outputs if number in tiled else 1 for number, axis in enumerate(self.slides)]
         self._choose_state()
         self._choose_lanes()
-        self.block = self._choose_block()
-        self.stages = self._choose_fused_stages()
+        self._choose_row_pass()
         # Another family would round differently, so whether this one declines must not depend on the threads.
         self.tiling = self._choose_tiling(threads=1)
         scratch = self._scratch(TileSignature.of(nest, self.signature, self.lanes, self.bundle)).bytes
@@ -157,10 +144,6 @@ class Schedule:
             reduction = sliding_reduction(signature, arguments, self.chain, self.position)
             self.types = [part.type for part in reduction.start(k)]
             self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), reduction.is_costly
-        most_terms = 3 if self.is_heavy else MOST_TERMS
-        self.doublings = doublings_for(
-            self.slides[-1].window, may_overlap=self.may_overlap, most_terms=most_terms
-        )
         self.state_bytes = sum(ty.size for ty in self.types)
 
     def _sizes_for_short_positions(self) -> list[int] | None:
@@ -190,41 +173,28 @@ class Schedule:
         is_plain = len(self.types) == 1 and not signature.post
         is_plain &= all(dtype.size <= widest for dtype in self.nest.dtypes.values())
         unroll = 1 if self.is_heavy or len(self.types) > 2 else 4 if is_plain else 2
-        self.lanes = lanes_for(run, self.target.vector_bytes // widest, unroll)
+        self.width = self.target.vector_bytes // widest
+        self.lanes = lanes_for(run, self.width, unroll)
         self.least = ceil_div(self.lanes, self.channels)
 
-    def _choose_block(self) -> int:
-        """Of a van Herk pass along the row; 0 where doubling does better, or alone can do it."""
-        row = self.slides[-1]
-        is_plain = self.bundle is None and row.stride * row.dilation * self.channels == 1
-        return block_length(row.window) if self.is_heavy and is_plain and row.window >= LEAST_VAN_HERK else 0
-
-    def _choose_fused_stages(self) -> Stages:
-        """No stages where the row buffer does better, or alone can do it."""
-        row = self.slides[-1]
-        if self.bundle is not None or self.is_heavy or row.stride * self.spreads[-1] > 1:
-            return ()
-        if row.outputs * self.channels < FUSED_VECTORS * self.lanes:
-            return ()
-        stages = fused_stages_for(
-            row.window, row.dilation * self.channels, self.lanes, may_overlap=self.may_overlap
-        )
-        width = self.target.vector_bytes // max(ty.size for ty in self.types)
-        kept = sum(ceil_div(delay, width) for delay in longest_delays(stages, self.lanes)[0].values())
-        fits_registers = kept * len(self.types) <= 1.5 * self.target.registers
-        return stages if fits_registers and self._repays_own_code() else ()
-
-    def _repays_own_code(self) -> bool:
-        if self.nest.bytes_moved >= FUSED_BYTES:
-            return True
-        # The two ways of doubling round float sums differently, so earlier calls must not choose for those.
-        rounds = not self.may_overlap and any(ty.is_float for ty in self.types)
-        if rounds or self.nest.bytes_moved < OFTEN_FUSED_BYTES:
-            return False
-        windows = _fused_windows(self.signature.formula, self.signature.source, self.nest.pool.geometry.shape)
-        if len(windows) < OFTEN_FUSED_WINDOWS:
-            windows.add(self.slides[-1].window)
-        return self.slides[-1].window in windows
+    def _choose_row_pass(self) -> None:
+        """With its `block` of taps, and the `doublings` that it makes over taps or over totals."""
+        row, terms = self.slides[-1], self.slides[-1].window
+        is_plain = self.bundle is None and row.stride * row.dilation * self.spreads[-1] * self.channels == 1
+        phases = 8 if row.window >= 16 else 4
+        self.phase_pitch = PHASE_BYTES * self.width // self.target.vector_bytes
+        fitting = ((self.phase_pitch - 3 * self.lanes) * phases - row.window) & -phases * self.width
+        is_long = row.outputs >= LEAST_POLYPHASE * self.width and self.lanes >= self.width
+        self.row_pass: RowMethod = None if self.nest.dims[-2].rank is None else "doubling"
+        self.block = self.grain = 1
+        if is_plain and self.is_heavy and row.window >= LEAST_VAN_HERK:
+            self.row_pass, self.block, terms = "van Herk", block_length(row.window), 1
+            self.grain = BLOCKS * self.block
+        elif is_plain and is_long and not self.is_heavy and phases < row.window < fitting:
+            self.row_pass, self.block, terms = "polyphase", phases, max(row.window // phases - 1, 1)
+            self.grain, self.largest[-1] = phases * self.width, min(self.largest[-1], fitting)
+        most_terms = 3 if self.is_heavy else MOST_TERMS
+        self.doublings = doublings_for(terms, may_overlap=self.may_overlap, most_terms=most_terms)
 
     def _choose_tiling(self, threads: int) -> Tiling:
         lengths = tuple(axis.outputs for axis in self.slides)
@@ -232,12 +202,11 @@ class Schedule:
         row_grain = (
             lengths[-1] if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
         )
-        row_grain = math.lcm(row_grain, BLOCKS * self.block or 1)
         whole, elapsed = (
             Tiling(lengths, tuple(self.largest), self.least),
             functools.partial(self.elapsed, threads),
         )
-        return cheapest_tiling(whole, [*[1] * row, row_grain], elapsed)
+        return cheapest_tiling(whole, [*[1] * row, math.lcm(row_grain, self.grain)], elapsed)
 
     def _check_worthwhile(self) -> None:
         taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
@@ -268,7 +237,7 @@ class Schedule:
         axis, spread = self.slides[number], self.spreads[number]
         low, high = axis.present
         held = min(axis.window, ceil_div(max(high - low, 0), axis.dilation))
-        return ceil_div(held, spread) if axis.overlaps else 0
+        return ceil_div(held, spread) if axis.overlaps else 1
 
     def _slices_read(self, number: int, outputs: int) -> float:
         axis = self.slides[number]
@@ -286,10 +255,11 @@ class Schedule:
             * self.target.vector_bytes
             * (1 + any(doubling.taps for doubling in self.doublings))
         )
-        if self.block:
+        if self.row_pass == "van Herk":
             steps, passes = 2 * VAN_HERK_CYCLES * spill_factor(row_buffer, ROW_BUFFER_BYTES, 0.05), 4
-        elif self.stages:
-            steps, passes = (2 + len(self.stages)) * spill_factor(row_buffer, 4 * ROW_BUFFER_BYTES, 0.05), 4
+        elif self.row_pass == "polyphase":
+            steps = 7 + doubling_cost(self.doublings) * TERM_CYCLES / self.block
+            steps, passes = steps * spill_factor(row_buffer, ROW_BUFFER_BYTES, 0.1), len(self.doublings) + 4
         else:
             steps = (2 + doubling_cost(self.doublings) * TERM_CYCLES) * spill_factor(
                 row_buffer, ROW_BUFFER_BYTES, 0.3
@@ -332,75 +302,87 @@ class Schedule:
         signature = SlidingSignature(
             replace(tile, prefetched=tuple(name for name in distances if name not in paces)),
             tuple(AxisSignature.of(axis, largest_known=1) for axis in self.slides),
-            None if self.stages or not self.has_row_buffer else "van Herk" if self.block else "doubling",
-            self.stages,
+            self.row_pass,
+            self.block if self.row_pass == "polyphase" else 1,
             tuple((name, ceil_div(pace, CACHE_LINE)) for name, pace in paces.items()),
             self.chain,
             self.position,
             coordinate_type(nest) if self.signature.indices else I32,
             self.shares,
         )
-        interior = nest.dims[-2].axis.interior
+        interior, passes = nest.dims[-2].axis.interior, self._passes(scratch.parameters)
+        most = max(map(len, passes), default=0)
         arguments = nest.parameters(self.signature) | tiling.parameters(nest) | scratch.parameters
         arguments |= {f"{name}.ahead": distance for name, distance in distances.items()}
         arguments |= {f"{name}.pace": pace for name, pace in paces.items()}
-        arguments |= {
-            "least cells": self.least,
-            "interior.start": interior.start,
-            "interior.stop": interior.stop,
-        }
+        arguments |= {"interior.start": interior.start, "interior.stop": interior.stop}
+        arguments |= {"least cells": self.least, "passes": len(passes), "pass words": most + 1}
         for number, axis in enumerate(self.slides):
             arguments |= {f"slide.{name}{number}": getattr(axis, name) for name in AXIS_ARGUMENTS}
             arguments[f"van_herk{number}.period"] = axis.dilation // math.gcd(axis.stride, axis.dilation)
         arguments["first tap"] = nest.pool.geometry.first_busy_tap
-        arguments["passes"] = len(self.doublings)
-        operands = [*range(len(nest.dtypes)), self._passes(scratch.parameters["first window"])]
+        table = words([[len(row) - 1, *row] + [0] * (most - len(row)) for row in passes])
+        operands = [*range(len(nest.dtypes)), table]
         cost = max(nest.bytes_moved, 4 * self.cycles(tiling))
         return KernelLaunch(
             emit_sliding, signature, arguments, self.target, tiling.tasks, cost, scratch.bytes, operands
         )
 
-    def _passes(self, first_window: int) -> Constant:
-        """What `BufferedDoubling` reads."""
-        step, reach, rows = self.slides[-1].dilation * self.channels, 0, []
-        for number, doubling in enumerate(self.doublings):
-            reach = doubling.taps[-1] if doubling.taps else doubling.windows[-1] + reach
-            windows = [first_window * (number > 0) + tap * step for tap in doubling.windows]
-            row = [reach * step, doubling.terms, *windows, *(tap * step for tap in doubling.taps)]
-            rows.append(row + [0] * (PASS_WORDS - len(row)))
-        return words(rows)
+    def _passes(self, places: Mapping[str, int]) -> list[list[int]]:
+        row, block = self.slides[-1], self.block
+        if self.row_pass != "polyphase":
+            return pass_terms(
+                self.doublings, places["taps.at"], places["windows.at"], row.dilation * self.channels
+            )
+        # A middle is the last tap of its own block, the whole blocks after that, and the taps left over.
+        totals = places["phases.at"] + block * self.phase_pitch + 1
+        passes = pass_terms(self.doublings, totals, places["middles.at"], 1)
+        reach, *wholes = passes.pop() if passes else [0] + [totals] * (row.window >= 2 * block)
+        rest = (self._tap(places, tap) for tap in range(row.window - row.window % block, row.window))
+        return [*passes, [reach, self._tap(places, block - 1), *wholes, *rest]]
 
-    def _scratch(self, tile: TileSignature) -> ScratchLayout:
-        tiling, scratch, members = self.tiling, ScratchLayout(), self._members(self.tiling)
-        cells = self._row_buffer_cells(tiling)
-        margin = (self.least + 1) * self.channels
-        pitch = round_up(cells * self.channels, self.lanes)
-        scratch.parameters |= {"row buffer pitch": pitch, "row buffer cells": cells + 2 * self.least}
-        in_place = self.spreads[-1] == 1 and not any(doubling.taps for doubling in self.doublings)
-        length = round_up(pitch * members + BLOCKS * self.block + 2 * margin, CACHE_LINE)
-        first_window = scratch.parameters["first window"] = 0 if in_place and not self.block else length
-        for part, ty in enumerate(self.types if self.has_row_buffer and not self.stages else ()):
-            scratch.add(f"row{part}", (first_window + length) * ty.size, margin * ty.size)
-        if self.block:
-            scratch.add("suffixes", BLOCKS * self.block * self.state_bytes)
+    def _tap(self, places: Mapping[str, int], tap: int) -> int:
+        """Where one of the first window's taps lies among the phases."""
+        return places["phases.at"] + tap % self.block * self.phase_pitch + tap // self.block
 
-        for source, delay in longest_delays(self.stages, self.lanes)[1].items():
-            scratch.add(f"delay{source}", buffer_slots(delay, self.lanes) * self.lanes * self.state_bytes)
-
-        slices = self._slice_bytes(tiling)
+    def _states(self, cells: int, margin: int) -> ScratchLayout:
+        """Every `RowBuffer`, counted in states and not in bytes."""
+        states = ScratchLayout()
+        places, pitch = states.parameters, round_up(cells * self.channels, self.lanes)
+        length = (pitch * self._members(self.tiling) + self.grain) * bool(self.row_pass)
+        states.add("taps", length, margin)
+        places |= {"row buffer pitch": pitch, "windows.at": places["taps.at"]}
+        keeps_taps = any(doubling.taps for doubling in self.doublings)
+        if self.row_pass == "polyphase":
+            states.add("phases", (self.block + 1) * self.phase_pitch)
+            states.add("middles", self.phase_pitch)
+            window = self.slides[-1].window
+            places |= {f"lead{n}.at": self._tap(places, window + n) for n in range(self.block - 1)}
+        elif keeps_taps or self.spreads[-1] > 1 or self.row_pass == "van Herk":
+            states.add("windows", length, margin)
+        slices = [size // self.state_bytes for size in self._slice_bytes(self.tiling)]
+        line = CACHE_LINE * self.width // self.target.vector_bytes
         for number, size in zip(self.van_herk_axes, slices, strict=True):
             # An odd number of lines, so that slices do not compete for the same sets of the cache.
-            slice_pitch = scratch.parameters[f"van_herk{number}.pitch"] = (
-                ceil_div(size, CACHE_LINE) | 1
-            ) * CACHE_LINE
-            scratch.add(f"van_herk{number}", slice_pitch * (self._slots(number) + 1))
-        if slices:
-            scratch.parameters["empty bytes"] = slices[0]
-            scratch.add("empty slice", slices[0])
+            pitch = places[f"van_herk{number}.pitch"] = (ceil_div(size + self.grain, line) | 1) * line
+            states.add(f"van_herk{number}", pitch * (self._slots(number) + 1))
+        places["empty states"] = max(slices, default=0)
+        states.add("empty", places["empty states"])
+        return states
+
+    def _scratch(self, tile: TileSignature) -> ScratchLayout:
+        scratch, members = ScratchLayout(), self._members(self.tiling)
+        cells, margin = self._row_buffer_cells(self.tiling), (self.least + 1) * self.channels
+        states = self._states(cells, margin)
+        scratch.parameters |= states.parameters | {"row buffer cells": cells + 2 * self.least}
+        for part, ty in enumerate(self.types):
+            scratch.add(f"states{part}", states.bytes * ty.size)
+        if self.row_pass == "van Herk":
+            scratch.add("suffixes", self.grain * self.state_bytes)
 
         run = (cells + 2 * self.least) * self.channels
         tables = dict.fromkeys(tap_counts_needed(self.signature), self.signature.count_type)
-        if self.position and self.has_row_buffer:
+        if self.position and self.row_pass:
             tables |= dict.fromkeys(("positions", "origins", "cells"), self.position)
         for name, ty in tables.items():
             scratch.add(name, run * ty.size, margin * ty.size)
@@ -420,11 +402,7 @@ class Schedule:
 
     def _paces(self, names: Iterable[str]) -> dict[str, int]:
         """The bytes to prefetch at each step of each pass, of operands that are read a long row at a time."""
-        if self.bundle is not None or len(self.van_herk_axes) > 1:
+        if self.bundle is not None or len(self.van_herk_axes) > 1 or self.row_pass in (None, "van Herk"):
             return {}
-        passes = (
-            1
-            + max(len(self.doublings), 1) * (self.has_row_buffer and not self.stages)
-            + len(self.van_herk_axes)
-        )
+        passes = 2 if self.row_pass == "polyphase" else 1 + len(self.doublings)
         return {name: ceil_div(self.lanes * self.nest.dtypes[name].size, passes) for name in names}

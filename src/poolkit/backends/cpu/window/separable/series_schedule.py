@@ -7,13 +7,11 @@ import math
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
-from poolkit.backends.cpu.window.fast_max import has_fast_max
 from poolkit.backends.cpu.window.nest import Nest
-from poolkit.backends.cpu.window.separable.schedule import FUSED_BYTES, STREAMED_BYTES, planned_threads
+from poolkit.backends.cpu.window.separable.schedule import STREAMED_BYTES, planned_threads
 from poolkit.backends.cpu.window.separable.series import SeriesSignature, emit_series
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import F32
-from poolkit.formulas.monoids import Monoid
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.sizes import ceil_div
 
@@ -23,16 +21,7 @@ BLOCK_COST = 64  # of starting one, in elements read
 TILE = 1 << 16  # outputs
 TILE_WINDOWS = 8  # a tile reads one window more than its own share
 LONGEST_SERIES = 2**30  # with its padding: positions are counted in 32-bit lanes
-SHORTEST_SERIES = 512  # its ends are slow
-
-
-def least_window(nest: Nest, reduction: Monoid, lanes: int) -> int:
-    """Measured crossovers with doubling, which is faster where it is fused."""
-    if reduction.is_costly:
-        return 2048
-    if not reduction.commutes:  # every total takes a scan, which only `FastMax` makes cheap
-        return 256 if has_fast_max(reduction) else 1024
-    return max(8 * lanes, 256 * (nest.bytes_moved >= FUSED_BYTES))
+LEAST_WINDOW = 2048  # the measured crossover with a pass over a row buffer
 
 
 def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
@@ -48,8 +37,6 @@ def series_launch(nest: Nest, target: Target) -> KernelLaunch | None:
     reduction = signature.reduction(arguments, chain=chain)
     types = [part.type for part in reduction.start(k)]
     lanes = target.vector_bytes // max(ty.size for ty in types)
-    if min(axis.window, axis.outputs) < least_window(nest, reduction, lanes):
-        return None
 
     block = _block(axis.window - 1, longest // lanes * lanes, lanes)
     whole, rest = divmod(axis.window - 1 - block, block)
@@ -81,7 +68,7 @@ def _is_series(nest: Nest, signature: WindowSignature) -> bool:
         nest.problem is nest.pool
         and not (signature.reports_winner or signature.post_dtypes or signature.reads_out)
         and all(dim.rank is None for dim in outer)
-        and axis.size >= SHORTEST_SERIES
+        and min(axis.size, axis.trimmed().window, axis.outputs) >= LEAST_WINDOW
         and axis.stride == axis.dilation == 1
         and axis.size + axis.outputs + axis.window + abs(axis.before) + abs(axis.after) < LONGEST_SERIES
         and all(row.strides[name] == dtype.size for name, dtype in nest.dtypes.items())

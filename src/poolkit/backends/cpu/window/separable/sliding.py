@@ -1,25 +1,25 @@
-"""The sliding kernel: doubling passes along the row, inside one van Herk pass for each other pooled axis."""
+"""The sliding kernel: a pass along the row, inside one van Herk pass for each other pooled axis."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.window.separable.buffered_doubling import BufferedDoubling, BufferedPass
-from poolkit.backends.cpu.window.separable.fused_doubling import FusedDoubling
-from poolkit.backends.cpu.window.separable.merging import Merger
+from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
+from poolkit.backends.cpu.window.separable.polyphase import Polyphase
+from poolkit.backends.cpu.window.separable.row_passes import Doubling, RowPass, UnpooledRow
 from poolkit.backends.cpu.window.separable.row_van_herk import RowVanHerk
 from poolkit.backends.cpu.window.separable.source_sink import (
     GradientSourceSink,
-    Lift,
     PoolSourceSink,
     SlidingSignature,
+    SourceSink,
 )
-from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, Tile
-from poolkit.backends.cpu.window.separable.van_herk import Get, Put, VanHerkPass
+from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Tile
+from poolkit.backends.cpu.window.separable.van_herk import Get, VanHerkPass
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.monoids import State
 
 
 def emit_sliding(k: VectorEmitter, signature: SlidingSignature) -> None:
@@ -34,17 +34,17 @@ class Sliding:
         self.source_sink = (
             GradientSourceSink(tile, signature, shares) if shares else PoolSourceSink(tile, signature)
         )
-        axes = self.source_sink.axes
-        spreads = [axis.stride if shares else k.index(1) for axis in tile.nest.axes]
+        axes, spreads = self.source_sink.axes, self.source_sink.spreads
         merger = self.merger = Merger(
             k, self.source_sink.reduction, tile.lanes, masked=signature.tile.pooling.is_masked
         )
-        self.row_pass: FusedDoubling | BufferedPass | None = None
-        if signature.stages:
-            self.row_pass = FusedDoubling(self.source_sink, merger, signature.stages)
-        elif signature.buffered:
-            method = BufferedDoubling if signature.buffered == "doubling" else RowVanHerk
-            self.row_pass = method(self.source_sink, merger, spreads[tile.row])
+        methods: dict[str | None, Callable[[SourceSink, Merger], RowPass]] = {
+            None: UnpooledRow,
+            "doubling": Doubling,
+            "polyphase": functools.partial(Polyphase, phases=signature.phases),
+            "van Herk": RowVanHerk,
+        }
+        self.row_pass = methods[signature.row_pass](self.source_sink, merger)
         self.outer_passes = []
         ranks = signature.tile.nest.ranks
         for number, rank in enumerate(ranks[: tile.row]):
@@ -59,8 +59,8 @@ class Sliding:
     def emit(self) -> None:
         k, tile, merger = self.k, self.tile, self.merger
         if self.outer_passes:
-            with k.loop(0, k.parameter("empty bytes"), merger.vector_bytes, entered=True) as offset:
-                merger.store(tile.region("empty slice") + offset, merger.empty)
+            with k.loop(0, k.parameter("empty states"), tile.lanes, entered=True) as element:
+                RowBuffer(merger, k.parameter("empty.at")).store(element, merger.empty)
         with tile.each():
             merger.relax()
             self.source_sink.begin_tile()
@@ -69,7 +69,7 @@ class Sliding:
                     self._vectors(0), functools.partial(self._produce, 1, {}), self._finish
                 )
             else:
-                self.source_sink.close({}, self._slide_row({}))
+                self.source_sink.close({}, self.row_pass.slide({}))
         if tile.signature.streamed:
             k.fence()
 
@@ -80,38 +80,21 @@ class Sliding:
             vectors *= self.tile.count[outer_pass.number]
         return vectors
 
-    def _produce(self, depth: int, outer: OuterIndex, position: Value, put: Put) -> None:
+    def _produce(self, depth: int, outer: OuterIndex, position: Value, target: RowBuffer) -> None:
         """Give van Herk pass `depth - 1` its slice at `position`."""
         k, tile = self.k, self.tile
         place = {**outer, self.outer_passes[depth - 1].number: position}
         if depth == len(self.outer_passes):
-            fetch = self._slide_row(place)
-            with tile.spots(tile.count[tile.row]) as spot:
-                self.source_sink.tick()
-                put(spot.number, fetch(spot))
+            self.row_pass.fill(place, target)
             return
         outer_pass, vectors = self.outer_passes[depth], self._vectors(depth)
 
         def pass_on(output: Value, get: Get) -> None:
             skipped = (output - tile.first[outer_pass.number]) * vectors
             with k.loop(0, vectors, entered=True) as vector:
-                self.source_sink.tick()
-                put(skipped + vector, get(vector))
+                target.store((skipped + vector) * tile.lanes, get(vector))
 
         outer_pass.sweep(vectors, functools.partial(self._produce, depth + 1, place), pass_on)
-
-    def _slide_row(self, place: OuterIndex) -> Lift:
-        if self.row_pass:
-            return self.row_pass.slide(place)
-        tile = self.tile
-        lift = self.source_sink.open(place, tile.first[tile.row], tile.count[tile.row], self.k.index(0))
-
-        def watched(spot: Spot) -> State:
-            state = tuple(self.k.splat(part, tile.lanes) for part in lift(spot))
-            self.merger.watch(state)
-            return state
-
-        return watched
 
     def _finish(self, output: Value, get: Get) -> None:
         k, tile = self.k, self.tile

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from poolkit.backends.cpu.window.nest import axis_parameters
-from poolkit.backends.cpu.window.separable.doubling import Stages
 from poolkit.backends.cpu.window.separable.tiles import (
     CellRuns,
     CellTable,
@@ -23,6 +22,7 @@ from poolkit.backends.cpu.window.separable.tiles import (
     Tile,
     divide,
     divide_up,
+    is_below,
 )
 from poolkit.backends.cpu.window.separable.tiling import TileSignature
 from poolkit.formulas.axes import AxisSignature, AxisValues
@@ -41,14 +41,15 @@ from poolkit.formulas.windows import (
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
+RowMethod = Literal["doubling", "polyphase", "van Herk"] | None
 
 
 @dataclass(frozen=True)
 class SlidingSignature:
     tile: TileSignature
     slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
-    buffered: Literal["doubling", "van Herk"] | None  # the pass over a row buffer, if there is one
-    stages: Stages  # of fused doubling, if that replaces the row buffer
+    row_pass: RowMethod
+    phases: int
     paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step
     chain: int  # stands for the most additions that a term goes through
     position: ScalarType | None
@@ -90,6 +91,7 @@ class SourceSink(ABC):
             AxisValues(self.k, axis, I64, axis_parameters(self.k, number, prefix="slide."))
             for number, axis in enumerate(sliding.slides)
         ]
+        self.spreads = [axis.stride if sliding.shares else self.k.index(1) for axis in tile.nest.axes]
         self._lookaheads = {name: Lookahead(self.k, name, lines) for name, lines in sliding.paced}
         counted = tap_counts_needed(self.signature) if self.nest.axes[tile.row].signature.clipped else []
         self._row_counts = {name: CellTable(tile, name, self.signature.count_type) for name in counted}
@@ -119,14 +121,16 @@ class SourceSink(ABC):
         return runs
 
     def _count_row_taps(self, first: Value, cells: Value) -> None:
-        """Tabulate the taps of outputs [first, first + cells). Tiles in the interior share one table."""
-        k, axis = self.k, self.nest.axes[self.tile.row]
-        is_interior = (first >= k.parameter("interior.start")) & (
-            first + cells <= k.parameter("interior.stop")
-        )
+        """Tabulate the taps of outputs [first, first + cells), but for vectors of whole windows."""
+        k, axis, least = self.k, self.nest.axes[self.tile.row], self.k.parameter("least cells")
+        low, high = (k.clamp(k.parameter(f"interior.{end}") - first, 0, cells) for end in ("start", "stop"))
+        channels = self.tile.channels
+        self._whole = low * channels, k.maximum((high - low) * channels - self.tile.lanes + 1, 0)
+        spans = (0, k.minimum(low + least, cells)), (k.maximum(high - least, low), cells)
         for name, table in self._row_counts.items():
-            count = functools.partial(lambda name, cell: axis.count(first + cell, name), name)
-            table.fill(cells, count, key=k.select(is_interior, -1, first))
+            table.fill(
+                spans, functools.partial(lambda name, cell: axis.count(first + cell, name), name), first
+            )
 
     def _taps(self, place: OuterIndex) -> Callable[[Value, str], Value]:
         """Counts the taps of the outputs at an element of the row's tables."""
@@ -135,9 +139,13 @@ class SourceSink(ABC):
         counts = {name: self.nest.count(outer, name).to(ty) for name in ("read", "valid", "padded", "window")}
 
         def taps(element: Value, name: str) -> Value:
-            if name in self._row_counts:
-                return self._row_counts[name].read(element) * counts[name]
-            return self.nest.axes[row].window.to(ty) * counts[name]
+            whole = self.nest.axes[row].window.to(ty) * counts[name]
+            if name not in self._row_counts:
+                return whole
+            count, (first, length) = self.k.variable(whole, self.tile.lanes), self._whole
+            with self.k.when(~is_below(element - first, length)):
+                count.set(self._row_counts[name].read(element) * counts[name])
+            return count.get()
 
         return taps
 
@@ -162,12 +170,14 @@ class PoolSourceSink(SourceSink):
         if not self._tables:
             return
         self._tables["positions"].fill(
-            k.parameter("row buffer cells"), lambda cell: self._weigh(tile.row, cell)
+            [(0, k.parameter("row buffer cells"))], lambda cell: self._weigh(tile.row, cell)
         )
         if self.signature.reports_winner:
-            self._tables["origins"].fill(longest, lambda cell: self._weigh(tile.row, cell * axis.stride))
+            self._tables["origins"].fill(
+                [(0, longest)], lambda cell: self._weigh(tile.row, cell * axis.stride)
+            )
         if self.signature.indices:
-            self._tables["cells"].fill(longest, lambda cell: cell)
+            self._tables["cells"].fill([(0, longest)], lambda cell: cell)
 
     def _weigh(self, number: int, distance: Value) -> Value:
         return divide(distance, self.axes[number].dilation) * self.nest.tap_weight(number)
@@ -207,7 +217,6 @@ class PoolSourceSink(SourceSink):
         if outer is not None:
             outer -= k.parameter("first tap").to(outer.type)
         with tile.spots(runs.cells) as spot:
-            self.tick()
             count = functools.partial(taps, spot.element)
             state = with_padding(k, signature, self.nest.arguments, self.reduction, fetch(spot), count)
             if isinstance(self.reduction, Counted):
@@ -309,7 +318,6 @@ class GradientSourceSink(SourceSink):
         masks = [name for name in ("x", "where") if name in self.nest.dtypes]
         runs = self._runs(place, tile.first[tile.row], tile.count[tile.row], masks, ["dx"])
         with tile.spots(runs.cells) as spot:
-            self.tick()
             (total,) = fetch(spot)
             present = (
                 is_unmasked(k, self.signature, functools.partial(runs.read, spot=spot)) if masks else None

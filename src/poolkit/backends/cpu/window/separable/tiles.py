@@ -248,15 +248,18 @@ class CellTable:
         self._type = ty
         self._key = tile.k.variable(tile.k.index(-2))
 
-    def fill(self, cells: Value, number: Callable[[Value], Value], key: Index = 0) -> None:
+    def fill(
+        self, spans: Sequence[tuple[Index, Value]], number: Callable[[Value], Value], key: Index = 0
+    ) -> None:
         k, tile = self._tile.k, self._tile
+        lanes = 1 if tile.signature.folded else min(tile.lanes, 8)
         with k.when(self._key.get().ne(k.index(key))):
             self._key.set(k.index(key))
-            lanes = 1 if tile.signature.folded else min(tile.lanes, 8)
-            with k.loop(0, cells, lanes, entered=True) as cell:
-                value = k.splat(number(k.vector(range(lanes), cell.type) + cell).to(self._type), lanes)
-                with each_channel(tile) as channel:
-                    k.store(self._address(cell * tile.channels + channel), value)
+            for span in spans:
+                with k.loop(*span, lanes) as cell:
+                    value = k.splat(number(k.vector(range(lanes), cell.type) + cell).to(self._type), lanes)
+                    with each_channel(tile) as channel:
+                        k.store(self._address(cell * tile.channels + channel), value)
 
     def read(self, element: Value) -> Value:
         return self._tile.k.load(self._address(element), self._type, self._tile.lanes)

@@ -9,20 +9,18 @@ tile, so no result depends on the tiling.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from functools import partial
-from typing import cast
 
-from poolkit.backends.cpu.codegen.emitter import Pointer
-from poolkit.backends.cpu.window.separable.merging import Merger
+from poolkit.backends.cpu.codegen.emitter import Variable
+from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
 from poolkit.backends.cpu.window.separable.tiles import Tile, divide_up
 from poolkit.formulas.axes import AxisValues
-from poolkit.formulas.emitter import Value
+from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.monoids import State
 
-Put = Callable[[Value, State], None]  # takes one vector of a slice, by its number
-Get = Callable[[Value], State]
-Produce = Callable[[Value, Put], None]  # supplies the slice at a position
+Get = Callable[[Value], State]  # gives one vector of a slice, by its number. Each must be got exactly once.
+Produce = Callable[[Value, RowBuffer], None]  # stores the slice at a position
 Consume = Callable[[Value, Get], None]  # takes the slice of an output
 
 
@@ -39,7 +37,7 @@ class VanHerkPass:
         self.spread = spread
         self.in_order = in_order
         self.pitch = self.k.parameter(f"van_herk{number}.pitch")
-        self.prefix = tile.region(f"van_herk{number}")
+        self.prefix, self.empty = (self.k.parameter(f"{name}.at") for name in (f"van_herk{number}", "empty"))
         self.length = divide_up(axis.window, spread)  # of a block, in slices
 
     def sweep(self, vectors: Value, produce: Produce, consume: Consume) -> None:
@@ -71,7 +69,6 @@ class VanHerkPass:
 
         arrived, reversed_to = k.variable(k.index(0)), k.variable(k.index(0))
         next_block = k.variable(divide_up(window_of(first)[0], self.length) * self.length)
-        last_cut = divide_up(window_of(last - 1)[0], self.length) * self.length
         with k.loop(first, last, period, entered=True) as output:
             lowest, highest = window_of(output)
             cut = lowest  # where the window's suffix ends and its prefix starts
@@ -80,53 +77,65 @@ class VanHerkPass:
                     k.break_if(next_block.get() >= lowest)
                     next_block.set(next_block.get() + self.length)
                 cut = next_block.get()
-            with k.loop(k.maximum(arrived.get(), lowest), highest) as index:
-                produce(origin + index * axis.dilation, self._intake(index, cut, last_cut))
+            fresh = k.maximum(arrived.get(), lowest)
             arrived.set(highest)
-            parts = [self._or_empty(highest > cut, self.prefix)]
-            if axis.signature.overlaps:
-                end = k.minimum(cut, highest)
-                with k.when(reversed_to.get() < cut):
-                    reversed_to.set(cut)
-                    with k.loop(1, end - lowest) as back:
-                        self._extend_suffix(self._slot(end - 1 - back, cut), vectors)
-                parts.insert(0, self._or_empty(lowest < end, self._slot(lowest, cut)))
-            consume(output, lambda vector: self._merge(vector, *parts))
+            with k.loop(fresh, highest) as index:
+                produce(origin + index * axis.dilation, self._slice(self._slot(index, cut)))
+                # The last to arrive joins the prefix in the consumer's loop.
+                with (
+                    k.when((index >= cut) & (index + 1 < highest)),
+                    k.loop(0, vectors, entered=True) as vector,
+                ):
+                    self._extend_prefix(
+                        vector, self._or_empty(index > cut, self.prefix), self._slot(index, cut)
+                    )
+            is_pending = highest > k.maximum(fresh, cut)
+            earlier = self._or_empty(highest - is_pending.to(I64) > cut, self.prefix)
+            pending = self._or_empty(is_pending, self._slot(highest - 1, cut))
+            suffix = self._suffix(lowest, k.minimum(cut, highest), cut, reversed_to, vectors)
+            consume(output, functools.partial(self._window, suffix, earlier, pending))
 
-    def _or_empty(self, condition: Value, address: Pointer) -> Pointer:
-        return cast(Pointer, self.k.select(condition, address, self.tile.region("empty slice")))
+    def _suffix(
+        self, lowest: Value, end: Value, cut: Value, reversed_to: Variable[Value], vectors: Value
+    ) -> Value | None:
+        """Where the merge of slices [lowest, end) is. The first window in a block makes all its suffixes."""
+        k = self.k
+        if not self.axis.signature.overlaps:
+            return None
+        with k.when(reversed_to.get() < cut):
+            reversed_to.set(cut)
+            with k.loop(1, end - lowest) as back, k.loop(0, vectors, entered=True) as vector:
+                slot = self._slot(end - 1 - back, cut)
+                later = self._load(slot + self.pitch, vector)
+                self._store(slot, vector, self._merge(self._load(slot, vector), later))
+        return self._or_empty(lowest < end, self._slot(lowest, cut))
 
-    def _slot(self, index: Value, cut: Value) -> Pointer:
+    def _extend_prefix(self, vector: Value, earlier: Value, later: Value) -> State:
+        prefix = self._merge(self._load(earlier, vector), self._load(later, vector))
+        self._store(self.prefix, vector, prefix)
+        return prefix
+
+    def _window(self, suffix: Value | None, earlier: Value, pending: Value, vector: Value) -> State:
+        prefix = self._extend_prefix(vector, earlier, pending)
+        return prefix if suffix is None else self._merge(self._load(suffix, vector), prefix)
+
+    def _or_empty(self, condition: Value, first: Value) -> Value:
+        return self.k.select(condition, first, self.empty)
+
+    def _slot(self, index: Value, cut: Value) -> Value:
         """Where a slice of either block beside `cut` is kept."""
+        if not self.axis.signature.overlaps:
+            return self.prefix + self.pitch
         return self.prefix + (index - cut + self.k.select(index < cut, self.length, 0) + 1) * self.pitch
 
-    def _intake(self, index: Value, cut: Value, last_cut: Value) -> Put:
-        # No window to come needs a prefix before the cut, or a suffix after the last cut.
-        earlier = self._or_empty(index > cut, self.prefix)
-        slot = cast(Pointer, self.k.select(index < last_cut, self._slot(index, cut), self.prefix))
+    def _slice(self, first: Value) -> RowBuffer:
+        return RowBuffer(self.merger, first)
 
-        def put(vector: Value, state: State) -> None:
-            prefix, offset = self._merge(vector, earlier, state), vector * self.merger.vector_bytes
-            if self.axis.signature.overlaps:
-                self.merger.store(slot + offset, state)
-            self.merger.store(self.prefix + offset, prefix)
+    def _load(self, first: Value, vector: Value) -> State:
+        return self._slice(first).load(vector * self.tile.lanes)
 
-        return put
+    def _store(self, first: Value, vector: Value, state: State) -> None:
+        self._slice(first).store(vector * self.tile.lanes, state)
 
-    def _extend_suffix(self, slot: Pointer, vectors: Value) -> None:
-        later = slot + self.pitch
-        with self.k.loop(0, vectors, entered=True) as vector:
-            suffix = self._merge(vector, slot, later)
-            self.merger.store(slot + vector * self.merger.vector_bytes, suffix)
-
-    def _merge(self, vector: Value, *terms: Pointer | State) -> State:
-        """One vector from each of some slices, or states that are at hand."""
-
-        def state_of(term: Pointer | State) -> State:
-            return (
-                term
-                if isinstance(term, tuple)
-                else self.merger.load(term + vector * self.merger.vector_bytes)
-            )
-
-        return self.merger.merge([partial(state_of, term) for term in terms], in_order=self.in_order)
+    def _merge(self, earlier: State, later: State) -> State:
+        return self.merger.merge(earlier, later, in_order=self.in_order)

@@ -1,0 +1,179 @@
+"""Windows along a long row in about three merges an element, whatever their length.
+
+The row is cut into blocks of a few taps and split into *phases*: the first tap of every block, the second,
+and so on. A lane then has a block, whose suffixes and prefixes take no shuffle. The windows that begin in one
+block share a *middle*, which doubling makes from the totals of blocks: a far shorter row.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from poolkit.backends.cpu.codegen.emitter import VectorEmitter
+from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
+from poolkit.backends.cpu.window.separable.row_passes import Doubling
+from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
+from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, is_below
+from poolkit.formulas.emitter import Value
+from poolkit.formulas.monoids import Monoid, State
+
+SECTION_BYTES = 16  # shuffles are cheapest within this much of a register
+PHASE_BYTES = (128 + 7) * 64  # constant, which spares registers; the phases spread over the cache's sets
+
+
+class Polyphase(Doubling):
+    """Tiles begin at multiples of a block, so no result depends on the tiling.
+
+    A step takes a register of each phase. The last doubling pass gives the middles.
+    """
+
+    def __init__(self, source_sink: SourceSink, merger: Merger, phases: int) -> None:
+        super().__init__(source_sink, merger)
+        widest = max(ty.size for ty in merger.types)
+        self.phases, self.shift = phases, phases.bit_length() - 1
+        self.width, self.section = self.k.target.vector_bytes // widest, SECTION_BYTES // widest
+        self.step, self.phase_pitch = phases * self.width, PHASE_BYTES // widest
+
+    def slide(self, place: OuterIndex) -> Lift:
+        """Steps are taken within the caller's loop, where they overlap with its stores and divisions."""
+        k, done = self.k, self.k.variable(self.k.index(0))
+        self._prepare(place)
+
+        def fetch(spot: Spot) -> State:
+            with k.when(done.get() < spot.element + self.tile.lanes):
+                for monoid in self.merger.variants():
+                    self._step(monoid, done.get() >> self.shift, self.windows)
+                done.set(done.get() + self.step)
+            return self.windows.load(spot.element)
+
+        return fetch
+
+    def fill(self, place: OuterIndex, target: RowBuffer) -> None:
+        k, count, lanes = self.k, self.tile.count[self.tile.row], self.tile.lanes
+        blocks = self._prepare(place)
+        for monoid in self.merger.variants():
+            with k.loop(0, blocks, self.width, entered=True) as block:
+                self._step(monoid, block, target)
+        with k.when((count & lanes - 1).ne(0)):  # the last spot moves back
+            target.store(count & -lanes, target.load(count - lanes))
+
+    def _buffer(self, name: str) -> RowBuffer:
+        return RowBuffer(self.merger, self.k.parameter(f"{name}.at"))
+
+    def _phase(self, number: int) -> RowBuffer:
+        """After the last come the totals."""
+        return self._buffer("phases").at(number * self.phase_pitch)
+
+    def _prepare(self, place: OuterIndex) -> Value:
+        """Make the phases and the middles, and return the number of blocks that windows begin in."""
+        k, phases, shift = self.k, self.phases, self.shift
+        (_, cells), take = self._span(), self._source(place)
+        with k.loop(0, (cells + phases - 1) >> shift, self.width, entered=True) as block:
+            self._tick()
+            taps = take(block << shift)
+            for phase, state in enumerate(taps):
+                self._phase(phase).store(block, state)
+            for monoid in self.merger.variants():
+                self._phase(phases).store(block, _tree(functools.partial(monoid.merge, k), taps))
+        blocks = (self.tile.count[self.tile.row] + phases - 1) >> shift
+        totals = blocks + k.maximum((self.axis.window >> shift) - 2, 0)
+        self._double(k.parameter("passes"), totals, self._buffer("middles"))
+        return blocks
+
+    def _step(self, monoid: Monoid, block: Value, target: RowBuffer) -> None:
+        """Store the windows that begin in a register of blocks."""
+        self._tick()
+        merge, inner = functools.partial(monoid.merge, self.k), range(self.phases - 1)
+        windows = [self._buffer("middles").load(block, self.width)]
+        for phase in reversed(inner):
+            windows.insert(0, merge(self._phase(phase).load(block, self.width), windows[0]))
+        leads = (self._buffer(f"lead{phase}").load(block, self.width) for phase in inner)
+        for phase, prefix in enumerate(itertools.accumulate(leads, merge), 1):
+            windows[phase] = merge(windows[phase], prefix)
+        for number, state in enumerate(_by_part(self._interleaved, windows)):
+            target.store((block << self.shift) + number * self.width, state)
+
+    def _tick(self) -> None:
+        for _ in range(self.step // self.tile.lanes):
+            self.source_sink.tick()
+
+    def _source(self, place: OuterIndex) -> Callable[[Value], list[State]]:
+        """Gives the phases of a step. Only steps that reach off the data go through the row buffer."""
+        k, tile, lanes, zero = self.k, self.tile, self.tile.lanes, self.k.index(0)
+        (start, _), (first, last), (low, high) = self._span(), self._pad(), self.axis.bounds()
+        run_first, cells = tile.widened(first, k.minimum(last, high), low, high)
+        shift = run_first - start
+        lift = self.source_sink.open(place, run_first, cells, shift)
+        begin = (first - start + self.step - 1) & -self.step
+        end = k.maximum((last - start) & -self.step, begin)
+        with k.loop(0, k.select(first < last, k.index(2), 0)) as side:
+            ends = k.select(side.eq(0), first, start + end), k.select(side.eq(0), start + begin, last)
+            with k.loop(ends[0], k.minimum(ends[1], last), lanes) as position:
+                element = k.minimum(position - run_first, cells - lanes)
+                self.taps.store(element + shift, self._watched(lift, Spot(zero, element, zero, zero)))
+
+        def take(at: Value) -> list[State]:
+            phases = [k.variable(self.merger.reduction.start(k), self.width) for _ in range(self.phases)]
+            for inside in k.branches(is_below(at - begin, end - begin)):
+                if inside:
+                    spots = (Spot(zero, at - shift + n, zero, zero) for n in range(0, self.step, lanes))
+                    states = [tuple(k.splat(part, lanes) for part in lift(spot)) for spot in spots]
+                    self.merger.watch(tuple(map(k.join, zip(*states, strict=True))))
+                else:
+                    states = [self.taps.load(at + n) for n in range(0, self.step, lanes)]
+                for variable, state in zip(phases, _by_part(self._split, states), strict=True):
+                    variable.set(state)
+            return [variable.get() for variable in phases]
+
+        return take
+
+    def _split(self, vectors: Sequence[Value]) -> Sequence[Value]:
+        """Each section of the registers takes consecutive blocks, and is unzipped on its own."""
+        section, row = self.section, self.k.join(vectors)
+        lanes = [lane // section * section * self.phases + lane % section for lane in range(self.width)]
+        registers = [self.k.shuffle(row, [lane + n * section for lane in lanes]) for n in range(self.phases)]
+        return self._zipped(registers, section)
+
+    def _interleaved(self, phases: Sequence[Value]) -> Sequence[Value]:
+        section, side = self.section, min(self.section, self.phases)
+        squares = [self._zipped(phases[first : first + side], side) for first in range(0, self.phases, side)]
+        registers = list(itertools.chain(*zip(*squares, strict=True)))
+        for _ in range((self.width // section).bit_length() - 1):
+            registers = self._unzipped_sections(registers)
+        return registers
+
+    def _unzipped_sections(self, registers: Sequence[Value]) -> list[Value]:
+        """The even sections of them all, and then the odd ones."""
+        pairs = list(zip(registers[::2], registers[1::2], strict=True))
+        return [
+            self.k.shuffle(pair, [lane for lane in range(2 * self.width) if lane // self.section % 2 == odd])
+            for odd in (0, 1)
+            for pair in pairs
+        ]
+
+    def _zipped(self, registers: Sequence[Value], ways: int) -> Sequence[Value]:
+        return zipped(self.k, registers, self.section, ways)
+
+
+def zipped(k: VectorEmitter, vectors: Sequence[Value], section: int, ways: int) -> Sequence[Value]:
+    """Perfect shuffles within each section of lanes, until `ways` parts of the list alternate there."""
+    middle, lanes = len(vectors) // 2, vectors[0].lanes
+    picks = [
+        [lane - lane % section + half + lane % section // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for half in (0, section // 2)
+    ]
+    for _ in range(ways.bit_length() - 1):
+        pairs = zip(vectors[:middle], vectors[middle:], strict=True)
+        vectors = [k.shuffle(pair, half) for pair in pairs for half in picks]
+    return vectors
+
+
+def _by_part(rearrange: Callable[[Sequence[Value]], Sequence[Value]], states: Sequence[State]) -> list[State]:
+    return list(zip(*map(rearrange, zip(*states, strict=True)), strict=True))
+
+
+def _tree(merge: Callable[[State, State], State], states: Sequence[State]) -> State:
+    half = len(states) // 2
+    return merge(_tree(merge, states[:half]), _tree(merge, states[half:])) if half else states[0]
