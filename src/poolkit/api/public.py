@@ -24,7 +24,7 @@ _descriptions: dict[Callable[..., Any], Callable[..., Call]] = {}
 
 
 def public(describe: Callable[P, Call], complete: Complete | None = None) -> Callable[P, Any]:
-    """`complete(args, kwargs)` runs before the key is built, and may put a `Length` among the keywords."""
+    """`complete(args, kwargs)` runs before the key is built, and may add to the keywords."""
     name = describe.__name__
     first = describe.__code__.co_varnames[0]
 

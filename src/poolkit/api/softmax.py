@@ -16,10 +16,9 @@ from poolkit.api.coercion import as_zero_filled, is_masked, spec_of
 from poolkit.api.pool import sum_pool
 from poolkit.api.public import public
 from poolkit.api.table import gather, gather_pool, segment_pool
-from poolkit.api.table_checks import let_count_vary
+from poolkit.api.table_checks import find_count
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import Binding, framework_of
-from poolkit.dispatch.key import Length
 from poolkit.spec.dtypes import DType, mean_dtype, work_dtype
 from poolkit.spec.index_map import Bags, Identity, IndexMap
 from poolkit.spec.post import PostOp
@@ -27,7 +26,7 @@ from poolkit.spec.problem import Order, Problem
 from poolkit.spec.table import GatherScatter
 
 
-@functools.partial(public, complete=let_count_vary)
+@functools.partial(public, complete=find_count)
 def segment_softmax(
     x: Any, segments: Any = None, *, offsets: Any = None, count: int | None = None, axis: int = 0
 ) -> Call:
@@ -110,19 +109,14 @@ class _Segments(NamedTuple):
             )
             return gather(reduced, self.routing, axis=self.axis, invalid="skip")
         reduced = gather_pool(x, None, self.routing, reduce, axis=self.axis, invalid=invalid)
-        links = x.shape[self.axis]
-        links = Length(links) if type(links) is int else links
-        return dispatch(_describe_repeats, (reduced, self.routing, links, self.axis), {})
+        return dispatch(_describe_repeats, (reduced, self.routing, self.axis), {"count": x.shape[self.axis]})
 
 
-def _describe_repeats(rows: Any, offsets: Any, links: Any, axis: int) -> Call:
+def _describe_repeats(rows: Any, offsets: Any, axis: int, count: Any) -> Call:
     rows = as_zero_filled(rows, "rows")
     shape, dtype = spec_of(rows, "rows")
-    bags, links = (
-        Bags(shape[axis], spec_of(offsets, "offsets").dtype),
-        int(links) if type(links) is Length else links,
-    )
-    index_map = IndexMap((links,), bags, Identity(), shape[:axis], shape[axis + 1 :], check="none")
+    bags = Bags(shape[axis], spec_of(offsets, "offsets").dtype)
+    index_map = IndexMap((count,), bags, Identity(), shape[:axis], shape[axis + 1 :], check="none")
     return Call(GatherScatter(index_map, "set", dtype, dtype), (rows, offsets))
 
 

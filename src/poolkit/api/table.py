@@ -12,7 +12,7 @@ from poolkit.api.table_checks import (
     describe_gather_pool,
     describe_scatter,
     describe_segment_pool,
-    let_count_vary,
+    find_count,
 )
 from poolkit.dispatch.call import Call
 
@@ -126,7 +126,7 @@ def gather_pool(
     return describe_gather_pool(table, ids, offsets, axis, invalid, padding_id, pooling)
 
 
-@functools.partial(public, complete=let_count_vary)
+@functools.partial(public, complete=find_count)
 def segment_pool(
     x: Any,
     segments: Any,

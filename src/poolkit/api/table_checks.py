@@ -18,7 +18,6 @@ from poolkit.api.pool_checks import checked_fill
 from poolkit.api.table_masks import masks_of, split_mask, with_mask, without_segments
 from poolkit.dispatch.call import Call
 from poolkit.dispatch.frameworks import framework_of, solve_with
-from poolkit.dispatch.key import Length
 from poolkit.formulas.table_statistics import STATISTICS
 from poolkit.spec.arguments import LONGEST_REACH, integer
 from poolkit.spec.dtypes import BOOL, DType, mean_dtype, sum_dtype
@@ -174,13 +173,13 @@ def describe_gather_pool(
     return _pooling("table", table, index_map, _given(ids, offsets), pooling)
 
 
-def let_count_vary(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Keep `segment_pool`'s count out of the call's key, and find it here if that is quick."""
-    count, segments = kwargs.get("count"), args[1] if len(args) > 1 else None
-    if count is None and type(segments) is np.ndarray and kwargs.get("out") is None:
-        count = max(int(segments.max()) + 1, 0) if segments.dtype.kind in "iu" and segments.size else None
-    if isinstance(count, int | np.integer) and type(count) is not bool and count <= LONGEST_REACH:
-        kwargs["count"] = Length(count)
+def find_count(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Give `segment_pool` its count where that is quick, so that the call has a route."""
+    if kwargs.get("count") is None and kwargs.get("out") is None and len(args) > 1:
+        segments = args[1]
+        is_quick = type(segments) is np.ndarray and segments.dtype.kind in "iu" and segments.size
+        if is_quick and (largest := int(segments.max())) < LONGEST_REACH:
+            kwargs["count"] = max(largest + 1, 0)
 
 
 def describe_segment_pool(

@@ -3,17 +3,17 @@
 `dispatch(describe, args, kwargs)` runs the `Call` that `describe(*args, **kwargs)` gives. A hit is native
 code for these lines, and a miss is the function below:
 
-    key, values = split(describe, chosen_backend.get(), args, kwargs)
-    route = entries.get(key)
-    if type(route) is Pins:
-        route = entries.get((route, route.pick(values)))
-    return route(values) if route else _miss(describe, args, kwargs, key, values)
+    key, values = walk(describe, chosen_backend.get(), args, kwargs)
+    route = find_route(key, values)
+    if route is None:
+        return _miss(describe, args, kwargs, key, values)
+    return route.present(route.run(*pick(route.picks, values)))
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +21,8 @@ from poolkit.backends.choice import chosen_backend
 from poolkit.dispatch import native
 from poolkit.dispatch.cache import entries
 from poolkit.dispatch.frameworks import Bind, framework_of
-from poolkit.dispatch.key import READERS
-from poolkit.dispatch.route import Pins, file_route, make_route
+from poolkit.dispatch.key import READERS, Key
+from poolkit.dispatch.route import file_route, make_route
 from poolkit.spec.problem import Order, Problem
 
 
@@ -49,7 +49,7 @@ def _miss(
     describe: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    key: Hashable,
+    key: Key | None,
     values: Sequence[Any],
 ) -> Any:
     """Check, describe, plan and bind. Anything but a `Call` that `describe` gives is the result.
@@ -62,12 +62,13 @@ def _miss(
         return call
     bind = call.bind or framework_of(call.arrays).bind
     binding = bind(call.problem, call.inputs, call.out, call.order)
-    found = (
-        key and not call.read_values and make_route(call.problem, call.arrays, binding, call.present, values)
-    )
-    if found:
+    if (
+        key
+        and not call.read_values
+        and (found := make_route(call.problem, call.arrays, binding, call.present, values))
+    ):
         file_route(key, values, *found)
     return call.present(binding.run(*call.problem.arguments.values(), *call.arrays))
 
 
-dispatch = native.lazy_builtin("dispatch", (READERS, chosen_backend.get, entries, Pins, _miss))
+dispatch = native.lazy_builtin("dispatch", (READERS, chosen_backend.get, entries.get, _miss))

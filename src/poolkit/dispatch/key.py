@@ -4,7 +4,8 @@ It holds what picks the code: settings, types, strides, and of each array all si
 and floats are in it only by class (see `spec.classes`), and travel beside it with the arrays. Python's own
 equality would not do: 2 equals 2.0, which is no window, and 0.0 equals -0.0, which is another fill.
 
-Those *values* are, in order of appearance, each array followed by its length, each `Length` and each float.
+Those *values* are, in order of appearance, each array followed by its length, each float, and each integer
+under the keyword `count`. That keyword is for lengths of the problem, which go nowhere else and so may vary.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from poolkit.spec.classes import typical
 from poolkit.spec.footprint import Footprint
 from poolkit.spec.post import PostOp
 
+Key = tuple[int, bytes, tuple[Any, ...]]  # its hash, its words and its objects
+
 
 class Reader(NamedTuple):
     role: Role
@@ -33,12 +36,6 @@ class Reader(NamedTuple):
     getters: tuple[Callable[[Any], Any], ...] | None = None
 
 
-class Length(int):
-    """A setting that goes into the problem as one of its lengths and nowhere else, so that it may vary."""
-
-    __slots__ = ()
-
-
 class Token:
     """An object that a key holds as itself."""
 
@@ -46,7 +43,7 @@ class Token:
 
 
 class _Readers(dict[type, Reader | None]):
-    """How a value enters a key, by its class. The builder knows integers, strings, containers and ndarray."""
+    """How a value enters a key, by its class. The builder knows integers, strings, sequences and ndarray."""
 
     def __missing__(self, kind: type) -> Reader | None:
         return self.setdefault(kind, _reader(kind))
@@ -81,7 +78,6 @@ def _dlpack_view(kind: type) -> int | None:
 READERS = _Readers(
     {
         float: Reader(Role.CONSTANT, typical),
-        Length: Reader(Role.LENGTH, operator.index),
         PostOp: Reader(Role.SETTING, operator.attrgetter("step.name", "step.constants", "operands")),
     }
 )

@@ -1,4 +1,4 @@
-"""The steps of a hit, as native code: looking up the key, following a route, and running a plan.
+"""The steps of a hit, as native code: finding and following a route, and running a plan.
 
 Each is a builtin bound to a tuple of data. As Python frames they would outlast a small kernel.
 """
@@ -10,13 +10,24 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from poolkit import cache
-from poolkit.dispatch.key_builder import emit_split
+from poolkit.dispatch.key_builder import (
+    HASH,
+    MOST_OBJECTS,
+    OBJECTS,
+    OWNED,
+    VALUES,
+    WORDS,
+    append,
+    emit_walk,
+    new_state,
+)
 from poolkit.system.critical import critical_section
 
 if TYPE_CHECKING:
     from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
-_NAMES = ("dispatch", "follow", "run")
+_NAMES = ("dispatch", "run")
+_EQUAL = 2  # Py_EQ
 
 
 def builtin(name: str, data: Any) -> Callable[..., Any]:
@@ -48,13 +59,10 @@ def _emit(p: ModuleBuilder) -> None:
     from poolkit.backends.cpu.runtime.foreign import Python
 
     py = Python(p)
-    split = emit_split(p, py)
+    walk_call, none = emit_walk(p, py), py.builtin(None)
 
     def unpack(data: Word, count: int) -> list[Word]:
         return [py.items(data)[at] for at in range(count)]
-
-    def size(items: Word) -> Word:
-        return p.call("PyTuple_Size", items)
 
     def integer(value: Word) -> Word:
         return p.call("PyLong_AsLongLong", value)
@@ -67,90 +75,111 @@ def _emit(p: ModuleBuilder) -> None:
             p.leave()
         return value
 
-    def call(function: Word, *arguments: Word) -> Word:
-        return p.call("PyObject_Vectorcall", function, words(*arguments), len(arguments), 0)
+    def own(state: Word, value: Word) -> Word:
+        return append(state, OWNED, checked(value))
 
-    def words(*values: Word) -> Word:
-        row = p.local(len(values))
-        for at, value in enumerate(values):
-            row[at] = value
-        return row
+    def listed(state: Word, which: int) -> tuple[Word, Word]:
+        """The address and the count of a list's items."""
+        return state + 8 * (which + 1), state[which]
 
-    @p.function
-    def dispatch(data: Word, given: Word, count: Word) -> Word:
-        """See `dispatch.call`."""
-        (readers, chosen, entries, pins, miss), (describe, args, kwargs) = (
-            unpack(data, 5),
-            (given[at] for at in range(3)),
-        )
-        backend = checked(p.call("PyObject_CallNoArgs", chosen))
-        pair = checked(
-            py.then_release(backend, p.call(split, readers, words(describe, backend, args, kwargs), 4))
-        )
-        key, values = unpack(pair, 2)
-        route = p.variable(p.call("PyDict_GetItemWithError", entries, key))
-        with p.when(route.get()), p.when(py.type_of(route.get()) == pins):
-            inner = checked(p.call("PyTuple_New", 2), pair)
-            py.items(inner)[0] = py.new_reference(route.get())
-            py.items(inner)[1] = checked(call(py.items(route.get())[0], values), inner, pair)
-            route.set(py.then_release(inner, p.call("PyDict_GetItemWithError", entries, inner)))
-        with p.when(route.get() == 0):
-            checked(p.call("PyErr_Occurred") == 0, pair)
-            p.leave(py.then_release(pair, call(miss, describe, args, kwargs, key, values)))
-        held = py.new_reference(route.get())  # the cache may be emptied while it runs
-        return py.then_release(pair, py.then_release(held, call(held, values)))
+    def digest(state: Word) -> Word:
+        return own(
+            state, p.call("PyLong_FromLongLong", state[HASH] >> 4)
+        )  # 60 bits, which Python hashes quickly
 
     @p.function
-    def follow(route: Word, arguments: Word, count: Word) -> Word:
-        """`present(run(*[own if at < 0 else values[at] - excess for at, excess, own in picks]))`"""
-        (picks, run, present), values = unpack(route, 3), py.items(arguments[0])
-        operands = checked(p.call("PyTuple_New", size(picks)))
-        with p.loop(0, size(picks)) as i:
-            at, excess, own = unpack(py.items(picks)[i], 3)
-            operand = p.variable(own)
-            with p.when((position := integer(at)) >= 0):
-                operand.set(values[position])
-            py.new_reference(operand.get())
-            with p.when(excess != py.builtin(0)):
-                operand.set(
-                    py.then_release(operand.get(), p.call("PyNumber_Subtract", operand.get(), excess))
-                )
-            py.items(operands)[i] = checked(operand.get(), operands)
-        outputs = checked(py.then_release(operands, p.call("PyObject_Call", run, operands, 0)))
-        return py.then_release(outputs, p.call("PyObject_CallOneArg", present, outputs))
-
-    @p.function
-    def with_first(first: Word, items: Word) -> Word:
-        """`(first, *items[1:])`"""
-        made = checked(p.call("PyTuple_New", size(items)))
-        with p.loop(0, size(items)) as i:
-            py.items(made)[i] = py.new_reference(p.select(i == 0, first, py.items(items)[i]))
+    def tuple_of(items: Word, count: Word) -> Word:
+        made = checked(p.call("PyTuple_New", count))
+        with p.loop(0, count) as i:
+            py.items(made)[i] = py.new_reference(items[i])
         return made
 
     @p.function
+    def find_route(state: Word, get: Word) -> Word:
+        """Or None. `route.file_route` says what the cache holds."""
+        entry = own(state, py.call(get, digest(state)))
+        p.return_if(entry == none, none)
+        (words, objects, pinned, route), (own_words, count) = unpack(entry, 4), listed(state, WORDS)
+        p.return_if((py.size(words) != count * 8) | (py.size(objects) != state[OBJECTS]), none)
+        p.return_if(
+            p.call("memcmp", p.call("PyBytes_AsString", words), own_words, count * 8).as_c_int(), none
+        )
+        with p.loop(0, state[OBJECTS]) as i:
+            pair = py.items(objects)[i], listed(state, OBJECTS)[0][i]
+            is_equal = p.call("PyObject_RichCompareBool", *pair, _EQUAL).as_c_int()
+            p.return_if(is_equal < 1, p.select(is_equal, 0, none))
+        p.return_if(py.size(pinned) == 0, route)
+        inner = own(state, p.call("PyTuple_New", py.size(pinned) + 1))
+        py.items(inner)[0] = py.new_reference(route)
+        with p.loop(0, py.size(pinned)) as i:
+            py.items(inner)[i + 1] = py.new_reference(listed(state, VALUES)[0][integer(py.items(pinned)[i])])
+        return own(state, py.call(get, inner))
+
+    @p.function
+    def follow(state: Word, route: Word) -> Word:
+        """`present(run(*[fixed if at is None else values[at] - excess for at, excess, fixed in picks]))`"""
+        (picks, run, present), operands = unpack(route, 3), p.local(MOST_OBJECTS)
+        with p.loop(0, py.size(picks)) as i:
+            at, excess, operands[i] = unpack(py.items(picks)[i], 3)
+            with p.when(at != none):
+                operands[i] = listed(state, VALUES)[0][integer(at)]
+            with p.when(excess != py.builtin(0)):
+                operands[i] = own(state, p.call("PyNumber_Subtract", operands[i], excess))
+        return py.call(present, own(state, p.call("PyObject_Vectorcall", run, operands, py.size(picks), 0)))
+
+    @p.function
+    def serve(state: Word, data: Word, given: Word) -> Word:
+        """See `dispatch.call`."""
+        (_, chosen, get, miss), (describe, args, kwargs) = unpack(data, 4), (given[at] for at in range(3))
+        key, backend = p.variable(none), own(state, py.call(chosen))
+        with p.when(p.call(walk_call, state, describe, backend, args, kwargs) == 0):
+            route = checked(p.call(find_route, state, get))
+            with p.when(route != none):
+                p.leave(p.call(follow, state, route))
+            words = own(state, p.call("PyBytes_FromStringAndSize", listed(state, WORDS)[0], state[WORDS] * 8))
+            objects = own(state, p.call(tuple_of, *listed(state, OBJECTS)))
+            key.set(own(state, p.call(tuple_of, p.row(digest(state), words, objects), 3)))
+        checked(p.call("PyErr_Occurred") == 0)
+        values = own(state, p.call(tuple_of, *listed(state, VALUES)))
+        return py.call(miss, describe, args, kwargs, key.get(), values)
+
+    @p.function
+    def dispatch(data: Word, given: Word, count: Word) -> Word:
+        state = new_state(p, readers=py.items(data)[0])
+        result = p.call(serve, state, data, given)
+        with p.loop(0, state[OWNED]) as i:
+            p.call("Py_DecRef", listed(state, OWNED)[0][i])
+        return result
+
+    @p.function
     def allocate(allocator: Word, operands: Word) -> Word:
-        """`empty(shape, *details)`, where the shape starts with `operands[at]` unless `at` is negative."""
+        """`empty(shape, *details)`, where the shape starts with `operands[at]` unless `at` is None."""
         empty, arguments, at = unpack(allocator, 3)
-        with p.when((position := integer(at)) < 0):
-            p.leave(p.call("PyObject_Call", empty, arguments, 0))
-        shape = checked(p.call(with_first, operands[position], py.items(arguments)[0]))
-        arguments = checked(py.then_release(shape, p.call(with_first, shape, arguments)))
-        return py.then_release(arguments, p.call("PyObject_Call", empty, arguments, 0))
+        with p.when(at == none):
+            p.leave(p.call("PyObject_Vectorcall", empty, py.items(arguments), py.size(arguments), 0))
+        changed = p.local(py.size(arguments))
+        p.call("memcpy", changed, py.items(arguments), py.size(arguments) * 8)
+        changed[0] = shape = checked(p.call(tuple_of, py.items(changed[0]), py.size(changed[0])))
+        py.items(shape)[0] = py.then_release(py.items(shape)[0], py.new_reference(operands[integer(at)]))
+        return py.then_release(shape, p.call("PyObject_Vectorcall", empty, changed, py.size(arguments), 0))
 
     @p.function
     def run(plan: Word, given: Word, count: Word) -> Word:
         """Allocate the outputs, launch, and return them. After a non-zero status, `report` raises."""
-        allocators, launch, report, outputs = unpack(plan, 4)
-        total = count + size(allocators)
-        operands = checked(p.call("PyTuple_New", total))
-        with p.loop(0, count) as i:
-            py.items(operands)[i] = py.new_reference(given[i])
-        with p.loop(count, total) as i:
-            made = p.call(allocate, py.items(allocators)[i - count], given)
-            py.items(operands)[i] = checked(made, operands)
-        status = checked(p.call("PyObject_Call", launch, operands, 0), operands)
-        with p.when(py.then_release(status, p.call("PyObject_IsTrue", status).as_c_int())):
-            p.leave(py.then_release(operands, p.call("PyObject_CallOneArg", report, operands)))
-        return py.then_release(
-            operands, p.call("PyTuple_GetSlice", operands, total - integer(outputs), total)
+        allocators, launch, report, has_out = unpack(plan, 4)
+        first = integer(has_out)
+        outputs, total = (
+            checked(p.call("PyTuple_New", first + py.size(allocators))),
+            count + py.size(allocators),
         )
+        with p.when(first):
+            py.items(outputs)[0] = py.new_reference(given[count - 1])
+        operands = p.local(total)
+        p.call("memcpy", operands, given, count * 8)
+        with p.loop(0, py.size(allocators)) as i:
+            made = checked(p.call(allocate, py.items(allocators)[i], given), outputs)
+            operands[count + i] = py.items(outputs)[first + i] = made
+        status = checked(p.call("PyObject_Vectorcall", launch, operands, total, 0), outputs)
+        with p.when(py.then_release(status, p.call("PyObject_IsTrue", status).as_c_int())):
+            p.leave(py.then_release(outputs, p.call("PyObject_Vectorcall", report, operands, total, 0)))
+        return outputs

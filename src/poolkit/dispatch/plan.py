@@ -50,7 +50,7 @@ class Plan:
         if self._run is None:
             outputs, launch = list(self.problem.outputs), self.memory.launcher(self.load().launch)
             allocators = tuple(map(self._allocator, outputs[self._has_out :]))
-            self._run = native.builtin("run", (allocators, launch, self._report, len(outputs)))
+            self._run = native.builtin("run", (allocators, launch, self._report, self._has_out))
         return Binding(self._run, self.fixed)
 
     def guarded(self, problem: Problem, inputs: Sequence[Any], out: Any, solve: Solve) -> Binding:
@@ -69,15 +69,15 @@ class Plan:
 
         return Binding(run, self.fixed)
 
-    def _allocator(self, output: str) -> tuple[Callable[..., Any], tuple[Any, ...], int]:
-        """A function, its arguments, and the position of the operand that is the first size, or -1."""
+    def _allocator(self, output: str) -> tuple[Callable[..., Any], tuple[Any, ...], int | None]:
+        """A function, its arguments, and the position of the operand that is the first size, if any."""
         shape, dtype = self.problem.outputs[output]
         empty, details = self.memory.allocator(shape, self._strides[output], dtype.numpy)
         length, _ = self.problem.length_axes().get((output, 0), (None, 0))
-        at = -1 if length is None or length in self.fixed else list(self.problem.arguments).index(length)
+        at = None if length is None or length in self.fixed else list(self.problem.arguments).index(length)
         return empty, (tuple(shape), *details), at
 
-    def _report(self, operands: Sequence[Any]) -> NoReturn:
+    def _report(self, *operands: Any) -> NoReturn:
         first = len(self.problem.arguments)
         arrays = dict(zip(self.problem.inputs, operands[first:], strict=False))
         raise_for_bad_indices(

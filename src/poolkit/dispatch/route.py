@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from poolkit.dispatch import native
 from poolkit.dispatch.cache import cached, remember
 from poolkit.dispatch.frameworks import Binding
+from poolkit.dispatch.key import Key
+from poolkit.dispatch.key_builder import MOST_OBJECTS
 from poolkit.spec.classes import EXACT_UP_TO, typical
 from poolkit.spec.problem import Problem
 
-Route = Callable[[tuple[Any, ...]], Any]
+
+class Route(NamedTuple):
+    # For each operand: a value's position and its excess over the operand, or None, 0 and the operand itself.
+    picks: tuple[tuple[int | None, int, Any], ...]
+    run: Callable[..., Sequence[Any]]
+    present: Callable[[Sequence[Any]], Any]
 
 
-class Pins(NamedTuple):
-    """Stands in the cache for a key whose routes hold for certain values alone, which `pick` finds."""
-
-    pick: Callable[[Sequence[Any]], Hashable]
-
-
-def file_route(key: Hashable, values: Sequence[Any], route: Route, pinned: Sequence[int]) -> None:
+def file_route(key: Key, values: Sequence[Any], route: Route, pinned: tuple[int, ...]) -> None:
+    """Under the key's hash. If it holds for `pinned` values alone, under those and a token that is there."""
+    found: object = route
     if pinned:
-        pins = remember(key, cached((Pins, key, *pinned), lambda: Pins(operator.itemgetter(*pinned))))
-        key = pins, pins.pick(values)
-    remember(key, route)
+        found = cached((object, key, pinned), object)
+        remember((found, *(values[at] for at in pinned)), route)
+    digest, words, objects = key
+    remember(digest, (words, objects, pinned, found))
 
 
 def make_route(
@@ -34,7 +36,7 @@ def make_route(
     binding: Binding,
     present: Callable[[Sequence[Any]], Any],
     values: Sequence[Any],
-) -> tuple[Route, list[int]] | None:
+) -> tuple[Route, tuple[int, ...]] | None:
     """With the positions of the values that must stay as they are.
 
     None unless every array is used as it came, in a role that is beyond doubt.
@@ -45,11 +47,11 @@ def make_route(
         return None
     array_positions = [position[id(array)] for array in arrays]
     sources, used = _sources(problem, binding.fixed | problem.fixed, array_positions, values)
-    pinned = [at for at, value in enumerate(values) if at not in used and _has_classmates(value)]
+    pinned = tuple(at for at, value in enumerate(values) if at not in used and _has_classmates(value))
 
-    picks: list[Any] = [(*sources.get(name, (-1, 0)), own) for name, own in problem.arguments.items()]
+    picks: list[Any] = [(*sources.get(name, (None, 0)), own) for name, own in problem.arguments.items()]
     picks += [(at, 0, None) for at in array_positions]
-    return native.builtin("follow", (tuple(picks), binding.run, present)), pinned
+    return (Route(tuple(picks), binding.run, present), pinned) if len(picks) <= MOST_OBJECTS else None
 
 
 def _sources(

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from poolkit.dispatch.cache import cached
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import Framework, framework_of
-from poolkit.dispatch.key import Length, Token
+from poolkit.dispatch.key import Token
 from poolkit.spec.dtypes import FLOAT32, dtype_of
 from poolkit.spec.problem import SEED, Order, Problem, Step
 
@@ -37,14 +37,11 @@ class Derivative(Token):
 
     def take(self, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
         """From the problem's arguments, and an array for each of `sources`."""
-        given = [*arguments]
-        for at in range(self._lengths):
-            if type(given[at]) is int:
-                given[at] = Length(given[at])
-        return dispatch(type(self).describe, (self, given, *arrays), {})
+        lengths, constants = arguments[: self._lengths], arguments[self._lengths :]
+        return dispatch(type(self).describe, (self, constants, *arrays), {"count": lengths})
 
-    def describe(self, arguments: Sequence[Any], *arrays: Any) -> Any:
-        problem = self._problem.given([int(each) if type(each) is Length else each for each in arguments])
+    def describe(self, constants: Sequence[Any], *arrays: Any, count: Sequence[Any]) -> Any:
+        problem = self._problem.given([*count, *constants])
         seed = arrays[self.sources.index(SEED)]
         step: Step = getattr(problem, self._mode)(self._name, dtype_of(seed.dtype))
         return Call(step.problem, arrays, order=self._order, bind=framework_of(arrays, self._framework).bind)

@@ -14,7 +14,6 @@ from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 
 from poolkit.api.public import describe_call
-from poolkit.api.table_checks import let_count_vary
 from poolkit.arrays.device import device_of
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.frameworks.torch.direct import current_mode
@@ -73,11 +72,7 @@ def never_waiting(op: Function) -> Function:
         return trapping(describe_call(op, *args, **kwargs))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not args[0].is_cuda:
-            return op(*args, **kwargs)
-        if "count" in kwargs:
-            let_count_vary(args, kwargs)
-        return dispatch(describe, args, kwargs)
+        return dispatch(describe, args, kwargs) if args[0].is_cuda else op(*args, **kwargs)
 
     return cast(Function, call)
 

@@ -21,6 +21,7 @@ from poolkit.spec.problem import Problem
 from poolkit.spec.sizes import CACHE_LINE, round_up
 
 _BYTE = np.dtype(np.uint8)
+_MOST_ON_STACK = 16 << 10  # in temporaries; a thread's whole stack may be only 128 KiB
 
 
 class Varying(int):
@@ -159,7 +160,8 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
         body += [len(frame), len(moves), *frame, *(word for move in moves for word in move)]
 
     releases_gil = sum(step.job.cost for step in steps) >= GIL_RELEASE_COST
-    record = array("q", [block + bool(size), releases_gil, len(steps), *body])
+    allocates = size > _MOST_ON_STACK
+    record = array("q", [block + allocates, 0 if allocates else size // 8, releases_gil, len(steps), *body])
     address = record.buffer_info()[0]
     launch: Callable[..., int] = native().bind((address, record, kept))
 
@@ -168,4 +170,4 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
     def with_temporaries(*operands: Any) -> int:
         return launch(*operands, empty((size,), _BYTE))
 
-    return Program(with_temporaries if size else launch, address, size)
+    return Program(with_temporaries if allocates else launch, address, size)

@@ -170,18 +170,19 @@ class TensorDerivative(Derivative):
         super().__init__(problem, mode, name, order)
         self._seed_order = seed_order
 
-    def describe(self, arguments: Sequence[Any], *arrays: Tensor) -> Any:
+    def describe(self, constants: Sequence[Any], *arrays: Tensor, count: Sequence[Any]) -> Any:
         at = self.sources.index(SEED)
 
         def take(seed: Tensor) -> Any:
-            return dispatch(Derivative.describe, (self, arguments, *arrays[:at], seed, *arrays[at + 1 :]), {})
+            given = (self, constants, *arrays[:at], seed, *arrays[at + 1 :])
+            return dispatch(Derivative.describe, given, {"count": count})
 
         if _is_batched_gradient(seed := arrays[at]):
             # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
             results = torch.vmap(take)(torch._remove_batch_dim(seed, _OUTERMOST, 1, 0))
             return torch._add_batch_dim(results, 0, _OUTERMOST)
         ordered = _in_order(seed, self._seed_order)
-        return super().describe(arguments, *arrays) if ordered is seed else take(ordered)
+        return super().describe(constants, *arrays, count=count) if ordered is seed else take(ordered)
 
 
 def _in_order(tensor: Tensor, order: Order | None) -> Tensor:

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 _WORD = 8
 TYPE_OFFSET = object.__basicsize__ - _WORD  # PyObject.ob_type ends the header
-PAYLOAD_OFFSET = object.__basicsize__  # PyArrayObject.data and PyFloatObject.ob_fval follow it
+PAYLOAD_OFFSET = object.__basicsize__  # PyArrayObject.data, ob_fval and ob_size follow it
 ITEMS_OFFSET = tuple.__basicsize__  # PyTupleObject.ob_item
 _METH_FASTCALL = 0x80
-_BUILTINS = (None, 0, "data_ptr", bool, int, float, str, tuple, list, dict, np.ndarray)
+_BUILTINS = (None, 0, "count", "data_ptr", bool, int, float, str, tuple, list, np.ndarray)
 IMPORTS = {f"poolkit_builtin{number}": id(each) for number, each in enumerate(_BUILTINS)}
 
 
@@ -37,6 +37,10 @@ class Python:
         """A float's bits, or an array's address."""
         return (value + PAYLOAD_OFFSET)[0]
 
+    def size(self, value: Word) -> Word:
+        """The length of a tuple, or of bytes."""
+        return (value + PAYLOAD_OFFSET)[0]
+
     def items(self, value: Word) -> Word:
         """The address of a tuple's items."""
         return value + ITEMS_OFFSET
@@ -45,6 +49,9 @@ class Python:
         """A NumPy array's rank, the addresses of its sizes and of its strides, and its dtype."""
         fields = value + PAYLOAD_OFFSET
         return fields[1].as_c_int(), fields[2], fields[3], fields[5]
+
+    def call(self, function: Word, *arguments: Word) -> Word:
+        return self._p.call("PyObject_Vectorcall", function, self._p.row(*arguments), len(arguments), 0)
 
     def new_reference(self, value: Word) -> Word:
         self._p.call("Py_IncRef", value)
@@ -76,6 +83,7 @@ def check_layouts() -> None:
         != (id(np.ndarray), 1, id(view))
         or (word_at(view, PAYLOAD_OFFSET), word_at(view, PAYLOAD_OFFSET + 5 * _WORD))
         != (view.ctypes.data, id(view.dtype))
+        or word_at((view,) * 3, PAYLOAD_OFFSET) != 3
     ):
         raise RuntimeError("poolkit cannot read this interpreter's objects. Use CPython.")
 

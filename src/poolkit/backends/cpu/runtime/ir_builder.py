@@ -1,7 +1,7 @@
 """A small systems language over LLVM IR, in which the thread pool and the launcher are written.
 
 Its one type is the 64-bit word. On x86-64 and AArch64 an integer and a pointer travel in the same registers,
-so words serve for calling C too. Comparisons are signed and give 0 or 1.
+so words serve for calling C too. Comparisons are signed and give 0 or 1, and `>>` brings in zeros.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Word:
 
     __add__, __sub__, __mul__ = _arithmetic("add"), _arithmetic("sub"), _arithmetic("mul")
     __floordiv__, __mod__ = _arithmetic("sdiv"), _arithmetic("srem")
-    __and__, __or__ = _arithmetic("and"), _arithmetic("or")
+    __and__, __or__, __xor__, __rshift__ = map(_arithmetic, ("and", "or", "xor", "lshr"))
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("slt", "sle", "sgt", "sge"))
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
 
@@ -145,9 +145,18 @@ class ModuleBuilder:
         callee = self.compute(f"inttoptr i64 {address} to ptr")
         return self.compute(f"call i64 {callee}({', '.join(f'i64 {_text(a)}' for a in arguments)})")
 
-    def local(self, words: int) -> Word:
-        """The address of uninitialised words on the stack."""
+    def local(self, words: Operand) -> Word:
+        """The address of uninitialised words on the stack, which last until the function returns."""
+        if isinstance(words, Word):
+            return self.compute(f"ptrtoint ptr {self.compute(f'alloca i64, i64 {words}')} to i64")
         return self.compute(f"ptrtoint ptr {self._listing.allocate(f'[{words} x i64], align 16')} to i64")
+
+    def row(self, *values: Operand) -> Word:
+        """The address of these words, on the stack."""
+        row = self.local(len(values))
+        for at, value in enumerate(values):
+            row[at] = value
+        return row
 
     def variable(self, value: Operand) -> WordVariable:
         variable = WordVariable(self, Word(self, self._listing.allocate("i64")))

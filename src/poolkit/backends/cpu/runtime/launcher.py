@@ -44,9 +44,7 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
         with p.when(is_integer):
             word.set(p.call("PyLong_AsUnsignedLongLongMask", argument))
         with p.when((is_integer | has_payload) == 0):
-            receiver = p.local(1)
-            receiver[0] = argument
-            address = p.call("PyObject_VectorcallMethod", py.builtin("data_ptr"), receiver, 1, 0)
+            address = p.call("PyObject_VectorcallMethod", py.builtin("data_ptr"), p.row(argument), 1, 0)
             p.return_if(address == 0)
             word.set(py.then_release(address, p.call("PyLong_AsUnsignedLongLongMask", address)))
             p.return_if(p.call("PyErr_Occurred"))
@@ -70,12 +68,13 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
     @p.function
     def launch(owner: Word, arguments: Word, count: Word) -> Word:
         """`owner` is a tuple: the program's address, then whatever must stay alive."""
-        program = p.call("PyLong_AsVoidPtr", p.call("PyTuple_GetItem", owner, 0))
+        program = p.call("PyLong_AsVoidPtr", py.items(owner)[0])
         is_wrong = (count != program[ProgramField.OPERANDS]) | (count > MAX_OPERANDS)
         raise_if(is_wrong, "TypeError", "a program was given the wrong number of operands")
-        operands = p.local(MAX_OPERANDS)
+        operands = p.local(MAX_OPERANDS + 1)
         with p.loop(0, count) as i:
             operands[i] = word_for(arguments[i])
+        operands[count] = p.local(program[ProgramField.STACK_WORDS])
 
         python, listener = p.variable(0), p.variable(0)
         with p.when(program[ProgramField.RELEASES_GIL]):

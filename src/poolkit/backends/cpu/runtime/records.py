@@ -32,10 +32,11 @@ class ProgramField(IntEnum):
     operands, which follow it, to a linear function of one operand of the launch.
     """
 
-    OPERANDS = 0
-    RELEASES_GIL = 1
-    STEPS = 2
-    FIRST_STEP = 3
+    OPERANDS = 0  # that Python passes
+    STACK_WORDS = 1  # of a block on the launcher's stack, which is the next operand
+    RELEASES_GIL = 2
+    STEPS = 3
+    FIRST_STEP = 4
 
 
 class SettingField(IntEnum):
