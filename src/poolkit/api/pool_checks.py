@@ -145,9 +145,10 @@ def describe_pool(
         return (pooled, outputs[1]) if return_indices else pooled
 
     inputs = (x, *(each for each in (where, weights) if each is not None), *post_arrays)
-    return Call(
-        problem, inputs, out, present, {name: name for name in ("x", "weights") if name in problem.inputs}
-    )
+    call = Call(problem, inputs, out, operands={n: n for n in ("x", "weights") if n in problem.inputs})
+    if is_masked_array or is_lazily_masked or is_masked(out) or return_indices:
+        call.present = present
+    return call
 
 
 def _trimmed(pool: Pool) -> Pool:

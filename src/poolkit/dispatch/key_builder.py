@@ -39,7 +39,7 @@ VALUES = OBJECTS + 1 + MOST_OBJECTS
 OWNED = VALUES + 1 + MOST_OBJECTS
 WORDS = OWNED + 1 + MOST_OBJECTS + _SPARE
 _DL_TENSOR_WORDS = 6  # from dlpack.h
-_ONE = 0x3FF << 52  # the bits of 1.0
+_ONE, _EXPONENT = 0x3FF << 52, 0x7FF << 52  # of a float's bits
 _MIXER = 0x2545F4914F6CDD1D  # an odd number with no pattern in its bits
 _FAILED = 1  # the arguments have no key, or an exception is set
 
@@ -83,6 +83,10 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         number = p.call("PyLong_AsLongLongAndOverflow", value, overflow)
         check(overflow[0])
         return number
+
+    def is_usual(bits: Word) -> Word:
+        """The usual scales and fills, each a class of its own: 0, 1, infinities and NaN."""
+        return (bits == 0) | (bits == _ONE) | (bits & _EXPONENT == _EXPONENT)
 
     @p.function
     def walk_object(state: Word, value: Word) -> None:
@@ -191,8 +195,8 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         with p.when((value == py.builtin(None)) | (kind == py.builtin(bool))):
             push(state, value)
             p.leave()
-        with p.when(kind == py.builtin(float)), p.when(((bits := py.payload(value)) == 0) | (bits == _ONE)):
-            push(state, kind)  # the usual scale and fill, each a class of its own
+        with p.when(kind == py.builtin(float)), p.when(is_usual(bits := py.payload(value))):
+            push(state, kind)
             push(state, bits)
             keep(state, VALUES, value)
             p.leave()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -78,15 +78,14 @@ def bind(
             raise
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
     forward = bind_forward(recorded, tensors, None, order)
-    node = _Node(
-        recorded, forward.run, order, [*map(order_of, tensors)], compute, derive or TensorDerivative.of
-    )
+    orders, count = [*map(order_of, tensors)], len(problem.outputs)
+    returned = len(recorded.outputs) if is_transformed() else count  # torch.func saves only what it sees
+    node = _Node(recorded, forward.run, returned, order, orders, compute, derive or TensorDerivative.of)
+    if is_transformed():
+        return Binding(lambda *operands: PoolkitInTransform.apply(node, *operands)[:count], forward.fixed)
     # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
-    apply: Any = (
-        PoolkitInTransform.apply if is_transformed() else super(torch.autograd.Function, Poolkit).apply
-    )
-    first, count = len(problem.arguments), len(problem.outputs)
-    return Binding(lambda *operands: apply(node, operands[:first], *operands[first:])[:count], forward.fixed)
+    apply = super(torch.autograd.Function, Poolkit).apply
+    return Binding(functools.partial(apply, node), forward.fixed)
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -102,36 +101,51 @@ def _is_forward_mode() -> bool:
 
 @dataclass(eq=False)
 class _Node:
-    """All that the calls of one binding have in common."""
+    """All that the calls of one binding have in common, which includes the tensors that need gradients."""
 
     problem: Problem
     forward: Callable[..., Sequence[Tensor]]
+    returned: int  # how many of the outputs; the rest are only saved
     order: Order | None
     input_orders: Sequence[Order | None]  # of the tensors that are passed
     compute: Compute
     derive: Callable[..., Derivative]
-    result_order: Order | None = None
-    backwards: dict[tuple[bool, ...], _Backward] = field(default_factory=dict)  # by `needs_input_grad`
+    backward: _Backward | None = None
 
     def __post_init__(self) -> None:
-        self.inputs, self.names = len(self.problem.inputs), [*self.problem.inputs, *self.problem.outputs]
+        self.first = len(self.problem.arguments)  # of the tensors, among the operands
+        self.names = [*self.problem.inputs, *self.problem.outputs]
+        self.is_forward_mode = _is_forward_mode()
+
+    def remember(self, ctx: Any, operands: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        if not (backward := self.backward):
+            backward = self.backward = _Backward(self, ctx.needs_input_grad, order_of(outputs[0]))
+        ctx.call, ctx.materialize_grads = (self, backward, operands[: self.first]), False
+        ctx.to_save = backward.pick_saved(operands + outputs)  # as `save_for_backward` does
+        if self.returned > 1:
+            ctx.mark_non_differentiable(*outputs[1 : self.returned])
+        if self.is_forward_mode:
+            ctx.save_for_forward(*operands[self.first :][: len(self.problem.inputs)], *outputs)
 
 
 class _Backward:
     """The wanted gradients and what they read: max pooling keeps a byte an output, and not its input."""
 
-    def __init__(self, node: _Node, wanted: Sequence[bool]) -> None:
-        self.count, self.refusal = len(wanted), ""
+    def __init__(self, node: _Node, wanted: Sequence[bool], result_order: Order | None) -> None:
+        self.nothing, self.refusal, self.result_order = [None] * len(wanted), "", result_order
+        given = enumerate(zip(node.names, node.input_orders, strict=False), 1 + node.first)
         try:
             derivatives = {
-                at: node.derive(node.problem, "gradient", name, order, node.result_order)
-                for at, (name, order) in enumerate(zip(node.names, node.input_orders, strict=False), 2)
+                at: node.derive(node.problem, "gradient", name, order, result_order)
+                for at, (name, order) in given
                 if wanted[at]
             }
         except TypeError as error:  # left for `backward` to raise, if it ever runs
             derivatives, self.refusal = {}, str(error)
         read = [SEED, *(n for n in node.names if any(n in each.sources for each in derivatives.values()))]
-        self.pick_saved = _picker([node.names.index(name) for name in read[1:]])  # from inputs and outputs
+        places = {name: at for at, name in enumerate(node.problem.inputs, node.first)}
+        places |= {name: at for at, name in enumerate(node.problem.outputs, len(wanted) - 1)}
+        self.pick_saved = _picker([places[name] for name in read[1:]])  # from the operands and outputs
         self.steps = [
             (at, each.take, _picker([*map(read.index, each.sources)]))
             for at, each in derivatives.items()
@@ -144,21 +158,6 @@ def _picker(places: Sequence[int]) -> Callable[[tuple[Tensor, ...]], tuple[Tenso
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-def _remember(
-    ctx: Any, node: _Node, arguments: Any, tensors: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> None:
-    if not (backward := node.backwards.get(wanted := ctx.needs_input_grad)):
-        node.result_order = order_of(outputs[0])
-        backward = node.backwards[wanted] = _Backward(node, wanted)
-    operands = (*tensors[: node.inputs], *outputs)
-    ctx.call, ctx.materialize_grads = (node, backward, arguments), False
-    ctx.to_save = backward.pick_saved(operands)  # as `save_for_backward` does
-    if len(outputs) > 1:
-        ctx.mark_non_differentiable(*outputs[1:])
-    if forward_ad._current_level >= 0:
-        ctx.save_for_forward(*operands)
 
 
 class TensorDerivative(Derivative):
@@ -199,15 +198,14 @@ class Poolkit(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, node: _Node, arguments: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = tuple(node.forward(*arguments, *tensors))
-        _remember(ctx, node, arguments, tensors, outputs)
-        return outputs
+    def forward(ctx: Any, node: _Node, *operands: Any) -> tuple[Tensor, ...]:
+        node.remember(ctx, operands, outputs := tuple(node.forward(*operands)))
+        return outputs[: node.returned]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
         _, backward, arguments = ctx.call
-        gradients: list[Tensor | None] = [None] * backward.count
+        gradients: list[Tensor | None] = [*backward.nothing]
         if grad is not None:
             if backward.refusal:
                 raise TypeError(backward.refusal)
@@ -218,18 +216,18 @@ class Poolkit(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (node, _, arguments), saved = ctx.call, ctx.saved_tensors
-        result, *others = saved[node.inputs :]
+        (node, backward, arguments), saved = ctx.call, ctx.saved_tensors
+        result, others = saved[len(node.problem.inputs)], [None] * (node.returned - 1)
         if not result.is_floating_point():
-            return (None,) * (1 + len(others))
+            return None, *others
         terms = []
-        for name, tangent in zip(node.names, tangents[2:], strict=False):
+        for name, tangent in zip(node.names, tangents[1 + node.first :], strict=False):
             if tangent is not None:
-                derivative = TensorDerivative.of(node.problem, "tangent", name, node.result_order)
+                derivative = TensorDerivative.of(node.problem, "tangent", name, backward.result_order)
                 operands = dict(zip([SEED, *node.names], (tangent, *saved), strict=True))
                 if derivative.sources:
                     terms.append(derivative.take(arguments, [operands[n] for n in derivative.sources]))
-        return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *[None] * len(others)
+        return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *others
 
 
 # What the engine calls. The inherited one spends some microseconds on choosing between `backward` and `vjp`.
@@ -238,21 +236,21 @@ Poolkit._backward_cls.apply = Poolkit.backward  # type: ignore[attr-defined]
 
 class PoolkitInTransform(Poolkit):
     @staticmethod
-    def forward(node: _Node, arguments: Any, *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple(node.forward(*arguments, *tensors))
+    def forward(node: _Node, *operands: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(node.forward(*operands))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, inputs[0], inputs[1], inputs[2:], output)
+        replace(inputs[0]).remember(ctx, inputs[1:], output)  # a copy: each level wants its own gradients
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[Any], node: _Node, arguments: Any, *tensors: Tensor
+        info: Any, in_dims: Sequence[Any], node: _Node, *operands: Any
     ) -> tuple[tuple[Tensor, ...], int]:
         batched = [
             tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(tensors, in_dims[2:], strict=True)
+            for tensor, dim in zip(operands[node.first :], in_dims[1 + node.first :], strict=True)
         ]
-        problem = node.problem.given(arguments).batched(info.batch_size)
+        problem = node.problem.given(operands[: node.first]).batched(info.batch_size)
         order = node.order and (0, *(axis + 1 for axis in node.order))
         return tuple(differentiate(problem, order, batched, node.compute)), 0
