@@ -155,6 +155,16 @@ FAMILIES = {
         lambda: with_gradient(pk.median_pool, numbers(5, 8, special=True), skipna=True, **BRANCH),
         "pool_ranks gradient_direct",
     ),
+    "large median": Family(
+        lambda: pk.median_pool(numbers(10, 35, dtype=np.uint8), footprint=DISK, stride=1, padding=5),
+        "pool_bit_planes",
+    ),
+    "rolling quantile": Family(
+        lambda: with_gradient(
+            pk.quantile_pool, numbers(150, special=True), 70, q=0.7, stride=2, padding="causal", skipna=True
+        ),
+        "pool_bit_planes",
+    ),
     "small mode": Family(lambda: pk.mode_pool(numbers(4, 4, 6, dtype=np.uint8), (2, 2, 2)), "pool_ranks"),
     "long quantile": Family(
         lambda: pk.quantile_pool(

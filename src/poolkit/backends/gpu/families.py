@@ -11,7 +11,7 @@ from poolkit.backends.base import first_willing
 from poolkit.backends.gpu.codegen.fusion import fused
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table import dot, gather_scatter, medians, unpool, update
-from poolkit.backends.gpu.window import pools, ranks
+from poolkit.backends.gpu.window import bit_planes, pools, ranks
 from poolkit.spec.problem import Problem
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
@@ -25,6 +25,7 @@ FAMILIES: list[tuple[type, str, Add, str]] = [
     (Pool, "separable", pools.separable, "large windows overlap"),
     (Pool, "chords", pools.chords, "a large footprint slides along the rows"),
     (Pool, "teams", pools.teams, "it takes any window, and shares a large one among threads"),
+    (Pool, "bit planes", bit_planes.bit_planes, "a thread can hold its window as bitmaps"),
     (Pool, "selection network", ranks.network, "a thread can sort its window in registers"),
     (Pool, "counting", ranks.counting, "it ranks any window, by passes that count its taps"),
     (PoolGradient, "gradient tiles", pools.gradient_tiles, "few windows cover each element"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.memory import DevicePointer
 from poolkit.backends.gpu.program import WARP, Limits
-from poolkit.formulas.emitter import U32, Value
+from poolkit.formulas.emitter import I32, U32, Value
 from poolkit.spec.sizes import ceil_div
 
 
@@ -69,6 +69,18 @@ class Warps:
         """Add one to a counter that other blocks add to as well."""
         counters.at(cell, 4).atomic("add", self.k.constant(1, U32), when=exists)
 
+    def ballot_box(self, size: int) -> DevicePointer:
+        """Shared words for `cast_vote`."""
+        k, words = self.k, self.k.shared(size)
+        with k.loop(k.thread, k.constant(size // 4, I32), k.threads) as word:
+            words.at(word, 4).store(k.constant(0, U32))
+        k.barrier()
+        return words
+
+    def cast_vote(self, word: DevicePointer, condition: Value) -> None:
+        """The warp's own word gets a bit for each lane. Warps may differ in how often they vote."""
+        word.atomic("or", self._bit, when=condition)
+
 
 class CudaWarps(Warps):
     def _barrier(self) -> None:
@@ -76,6 +88,12 @@ class CudaWarps(Warps):
 
     def _vote(self, condition: Value) -> Value:
         return self.k.define(U32, f"WARP_VOTE({condition.text})", pure=False)
+
+    def ballot_box(self, size: int) -> DevicePointer:
+        return self.k.shared(size)
+
+    def cast_vote(self, word: DevicePointer, condition: Value) -> None:
+        word.store(self._vote(condition), when=self.lane.eq(0))
 
     def _from_before(self, value: Value, lanes: int) -> Value:
         return self.k.define(value.type, f"FROM_LANE_BEFORE({value.text}, {lanes})", pure=False)

@@ -55,9 +55,7 @@ def add_chords(program: GpuProgram, setting: Setting, space: Space, method: Meth
     if not space.footprint:
         raise Declined("there is no footprint")
     pool, axes = method.pool, space.axes
-    *outer, last = pooled = sorted(
-        (d for d, dim in enumerate(space.dimensions) if dim.pooled), key=lambda d: space.dimensions[d].number
-    )
+    *outer, last = pooled = space.pooled
     slides = {d for d in pooled if axes[d].stride == axes[d].dilation == 1}
     if last not in slides or axes[last].outputs < FEWEST_OUTPUTS:
         raise Declined("too few windows slide along a row")

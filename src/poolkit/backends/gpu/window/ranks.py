@@ -11,6 +11,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -39,39 +40,50 @@ MOST_THREADS = 128
 Found = tuple[Picked, Value, Value | None]  # keys, the count, and the largest key where NaN propagates
 
 
-def network(program: GpuProgram, pool: Pool, setting: Setting) -> None:
+def ranked_space(pool: Pool, setting: Setting) -> Space:
     if pool.reduction.is_monoid:
         raise Declined("the reduction needs no sorting")
-    if pool.geometry.counted_taps * max(pool.source.size, 4) > MOST_HELD_BYTES:
+    return Space.of(pool, setting, "x")
+
+
+def fits_network(pool: Pool) -> bool:
+    return pool.geometry.counted_taps * max(pool.source.size, 4) <= MOST_HELD_BYTES
+
+
+def network(program: GpuProgram, pool: Pool, setting: Setting) -> None:
+    space = ranked_space(pool, setting)
+    if not fits_network(pool):
         raise Declined("a window's keys do not fit in registers")
-    kernel = NetworkKernel(pool, setting, shares=False)
-    program.schedule = {"team": 1}
-    kernel.add_to(program)
+    NetworkKernel.in_order(pool, space, setting, shares=False).add_to(program)
 
 
 def counting(program: GpuProgram, pool: Pool, setting: Setting) -> None:
-    if pool.reduction.is_monoid:
-        raise Declined("the reduction needs no sorting")
-    geometry = pool.geometry
+    space, geometry = ranked_space(pool, setting), pool.geometry
     shares = geometry.taps >= TAPS_WORTH_A_BLOCK and math.prod(geometry.pooled_shape) < BUSY_THREADS
-    kernel = CountingKernel(pool, setting, shares=shares)
-    program.schedule = {"team": kernel.team}
-    kernel.add_to(program)
+    CountingKernel.in_order(pool, space, setting, shares=shares).add_to(program)
 
 
 class RankKernel(ABC):
     unrolls = False
 
-    def __init__(self, pool: Pool, setting: Setting, *, shares: bool) -> None:
-        space, threads = Space.of(pool, setting, "x"), min(setting.limits.threads, MOST_THREADS)
-        counts = [axis.outputs for axis in space.axes]
-        self.pool, self.space, self.items = pool, space, math.prod(counts)
-        self.team = threads if shares else 1
-        k = self.k = Builder("pool_ranks", threads, space.index(self.items), setting.alignments)
-        item = k.block_number if shares else k.item
-        if not shares:
-            k.exit_unless(item < k.size(self.items))
-        self.output = k.digits(item, counts)
+    def __init__(
+        self,
+        pool: Pool,
+        space: Space,
+        setting: Setting,
+        k: Builder,
+        output: list[Value],
+        blocks: int,
+        team: int = 1,
+    ) -> None:
+        self.pool, self.space, self.k, self.output, self.blocks, self.team = (
+            pool,
+            space,
+            k,
+            output,
+            blocks,
+            team,
+        )
         signature = self.signature = WindowSignature.of(pool)
         narrow = signature.work == F32 and signature.source.is_float
         self.arguments = runtime_arguments(k, signature, pool, narrow=narrow)
@@ -79,6 +91,16 @@ class RankKernel(ABC):
         self.views = open_views(k, space.select(["x", "where"] if pool.where else ["x"]))
         self.is_opencl = not setting.limits.capability
         self.is_mode = "q" not in pool.reduction.parameters
+
+    @classmethod
+    def in_order(cls, pool: Pool, space: Space, setting: Setting, *, shares: bool) -> Self:
+        """Threads take the windows in the order of memory. If one `shares`, blocks do."""
+        counts, threads = [axis.outputs for axis in space.axes], min(setting.limits.threads, MOST_THREADS)
+        items, team = math.prod(counts), threads if shares else 1
+        k = Builder("pool_ranks", threads, space.index(items), setting.alignments)
+        item = k.block_number if shares else k.item
+        k.exit_unless(shares or item < k.size(items))
+        return cls(pool, space, setting, k, k.digits(item, counts), ceil_div(items, threads // team), team)
 
     @abstractmethod
     def find(self) -> Found: ...
@@ -101,9 +123,10 @@ class RankKernel(ABC):
             on_padding=lambda tap: ~self.windows.is_within(self.output, tap, "read"),
         )
         write_lanes(written, self.output, [results])
-        program.launches.append(k.launch(ceil_div(self.items, k.threads // self.team)))
+        program.launches.append(k.launch(self.blocks))
+        program.schedule = {"team": self.team}
 
-    def _truth(self, condition: Condition) -> Value:
+    def truth(self, condition: Condition) -> Value:
         return condition if isinstance(condition, Value) else self.k.constant(condition, TRUTH)
 
     def positions(self, taps: Mapping[int, Value]) -> dict[int, Value]:
@@ -192,7 +215,7 @@ class NetworkKernel(RankKernel):
             search = Winner.of(k, self.coding, key, rank, largest)
             state = functools.reduce(search.skip, keys, search.rank), k.constant(0, ty)
             for number, (each, present) in taps.items():
-                state = search.visit(state, each, self._truth(present), k.constant(number, ty))
+                state = search.visit(state, each, self.truth(present), k.constant(number, ty))
             return state[1]
 
         winners = (winner(low, low_rank), winner(high, high_rank)) if self.signature.reports_winner else None
@@ -296,10 +319,16 @@ class CountingKernel(RankKernel):
         if not self.signature.selects:
             through, following = beside(low)
             high = k.select(through > high_rank, low, following)
-        largest, winners = most if self.coding.keeps_nan else None, None
+        largest = most if self.coding.keeps_nan else None
+        return self.found((low, high), (low_rank, high_rank), fraction, count, largest)
+
+    def found(
+        self, keys: State, ranks: State, fraction: Value | None, count: Value, largest: Value | None
+    ) -> Found:
+        low, high, winners = keys[0], keys[not self.signature.selects], None
         if self.signature.reports_winner:
-            first = self._winner(low, low_rank, count, largest)
-            winners = first, first if high is low else self._winner(high, high_rank, count, largest)
+            first = self._winner(low, ranks[0], count, largest)
+            winners = first, first if high is low else self._winner(high, ranks[1], count, largest)
         return Picked(low, None if high is low else high, fraction, winners), count, largest
 
     def _winner(self, key: Value, rank: Value, count: Value, largest: Value | None) -> Value:

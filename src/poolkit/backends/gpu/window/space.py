@@ -71,6 +71,12 @@ class Space:
         pooling = [d for d, dimension in enumerate(self.dimensions) if not dimension.is_idle]
         return sorted(pooling, key=lambda d: self.dimensions[d].number)
 
+    @property
+    def pooled(self) -> list[int]:
+        """The dimensions that the whole problem pools, in the same order."""
+        pooling = [d for d, dimension in enumerate(self.dimensions) if dimension.pooled]
+        return sorted(pooling, key=lambda d: self.dimensions[d].number)
+
     def select(self, names: Sequence[str]) -> dict[str, ViewLayout]:
         return {name: self.layouts[name] for name in names}
 
@@ -152,8 +158,7 @@ class Windows:
 
     def __init__(self, k: Builder, space: Space, *, unrolled: bool = False) -> None:
         self.k = k
-        pooled = sorted((dim.number, d) for d, dim in enumerate(space.dimensions) if dim.pooled)
-        axes = {d: axis for _, d in pooled if (axis := space.dimensions[d].pooled)}
+        axes = {d: axis for d in space.pooled if (axis := space.dimensions[d].pooled)}
         self.axes = {d: axis_values(k, axis, unrolled=unrolled) for d, axis in axes.items()}
         shape = [axis.window for axis in axes.values()]
         self._chords = chords(space.footprint.mask.reshape(shape)) if space.footprint else None
