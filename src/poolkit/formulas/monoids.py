@@ -141,8 +141,9 @@ class Extremum(Monoid):
 
     def merge(self, k: Emitter, earlier: State, later: State) -> State:
         if len(earlier) == 1:
-            best = (k.maximum if self.largest else k.minimum)(later[0], earlier[0])
-            return (k.select(later[0].is_nan(), later[0], best) if self.dtype.is_float else best,)
+            # A NaN is picked first. Picked afterwards, it would keep LLVM from using the processor's maximum.
+            held = k.select(later[0].is_nan(), later[0], earlier[0]) if self.dtype.is_float else earlier[0]
+            return ((k.maximum if self.largest else k.minimum)(later[0], held),)
         takes = self._displaces(k, earlier, later)
         if self.position and self.gaps and not self.dtype.is_narrow_float:
             takes |= earlier[-1] < 0

@@ -1,4 +1,4 @@
-"""Small windows at stride 1, whose means of bytes and maxima of NaN have loops of their own."""
+"""Small windows, whose means of bytes and maxima of NaN have loops of their own."""
 
 import numpy as np
 import pytest
@@ -18,10 +18,10 @@ def test_means_of_bytes_round_half_to_even(shape, window):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("padding", [0, 1])
-def test_the_last_nan_wins_in_data_that_begin_clean(dtype, padding):
+@pytest.mark.parametrize(("stride", "padding"), [(1, 0), (1, 1), (2, 1), (3, 0)])
+def test_the_last_nan_wins_in_data_that_begin_clean(dtype, stride, padding):
     rng = np.random.default_rng(0)
     x = rng.choice([0.0, -0.0, -1.0], (300, 301)).astype(dtype)
     x[100:] = np.where(rng.random((200, 301)) < 0.1, rng.choice([np.nan, -np.nan], (200, 301)), x[100:])
-    options = {"stride": 1, "padding": padding}
+    options = {"stride": stride, "padding": padding}
     assert_same_bits(pk.max_pool(x, (3, 3), **options), on_reference(pk.max_pool, x, (3, 3), **options))

@@ -92,8 +92,7 @@ class Forward(Direct):
     @property
     def has_exact_path(self) -> bool:
         """Whether the careful loops, which share no rows, would be slow enough to repay a third copy."""
-        slides = any(axis.overlaps and axis.stride == 1 for axis in self.nest.axes)
-        return self.fast_max and self.method == "unrolled" and slides
+        return self.fast_max and self.method == "unrolled" and not self.signature.reports_winner
 
 
 @dataclass(frozen=True)

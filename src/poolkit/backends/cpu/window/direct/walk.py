@@ -87,7 +87,9 @@ class DirectKernel(ABC):
             begin = position.get()
             is_safe = (begin >= safe_begin) & (begin < safe_end)
             limit = k.select(begin < safe_begin, safe_begin, k.select(is_safe, safe_end, k.end))
-            end = k.minimum(k.minimum(begin + k.parameter("group"), limit), k.end)
+            # A range begins with a single task, so that little is lost on data that are full of NaN.
+            group = k.select(begin.eq(k.begin), 1, k.parameter("group"))
+            end = k.minimum(k.minimum(begin + group, limit), k.end)
             if staged:
                 staged.open(begin, end)
             needs_care = k.variable(~is_safe)
