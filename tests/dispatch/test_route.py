@@ -37,6 +37,8 @@ def calls(rows, count, bags):
         lambda: pk.segment_pool(x, segments, count=bags, ids=ids),
         lambda: pk.segment_pool(y, np.arange(count) % bags),
         lambda: pk.gather(x, ids, padding_id=None, invalid="skip"),
+        lambda: pk.segment_pool(y, segments, count=np.int64(bags)),
+        lambda: pk.vjp(pk.segment_pool, y, segments, count=bags)[1](y[:bags]),
         lambda: pk.vjp(pk.gather, x, ids)[1](y),
         lambda: pk.vjp(pk.gather_pool, x, ids, offsets, "mean")[1](y[:bags]),
     ]

@@ -71,4 +71,5 @@ def _miss(
     return call.present(binding.run(*call.problem.arguments.values(), *call.arrays))
 
 
-dispatch = native.lazy_builtin("dispatch", (READERS, chosen_backend.get, entries.get, _miss))
+LOOKUP = READERS, chosen_backend.get, entries.get
+dispatch = native.lazy_builtin("dispatch", (*LOOKUP, _miss))

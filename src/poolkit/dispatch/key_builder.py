@@ -59,7 +59,7 @@ def append(state: Word, which: int, word: Word) -> Word:
 
 
 def emit_walk(p: ModuleBuilder, py: Python) -> Word:
-    """`walk_call(state, describe, backend, args, kwargs)` fills the state, and gives 0 if there is a key."""
+    """`walk_call` fills the state, and gives 0 if there is a key."""
 
     def check(failed: Word) -> None:
         p.return_if(failed, _FAILED)
@@ -78,8 +78,7 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         state[HASH] = mixed ^ (mixed >> 32)
 
     def integer(value: Word) -> Word:
-        overflow = p.local(1)
-        overflow[0] = 0
+        overflow = p.row(0)
         number = p.call("PyLong_AsLongLongAndOverflow", value, overflow)
         check(overflow[0])
         return number
@@ -124,11 +123,11 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         return p.call(walk_length, state, own(state, p.call("PyLong_FromLongLong", first.get())), first.get())
 
     @p.function
-    def walk_items(state: Word, items: Word, first: Word, are_lengths: Word) -> None:
-        check((count := py.size(items)) > LONGEST_SETTING)
+    def walk_items(state: Word, items: Word, count: Word, are_lengths: Word) -> None:
+        check(count > LONGEST_SETTING)
         push(state, count)
-        with p.loop(first, count) as i:
-            check(p.call("walk", state, py.items(items)[i], are_lengths))
+        with p.loop(0, count) as i:
+            check(p.call("walk", state, items[i], are_lengths))
 
     @p.function
     def walk_reading(state: Word, value: Word, reading: Word) -> Word:
@@ -142,8 +141,8 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
             length.set(py.items(shape)[0])
         keep(state, VALUES, value)
         check(p.call("walk", state, length.get(), True))
-        check(p.call(walk_items, state, shape, 1, False))
-        return p.call(walk_items, state, reading, 1, False)
+        check(p.call(walk_items, state, py.items(shape) + 8, py.size(shape) - 1, False))
+        return p.call(walk_items, state, py.items(reading) + 8, py.size(reading) - 1, False)
 
     def walk_answer(state: Word, answer: Word) -> None:
         """From a function that gives None where there is no key."""
@@ -207,7 +206,7 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
             p.leave(p.call(walk_layout, state, value, *layout))
         with p.when(kind == py.builtin(tuple)):
             push(state, kind)
-            p.leave(p.call(walk_items, state, value, 0, is_length))
+            p.leave(p.call(walk_items, state, py.items(value), py.size(value), is_length))
         with p.when(kind == py.builtin(list)):
             check(p.call("PyList_Size", value) > LONGEST_SETTING)
             items = own(state, p.call("PyList_AsTuple", value))  # a list could change under the walk
@@ -223,14 +222,26 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         return p.call(walk_object, state, value)
 
     @p.function
-    def walk_call(state: Word, describe: Word, backend: Word, args: Word, kwargs: Word) -> None:
-        check(p.call(walk_object, state, describe) | p.call(walk, state, backend, False))
-        check(p.call(walk_items, state, args, 0, False))
-        cursor = p.local(3)
-        cursor[0] = 0
+    def walk_call(
+        state: Word, describe: Word, backend: Word, args: Word, count: Word, keywords: Word
+    ) -> None:
+        """`keywords` is a dictionary; or the names of the values that follow `args`; or null."""
+
+        def walk_keyword(name: Word, value: Word) -> None:
+            check(p.call(walk_object, state, name))
+            check(p.call(walk, state, value, name == py.builtin("count")))
+
+        check(p.call(walk_object, state, describe))
+        check(p.call(walk, state, backend, False))
+        check(p.call(walk_items, state, args, count, False))
+        p.return_if(keywords == 0)
+        with p.when(py.type_of(keywords) == py.builtin(tuple)):
+            with p.loop(0, py.size(keywords)) as i:
+                walk_keyword(py.items(keywords)[i], args[count + i])
+            p.leave()
+        cursor = p.row(0, 0, 0)
         with p.forever():
-            p.break_if(p.call("PyDict_Next", kwargs, cursor, cursor + 8, cursor + 16).as_c_int() == 0)
-            check(p.call(walk_object, state, cursor[1]))
-            check(p.call(walk, state, cursor[2], cursor[1] == py.builtin("count")))
+            p.break_if(p.call("PyDict_Next", keywords, cursor, cursor + 8, cursor + 16).as_c_int() == 0)
+            walk_keyword(cursor[1], cursor[2])
 
     return walk_call

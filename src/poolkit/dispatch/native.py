@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from poolkit import cache
 from poolkit.dispatch.key_builder import (
     HASH,
@@ -26,12 +28,11 @@ from poolkit.system.critical import critical_section
 if TYPE_CHECKING:
     from poolkit.backends.cpu.runtime.ir_builder import ModuleBuilder, Word
 
-_NAMES = ("dispatch", "run")
 _EQUAL = 2  # Py_EQ
 
 
 def builtin(name: str, data: Any) -> Callable[..., Any]:
-    return _factories()[name](data)
+    return _factory(name)(data)
 
 
 def lazy_builtin(name: str, data: Any) -> Callable[..., Any]:
@@ -45,14 +46,25 @@ def lazy_builtin(name: str, data: Any) -> Callable[..., Any]:
     return function
 
 
+def address_of(name: str) -> int:
+    return _symbols()[name]
+
+
 @functools.cache
 @critical_section()
-def _factories() -> dict[str, Callable[[object], Callable[..., Any]]]:
-    from poolkit.backends.cpu.runtime import foreign, load_module
+def _factory(name: str) -> Callable[[object], Callable[..., Any]]:
+    from poolkit.backends.cpu.runtime.foreign import builtin_factory
+
+    return builtin_factory(name.encode(), address_of(name))
+
+
+@functools.cache
+@critical_section()
+def _symbols() -> dict[str, int]:
+    from poolkit.backends.cpu.runtime import load_module
 
     version = cache.source_version("dispatch/native.py", "dispatch/key_builder.py")
-    code = load_module(f"dispatch {version}", _emit, _NAMES)
-    return {name: foreign.builtin_factory(name.encode(), code.symbols[name]) for name in _NAMES}
+    return load_module(f"dispatch {version}", _emit, ("dispatch", "enter", "run")).symbols
 
 
 def _emit(p: ModuleBuilder) -> None:
@@ -128,28 +140,51 @@ def _emit(p: ModuleBuilder) -> None:
         return py.call(present, own(state, p.call("PyObject_Vectorcall", run, operands, py.size(picks), 0)))
 
     @p.function
+    def route_of(state: Word, lookup: Word, describe: Word, args: Word, count: Word, keywords: Word) -> Word:
+        """Or None. The state then holds the key, unless it has no words."""
+        backend = own(state, py.call(py.items(lookup)[1]))
+        with p.when(p.call(walk_call, state, describe, backend, args, count, keywords)):
+            state[WORDS] = 0
+            p.leave(p.select(p.call("PyErr_Occurred"), 0, none))
+        return p.call(find_route, state, py.items(lookup)[2])
+
+    @p.function
     def serve(state: Word, data: Word, given: Word) -> Word:
         """See `dispatch.call`."""
-        (_, chosen, get, miss), (describe, args, kwargs) = unpack(data, 4), (given[at] for at in range(3))
-        key, backend = p.variable(none), own(state, py.call(chosen))
-        with p.when(p.call(walk_call, state, describe, backend, args, kwargs) == 0):
-            route = checked(p.call(find_route, state, get))
-            with p.when(route != none):
-                p.leave(p.call(follow, state, route))
+        (describe, args, kwargs), key = (given[at] for at in range(3)), p.variable(none)
+        route = checked(p.call(route_of, state, data, describe, py.items(args), py.size(args), kwargs))
+        with p.when(route != none):
+            p.leave(p.call(follow, state, route))
+        with p.when(state[WORDS]):
             words = own(state, p.call("PyBytes_FromStringAndSize", listed(state, WORDS)[0], state[WORDS] * 8))
             objects = own(state, p.call(tuple_of, *listed(state, OBJECTS)))
             key.set(own(state, p.call(tuple_of, p.row(digest(state), words, objects), 3)))
-        checked(p.call("PyErr_Occurred") == 0)
         values = own(state, p.call(tuple_of, *listed(state, VALUES)))
-        return py.call(miss, describe, args, kwargs, key.get(), values)
+        return py.call(py.items(data)[3], describe, args, kwargs, key.get(), values)
+
+    @p.function
+    def release(state: Word, result: Word) -> Word:
+        with p.loop(0, state[OWNED]) as i:
+            p.call("Py_DecRef", listed(state, OWNED)[0][i])
+        return result
 
     @p.function
     def dispatch(data: Word, given: Word, count: Word) -> Word:
         state = new_state(p, readers=py.items(data)[0])
-        result = p.call(serve, state, data, given)
-        with p.loop(0, state[OWNED]) as i:
-            p.call("Py_DecRef", listed(state, OWNED)[0][i])
-        return result
+        return p.call(release, state, p.call(serve, state, data, given))
+
+    @p.function
+    def enter(function: Word, args: Word, flagged_count: Word, names: Word) -> Word:
+        """See `dispatch.entry`."""
+        data, count = py.payload(function), flagged_count & (2**63 - 1)
+        readers, _, _, in_python, describe = unpack(data, 5)
+        with p.when(count), p.when(py.type_of(args[0]) == py.builtin(np.ndarray)):
+            state = new_state(p, readers)
+            route = p.call(route_of, state, data, describe, args, count, names)
+            with p.when((route != none) & (route != 0)):
+                p.leave(p.call(release, state, p.call(follow, state, route)))
+            checked(p.call(release, state, route))
+        return p.call("PyObject_Vectorcall", in_python, args, flagged_count, names)
 
     @p.function
     def allocate(allocator: Word, operands: Word) -> Word:
