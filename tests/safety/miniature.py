@@ -22,6 +22,7 @@ _SETTINGS = {
     forward_schedule: {"PART_BYTES": 256},
     large: {
         "STREAMED_BYTES": 0,
+        "PREFETCHED_FROM": 0,
         "LEAST_POLYPHASE": 4,
         "ROW_BUFFER_BYTES": 4 << 10,
         "VAN_HERK_BYTES": 16 << 10,

@@ -121,6 +121,9 @@ MORE_CASES = {
     ),
     "small planes, mean of channels": case_of("avg", (1, 40, 6, 7), (5, 4), layout=channels_last),
     "small planes, wide windows": case_of("max", (5, 18, 19), (19, 17), dilation=(1, 2), padding=(9, 16)),
+    "small planes whose cells share cache sets": case_of(
+        "max", (2, 512, 9, 8), (5, 5), layout=channels_last, return_indices="window"
+    ),
     "short lines": case_of("sum", (21, 30), (12,), "int16"),
     "short masked rows": case_of("max", SMALL_PLANES, (7, 7), skipna=True, return_indices="window"),
 }

@@ -32,7 +32,10 @@ STRIP_BYTES = 16  # shuffles are cheapest within this much of a register
 MOST_PIECES = 4  # of a vector, from different planes: each costs a load and a store
 CELL_BYTES = 512  # of channels in a group: a run long enough for memory to deliver at full speed
 HELD_BYTES = 256 << 10  # well within the second cache
+WAYS, WAY_BYTES = 8, 4096  # of the first cache
 LEAST_GROUPS = 32  # not from the number of threads, on which no result may depend
+
+LineStore = Callable[[int, Value], None]
 
 
 @dataclass(frozen=True)
@@ -182,6 +185,11 @@ class Group(ABC):
     @abstractmethod
     def store(self, skipped: Index, vector: Value) -> None: ...
 
+    @contextlib.contextmanager
+    def storing(self, length: int, pitch: int, vector: Value, buffer: Pointer) -> Iterator[LineStore]:
+        """For the vectors of a line, which lie `pitch` cells apart."""
+        yield lambda position, value: self.store(position * pitch, value)
+
 
 class ChannelGroup(Group):
     """It prefetches only one line ahead, since cells a power of two apart share a few sets of the cache."""
@@ -189,6 +197,7 @@ class ChannelGroup(Group):
     def seek(self, cell: Value, vector: Value, step: int, end: int) -> None:
         super().seek(cell, vector, step, end)
         next_line, restart = self.line + step * self.cell_bytes, self.next_group + vector * self.vector_bytes
+        restart += (cell + step - end) * self.cell_bytes
         self.ahead.set(cast(Pointer, self.k.select(cell + step < end, next_line, restart)))
 
     def load(self, skipped: Index) -> Value:
@@ -196,6 +205,24 @@ class ChannelGroup(Group):
 
     def store(self, skipped: Index, vector: Value) -> None:
         self.k.store(self._access(skipped), vector)
+
+    @contextlib.contextmanager
+    def storing(self, length: int, pitch: int, vector: Value, buffer: Pointer) -> Iterator[LineStore]:
+        """Stores that would evict one another wait in the buffer, until they can go a cell at a time."""
+        k, size, vectors, step = self.k, self.vector_bytes, self.grouping.vectors, pitch * self.cell_bytes
+        if vectors == 1 or length * math.gcd(step, WAY_BYTES) < WAYS * WAY_BYTES:
+            yield lambda position, value: self.store(position * pitch, value)
+            return
+
+        def hold(position: int, value: Value) -> None:
+            self._access(position * pitch)
+            k.store(buffer + (vector + position * vectors) * size, value)
+
+        yield hold
+        with k.when(vector.eq(vectors - 1)), k.loop(0, length, entered=True) as position:
+            for number in range(vectors):
+                value = k.load(buffer + (position * vectors + number) * size, self.type, self.grouping.lanes)
+                k.store_in_order(self.line + position * step + (number + 1 - vectors) * size, value)
 
     def _access(self, skipped: Index) -> Pointer:
         offset = skipped * self.cell_bytes

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
-from poolkit.backends.cpu.window.fast_max import FastMax, has_fast_max
-from poolkit.formulas.emitter import Value
+from poolkit.backends.cpu.window.fast_max import FastMax, WideWatcher, has_fast_max
+from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.monoids import Counted, Monoid, State
 
 
@@ -31,15 +31,16 @@ class Merger:
         """Forget what was seen, when no earlier state will be merged again."""
         self._needs_exact.set(self.k.index(0))
 
-    def watch(self, state: State) -> None:
-        k, fast = self.k, self._fast
+    def watch(self, *states: State) -> None:
+        k, fast, first = self.k, self._fast, int(isinstance(self.reduction, Counted))
         if fast is None:
             return
-        state = state[isinstance(self.reduction, Counted) :]
         # Register by register, or LLVM would pack the truth values of all of them into one.
-        width = min(self.lanes, k.target.vector_bytes // state[0].type.size)
-        pieces = (range(first, first + width) for first in range(0, state[0].lanes, width))
-        registers = (tuple(k.shuffle(part, piece) for part in state) for piece in pieces)
+        width = min(self.lanes, k.target.vector_bytes // self.types[first].size)
+        pieces = [range(lane, lane + width) for lane in range(0, self.lanes, width)]
+        registers = (
+            tuple(k.shuffle(part, piece) for part in state[first:]) for state in states for piece in pieces
+        )
         truths = (fast.needs_exact(k, register, masked=self._masked) for register in registers)
         # Once one is seen, the next would only be a branch to mispredict.
         with (
@@ -56,6 +57,19 @@ class Merger:
         fast = Counted(self._fast, self.types[0]) if isinstance(self.reduction, Counted) else self._fast
         for exact in self.k.branches(self._needs_exact.get().ne(0), rarely=True):
             yield self.reduction if exact else fast
+
+    def attempts(self) -> Iterator[tuple[Monoid, Callable[[Sequence[Value]], None]]]:
+        """Emits work that may be repeated: by `FastMax`, with what is to watch its elements, then exactly."""
+        k = self.k
+        if self._fast is None or self._fast.position:  # which would gain too little for twice the code
+            yield self.reduction, lambda _: None
+            return
+        with k.when(self._needs_exact.get().eq(0)):
+            watcher = WideWatcher(k, self._fast, self.lanes)
+            yield self._fast, watcher.watch
+            self._needs_exact.set(watcher.needs_exact().to(I64))
+        with k.when(self._needs_exact.get().ne(0), rarely=True):
+            yield self.reduction, lambda _: None
 
     def merge(self, earlier: State, later: State, *, in_order: bool) -> State:
         merged = self.k.variable(self.empty)

@@ -156,10 +156,6 @@ class PlaneScatter:
 
     def _store_cells(self, dx: Group) -> None:
         k, columns, lanes = self.k, self.axes[-1].size, self.grouping.lanes
-        with (
-            k.loop(0, self.cells, columns, entered=True) as row,
-            k.loop(0, self.grouping.vectors, entered=True) as vector,
-        ):
-            dx.seek(row, vector, columns, self.cells)
-            with k.loop(0, columns, entered=True) as column:
-                dx.store(column, self._gradient((row + column) * self.cell_pitch + vector * lanes, lanes))
+        with k.loops([(0, self.cells), (0, self.grouping.vectors)], entered=True) as (cell, vector):
+            dx.seek(cell, vector, columns, self.cells)
+            dx.store(0, self._gradient(cell * self.cell_pitch + vector * lanes, lanes))

@@ -6,6 +6,7 @@ registers, and padding costs nothing. For the pass along the rows, squares of st
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -62,6 +63,7 @@ def planes_launch(nest: Nest, target: Target) -> KernelLaunch | None:
         rows = math.prod(axis.size if n < number else axis.outputs for n, axis in enumerate(outer))
         elements = rows * round_up(row.outputs, grouping.side) * grouping.members
         scratch.add(f"states{number}", elements * sum(sizes))
+    scratch.add_stages(nest, list(pool.outputs), grouping.members, outer[0].outputs)
     return grouping.launch(emit_planes, grouping, nest, target, scratch)
 
 
@@ -118,11 +120,14 @@ class Planes:
 
     def emit(self) -> None:
         with each_group(self.tile, self.grouping) as groups:
-            self._pool_rows(groups.pop("x"))
-            for number in reversed(range(len(self.axes) - 1)):
-                self._pool_lines(number, groups)
+            x = groups.pop("x")
+            for monoid, watch in self.merger.attempts():
+                self.merge = functools.partial(monoid.merge, self.k)
+                self._pool_rows(x, watch)
+                for number in reversed(range(len(self.axes) - 1)):
+                    self._pool_lines(number, {} if number else groups)
 
-    def _pool_rows(self, x: Group) -> None:
+    def _pool_rows(self, x: Group, watch: Callable[[Sequence[Value]], None]) -> None:
         k, side, number = self.k, self.side, len(self.axes) - 1
         axis, rows = self.axes[number], math.prod(outer.size for outer in self.axes[:number])
         with (
@@ -134,7 +139,9 @@ class Planes:
 
             @functools.cache
             def columns(first: int) -> Sequence[Value]:
-                return transposed(k, [x.load(n * axis.size + first) for n in range(side)])
+                loaded = [x.load(n * axis.size + first) for n in range(side)]
+                watch(loaded)
+                return transposed(k, loaded)
 
             def element(position: int) -> State:
                 first = min(position - position % side, axis.size - side)
@@ -161,7 +168,7 @@ class Planes:
         rows, cells = math.prod(lengths[:-1]), math.prod(lengths)  # from one position to the next
         outside = math.prod(outer.size for outer in self.axes[:number])
         with k.loop(0, outside, entered=True) as outer, each_line(k, self.grouping, lengths) as line:
-            for group in () if number else results.values():
+            for group in results.values():
                 group.seek(line.row * lengths[-1] + line.column, line.vector, 1, cells)
 
             def kept(stage: int, length: int, position: int) -> Pointer:
@@ -172,12 +179,19 @@ class Planes:
                 state = self.merger.load(kept(number + 1, axis.size, position))
                 return self._moved(state, self._weigh(number, position))
 
-            for position, state in enumerate(self._windows(number, element)):
-                if number:
-                    self.merger.store(kept(number, axis.outputs, position), state)
-                    continue
-                for name, value in self._finish(state, position, line).items():
-                    results[name].store(position * cells, k.splat(value, self.lanes))
+            with contextlib.ExitStack() as stack:
+                stores = {
+                    name: stack.enter_context(
+                        group.storing(axis.outputs, cells, line.vector, self.tile.region(name))
+                    )
+                    for name, group in results.items()
+                }
+                for position, state in enumerate(self._windows(number, element)):
+                    if number:
+                        self.merger.store(kept(number, axis.outputs, position), state)
+                        continue
+                    for name, value in self._finish(state, position, line).items():
+                        stores[name](position, k.splat(value, self.lanes))
 
     def _state(self, stage: int, strip: Value, vector: Value, skipped: int) -> Pointer:
         size, vectors = self.merger.vector_bytes, self.grouping.vectors
@@ -186,8 +200,8 @@ class Planes:
         )
 
     def _windows(self, number: int, element: Callable[[int], State]) -> Iterator[State]:
-        axis, merge = self.axes[number], functools.partial(self.reduction.merge, self.k)
-        for output, state in enumerate(line_windows(axis, functools.cache(element), merge)):
+        axis = self.axes[number]
+        for output, state in enumerate(line_windows(axis, functools.cache(element), self.merge)):
             yield (
                 self._moved(state, -self._weigh(number, axis.start(output)))
                 if self.signature.argmax

@@ -17,7 +17,7 @@ from poolkit.backends.cpu.window.separable.row_passes import Doubling
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, is_below
 from poolkit.formulas.emitter import Value
-from poolkit.formulas.monoids import Monoid, State
+from poolkit.formulas.monoids import State
 
 SECTION_BYTES = 16  # shuffles are cheapest within this much of a register
 PHASE_BYTES = (128 + 7) * 64  # constant, which spares registers; the phases spread over the cache's sets
@@ -43,8 +43,7 @@ class Polyphase(Doubling):
 
         def fetch(spot: Spot) -> State:
             with k.when(done.get() < spot.element + self.tile.lanes):
-                for monoid in self.merger.variants():
-                    self._step(monoid, done.get() >> self.shift, self.windows)
+                self._step(done.get() >> self.shift, self.windows)
                 done.set(done.get() + self.step)
             return self.windows.load(spot.element)
 
@@ -53,9 +52,8 @@ class Polyphase(Doubling):
     def fill(self, place: OuterIndex, target: RowBuffer) -> None:
         k, count, lanes = self.k, self.tile.count[self.tile.row], self.tile.lanes
         blocks = self._prepare(place)
-        for monoid in self.merger.variants():
-            with k.loop(0, blocks, self.width, entered=True) as block:
-                self._step(monoid, block, target)
+        with k.loop(0, blocks, self.width, entered=True) as block:
+            self._step(block, target)
         with k.when((count & lanes - 1).ne(0)):  # the last spot moves back
             target.store(count & -lanes, target.load(count - lanes))
 
@@ -82,18 +80,21 @@ class Polyphase(Doubling):
         self._double(k.parameter("passes"), totals, self._buffer("middles"))
         return blocks
 
-    def _step(self, monoid: Monoid, block: Value, target: RowBuffer) -> None:
+    def _step(self, block: Value, target: RowBuffer) -> None:
         """Store the windows that begin in a register of blocks."""
+        k, width, inner = self.k, self.width, range(self.phases - 1)
         self._tick()
-        merge, inner = functools.partial(monoid.merge, self.k), range(self.phases - 1)
-        windows = [self._buffer("middles").load(block, self.width)]
-        for phase in reversed(inner):
-            windows.insert(0, merge(self._phase(phase).load(block, self.width), windows[0]))
-        leads = (self._buffer(f"lead{phase}").load(block, self.width) for phase in inner)
-        for phase, prefix in enumerate(itertools.accumulate(leads, merge), 1):
-            windows[phase] = merge(windows[phase], prefix)
-        for number, state in enumerate(_by_part(self._interleaved, windows)):
-            target.store((block << self.shift) + number * self.width, state)
+        windows = [k.variable(self.merger.reduction.start(k), width) for _ in range(self.phases)]
+        for monoid in self.merger.variants():
+            merge, suffixes = functools.partial(monoid.merge, k), [self._buffer("middles").load(block, width)]
+            for phase in reversed(inner):
+                suffixes.insert(0, merge(self._phase(phase).load(block, width), suffixes[0]))
+            windows[0].set(suffixes[0])
+            leads = (self._buffer(f"lead{phase}").load(block, width) for phase in inner)
+            for phase, prefix in enumerate(itertools.accumulate(leads, merge), 1):
+                windows[phase].set(merge(suffixes[phase], prefix))
+        for number, state in enumerate(_by_part(self._interleaved, [each.get() for each in windows])):
+            target.store((block << self.shift) + number * width, state)
 
     def _tick(self) -> None:
         for _ in range(self.step // self.tile.lanes):
@@ -115,55 +116,49 @@ class Polyphase(Doubling):
                 self.taps.store(element + shift, self._watched(lift, Spot(zero, element, zero, zero)))
 
         def take(at: Value) -> list[State]:
-            phases = [k.variable(self.merger.reduction.start(k), self.width) for _ in range(self.phases)]
+            taps = [k.variable(self.merger.empty) for _ in range(0, self.step, lanes)]
             for inside in k.branches(is_below(at - begin, end - begin)):
+                for number, variable in enumerate(taps):
+                    element = at + number * lanes
+                    variable.set(
+                        lift(Spot(zero, element - shift, zero, zero)) if inside else self.taps.load(element)
+                    )
                 if inside:
-                    spots = (Spot(zero, at - shift + n, zero, zero) for n in range(0, self.step, lanes))
-                    states = [tuple(k.splat(part, lanes) for part in lift(spot)) for spot in spots]
-                    self.merger.watch(tuple(map(k.join, zip(*states, strict=True))))
-                else:
-                    states = [self.taps.load(at + n) for n in range(0, self.step, lanes)]
-                for variable, state in zip(phases, _by_part(self._split, states), strict=True):
-                    variable.set(state)
-            return [variable.get() for variable in phases]
+                    self.merger.watch(*(variable.get() for variable in taps))
+            return _by_part(self._split, [variable.get() for variable in taps])
 
         return take
 
     def _split(self, vectors: Sequence[Value]) -> Sequence[Value]:
-        """Each section of the registers takes consecutive blocks, and is unzipped on its own."""
-        section, row = self.section, self.k.join(vectors)
-        lanes = [lane // section * section * self.phases + lane % section for lane in range(self.width)]
-        registers = [self.k.shuffle(row, [lane + n * section for lane in lanes]) for n in range(self.phases)]
-        return self._zipped(registers, section)
+        """Each section of the registers takes consecutive blocks, and is then unzipped on its own."""
+        k, width = self.k, self.width
+        registers = [
+            k.shuffle(each, range(n, n + width)) for each in vectors for n in range(0, each.lanes, width)
+        ]
+        sections = zipped(k, registers, width, width // self.section, self.section)
+        return zipped(k, sections, self.section, self.section)
 
     def _interleaved(self, phases: Sequence[Value]) -> Sequence[Value]:
-        section, side = self.section, min(self.section, self.phases)
-        squares = [self._zipped(phases[first : first + side], side) for first in range(0, self.phases, side)]
+        """The inverse of `_split`."""
+        k, section, side = self.k, self.section, min(self.section, self.phases)
+        squares = [zipped(k, phases[n : n + side], section, side) for n in range(0, self.phases, side)]
         registers = list(itertools.chain(*zip(*squares, strict=True)))
+        picks = [[lane for lane in range(2 * self.width) if lane // section % 2 == odd] for odd in (0, 1)]
         for _ in range((self.width // section).bit_length() - 1):
-            registers = self._unzipped_sections(registers)
+            pairs = list(zip(registers[::2], registers[1::2], strict=True))
+            registers = [k.shuffle(pair, half) for half in picks for pair in pairs]
         return registers
 
-    def _unzipped_sections(self, registers: Sequence[Value]) -> list[Value]:
-        """The even sections of them all, and then the odd ones."""
-        pairs = list(zip(registers[::2], registers[1::2], strict=True))
-        return [
-            self.k.shuffle(pair, [lane for lane in range(2 * self.width) if lane // self.section % 2 == odd])
-            for odd in (0, 1)
-            for pair in pairs
-        ]
 
-    def _zipped(self, registers: Sequence[Value], ways: int) -> Sequence[Value]:
-        return zipped(self.k, registers, self.section, ways)
-
-
-def zipped(k: VectorEmitter, vectors: Sequence[Value], section: int, ways: int) -> Sequence[Value]:
-    """Perfect shuffles within each section of lanes, until `ways` parts of the list alternate there."""
+def zipped(
+    k: VectorEmitter, vectors: Sequence[Value], span: int, ways: int, unit: int = 1
+) -> Sequence[Value]:
+    """Perfect shuffles within each `span` of lanes, until `ways` parts of the list alternate by `unit`s."""
     middle, lanes = len(vectors) // 2, vectors[0].lanes
-    picks = [
-        [lane - lane % section + half + lane % section // 2 + lane % 2 * lanes for lane in range(lanes)]
-        for half in (0, section // 2)
+    order = [
+        lane % span // (2 * unit) * unit + lane % unit + lane // unit % 2 * lanes for lane in range(lanes)
     ]
+    picks = [[lane - lane % span + half + pick for lane, pick in enumerate(order)] for half in (0, span // 2)]
     for _ in range(ways.bit_length() - 1):
         pairs = zip(vectors[:middle], vectors[middle:], strict=True)
         vectors = [k.shuffle(pair, half) for pair in pairs for half in picks]

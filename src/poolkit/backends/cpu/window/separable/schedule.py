@@ -11,6 +11,7 @@ from poolkit.backends.base import Declined
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target, has_fast_streaming_stores
+from poolkit.backends.cpu.window.direct.layout import PREFETCHED_FROM
 from poolkit.backends.cpu.window.footprint import words
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.backends.cpu.window.separable.doubling import (
@@ -181,7 +182,7 @@ class Schedule:
         """With its `block` of taps, and the `doublings` that it makes over taps or over totals."""
         row, terms = self.slides[-1], self.slides[-1].window
         is_plain = self.bundle is None and row.stride * row.dilation * self.spreads[-1] * self.channels == 1
-        phases = 8 if row.window >= 16 else 4
+        phases = 8 if row.window >= 16 and len(self.types) == 1 else 4
         self.phase_pitch = PHASE_BYTES * self.width // self.target.vector_bytes
         fitting = ((self.phase_pitch - 3 * self.lanes) * phases - row.window) & -phases * self.width
         is_long = row.outputs >= LEAST_POLYPHASE * self.width and self.lanes >= self.width
@@ -293,11 +294,11 @@ class Schedule:
         nest, tiling = self.nest, self.tiling
         tile = TileSignature.of(nest, self.signature, self.lanes, self.bundle)
         scratch = self._scratch(tile)
-        distances = prefetch_distances(nest, tile, tiling)
+        distances = prefetch_distances(nest, tile, tiling) if nest.bytes_moved >= PREFETCHED_FROM else {}
         result = "dx" if self.is_gradient else "out"
-        if result in distances and self._streams(result):
+        if tile.spacing(result) == "dense" and self._streams(result):
             tile = replace(tile, streamed=result)
-            del distances[result]
+            distances.pop(result, None)
         paces = self._paces(name for name in distances if name in ("x", "out", "dy", "dx"))
         signature = SlidingSignature(
             replace(tile, prefetched=tuple(name for name in distances if name not in paces)),
