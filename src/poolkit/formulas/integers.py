@@ -15,37 +15,39 @@ def short_mean(total: Value, count: int) -> Value:
     return mean if count % 2 else mean - ((mean * count).eq(raised).to(mean.type) & mean)
 
 
-def _sign_and_magnitude(k: Emitter, total: State) -> tuple[Value, Value, Value]:
-    low, high = total
-    negative = high < 0
-    return negative, k.select(negative, -low, low), k.select(negative, ~high + low.eq(0).to(I64), high)
+def _as_word(whole: Value) -> Value:
+    """A whole F64 modulo 2**64. Adding a large constant leaves an integer in the lowest bits of a float."""
+    whole -= whole.k.call("rint", whole * 2.0**-64) * 2.0**64
+    upper = whole + 1.5 * 2.0**84
+    lower = whole - (upper - 1.5 * 2.0**84) + 1.5 * 2.0**52
+    return (upper.view(U64) << 32) + lower.view(U64) - 0x4338_0000_0000_0000
 
 
 def long_to_float(k: Emitter, total: State, divisor: Value | None, result: DType) -> Value:
-    """total / divisor (a positive I64) as an F64 that `narrow` turns into the nearest `result`.
+    """total / divisor (a positive integer) as an F64 that `narrow` turns into the nearest `result`.
 
     For a narrower result it is rounded to odd (Boldo and Melquiond), which a second rounding cannot spoil.
     """
-    negative, low, high = _sign_and_magnitude(k, total)
-
-    def divided(value: Value) -> Value:
-        return value if divisor is None else value / divisor.to(F64)
+    low, high = total
+    whole = k.constant(1, I64) if divisor is None else divisor
 
     # A float gives the leading bits. What they leave over fits one word, so it is found exactly.
-    estimate = high.to(F64) * 2.0**64 + low.to(F64)
-    leading = k.select(estimate < 2.0**53, 0, k.call("floor", divided(estimate)))
-    word = (leading - k.call("floor", leading * 2.0**-64) * 2.0**64).to(U64)
-    rest = divided((low - (word if divisor is None else word * divisor.view(U64))).view(I64).to(F64))
-    magnitude = leading + rest
-    if result != FLOAT64:
-        error, bits = rest - (magnitude - leading), magnitude.view(I64)
-        magnitude = k.select(error.eq(0), bits, (bits - (error < 0).to(I64)) | 1).view(F64)
-    return k.select(negative, -magnitude, magnitude)
+    estimate = (high + (low >> 63).view(I64)).to(F64) * 2.0**64 + low.view(I64).to(F64)
+    leading = k.select(abs(estimate) < 2.0**53, 0, k.call("rint", estimate * (1 / whole.to(F64))))
+    rest = (low - _as_word(leading) * whole.to(U64)).view(I64).to(F64) / whole.to(F64)
+    nearest = leading + rest
+    if result == FLOAT64:
+        return nearest
+    error, bits = rest - (nearest - leading), nearest.view(I64)
+    is_too_far = (error < 0) ^ (nearest < 0)
+    return k.select(error.eq(0), bits, (bits - is_too_far.to(I64)) | 1).view(F64)
 
 
 def long_to_integer(k: Emitter, total: State, divisor: Value | None, result: DType) -> Value:
     """total / divisor (a positive I64), rounded half to even and saturated, as `result` is stored."""
-    negative, magnitude, high = _sign_and_magnitude(k, total)
+    low, high = total
+    negative = high < 0
+    magnitude, high = k.select(negative, -low, low), k.select(negative, ~high + low.eq(0).to(I64), high)
     overflows = high.ne(0)
     if divisor is not None:
         overflows = high >= divisor

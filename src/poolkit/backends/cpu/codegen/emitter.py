@@ -238,6 +238,11 @@ class VectorEmitter(Emitter):
         old = value.type
         if value.known is not None and not old.is_float:
             return self.constant(value.known, ty)
+        if (old, ty) == (I64, F64) and value.lanes > 1 and self.target.name in ("sse", "avx2"):
+            # LLVM would take each lane alone. The halves become the mantissas of 2**84 and 2**52.
+            upper = (value.view(old.unsigned) >> 32 ^ 0x4530_0000_8000_0000).view(F64)
+            lower = (value & 0xFFFF_FFFF | 0x4330_0000_0000_0000).view(F64)
+            return upper - (2.0**84 + 2.0**63 + 2.0**52) + lower
         if old.is_float and ty.is_float:
             name = "fpext" if ty.bits > old.bits else "fptrunc"
         elif old.is_float:
