@@ -54,6 +54,16 @@ def test_the_normal_distribution_is_accurate_into_its_tail(target, dtype):
     assert ulps(run(target, dtype, "normal_cdf", x), np.array(precise)).max() <= 8
 
 
+def test_a_short_power_of_a_float32_has_29_bits(target, dtype):
+    x = np.abs(samples(dtype).astype(np.float32)).astype(np.float64)
+    rng = np.random.default_rng(1)
+    exponents = rng.normal(0, 1, len(x)) * rng.choice([0.01, 0.3, 3, 30, 3000], len(x))
+    found, expected = run(target, FLOAT64, "short_power", x, exponents), x**exponents
+    np.testing.assert_allclose(
+        np.minimum(found, 1e300), np.minimum(expected, 1e300), rtol=2**-29, atol=1e-300
+    )
+
+
 def test_the_error_of_a_power_grows_only_with_its_exponent(target, dtype):
     x, rng = samples(dtype), np.random.default_rng(1)
     exponents = rng.normal(0, 1, len(x)) * rng.choice([0.3, 3, 30, 3000], len(x))

@@ -24,3 +24,13 @@ def test_the_reference_gives_a_norm_whose_root_alone_would_overflow():
         norm = pk.lp_pool(np.full(4, 2.0**-1000), 4, p=2.0**-9)
         steeper = pk.lp_pool(np.full(8, 2.0**-1000), 8, p=2.0**-9)
     assert (norm.item(), steeper.item()) == (2.0**24, 2.0**536)
+
+
+def test_exponents_that_change_from_call_to_call_each_keep_their_accuracy():
+    x = np.float32([1.1, -1.0999, 0.7, 1e-30])
+    sizes = np.abs(x.astype(np.float64))
+    for p in (2.5, 1.01, 1.5, 300.5, 7.9, 0.3):
+        norm = (sizes**p).sum() ** (1 / p)
+        y, backward = pk.vjp(pk.lp_pool, x, 4, p=p)
+        shares = np.sign(x) * (sizes / norm) ** (p - 1)
+        np.testing.assert_allclose(backward(np.ones_like(y)), shares, rtol=1e-6, atol=1e-37)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -161,7 +162,7 @@ class Linear(WindowReduction):
     def value(self, k: Emitter, window: Folded) -> Value:
         signature, total, divisor = window.signature, window.state[0], window.divisor
         if isinstance(window.monoid, LongTotal):
-            whole = None if divisor is None or divisor.type.is_float else k.maximum(divisor.to(I64), 1)
+            whole = None if divisor is None or divisor.type.is_float else k.maximum(divisor, 1)
             total = long_to_float(k, window.state, whole, FLOAT64 if signature.post else signature.result)
             divisor = divisor if whole is None else None
         if divisor is None:
@@ -217,15 +218,12 @@ class LpNorm(WindowReduction):
 
     exponent: float | None  # 1, 2 or infinity, or else None and a runtime argument
     power: int | None  # a small whole exponent, if float64 holds that power of every element
-    is_steep: bool
 
     @classmethod
     def of(cls, pool: Pool) -> Self:
         return cls(
             exponent=float(pool.p) if pool.p in (1, 2, math.inf) else None,
             power=int(pool.p) if pool.p in range(2, 7) and pool.source != FLOAT64 else None,
-            # A share is a ratio to the power p - 1. A high one magnifies rounding, a low one underflow.
-            is_steep=pool.record_dtype is not None and (1 != pool.p < 1.5 or 8 < pool.p < math.inf),
         )
 
     @property
@@ -234,7 +232,7 @@ class LpNorm(WindowReduction):
 
     @property
     def has_steep_shares(self) -> bool:
-        return self.is_steep
+        return self.has_costly_taps  # a high power of a ratio magnifies its rounding, a low one its underflow
 
     @property
     def argument_types(self) -> dict[str, ScalarType]:
@@ -244,7 +242,9 @@ class LpNorm(WindowReduction):
         source = signature.source
         if self.exponent == 1:
             return Total(source, signature.float_sum_type(folding.chain) if source.is_float else F64, power=1)
-        return Total(source, F64, self.power) if self.power else Norm(source, self.exponent or arguments["p"])
+        if self.power:
+            return Total(source, F64, self.power)
+        return Norm(source, self.exponent or arguments["p"], _power_for(signature))
 
     def value(self, k: Emitter, window: Folded) -> Value:
         if isinstance(window.monoid, Norm):
@@ -252,7 +252,9 @@ class LpNorm(WindowReduction):
         (total,) = window.state
         if self.power == 2:
             return k.call("sqrt", total)
-        return elementary.power(k, total, k.constant(1 / self.power, F64)) if self.power else total
+        return (
+            _power_for(window.signature)(k, total, k.constant(1 / self.power, F64)) if self.power else total
+        )
 
     @classmethod
     def records(cls, source: DType, work: DType) -> dict[str, DType]:
@@ -273,7 +275,8 @@ class LpNorm(WindowReduction):
         # A plain sum of powers knows no largest magnitude. The norm serves; the slope undoes its rounding.
         norm = self.value(k, window)
         scale = k.minimum(norm, dtype.highest).to(ty)
-        return {"scales": scale, "slopes": _whole_power(scale.to(F64) / norm, self.power - 1).to(ty)}
+        ratio = scale.to(F64) / norm
+        return {"scales": scale, "slopes": math.prod([ratio] * (self.power - 2), start=ratio).to(ty)}
 
     def share(
         self, k: Emitter, signature: WindowSignature, arguments: Arguments, ty: ScalarType, read: Reader
@@ -282,18 +285,20 @@ class LpNorm(WindowReduction):
         scale = (
             read("scales").to(ty) if signature.record_dtype else widen(k, read("out"), signature.result, ty)
         )
-        ratio = abs(x) / scale
-        if self.exponent == 1:
-            ratio = k.select(x.is_nan(), x, 1)
-        elif self.power:
-            ratio = _whole_power(ratio, self.power - 1)
-        elif self.exponent is None:
-            ratio = elementary.power(k, ratio, (arguments["p"] - 1).to(ty))
-        elif self.exponent != 2:
-            ratio = k.select(ratio < 1, 0, ratio)
+        ratio = x / scale
+        if self.power or self.exponent == 2:
+            share = math.prod([abs(ratio)] * ((self.power or 2) - 2), start=ratio)
+        else:
+            if self.exponent is None:
+                size = _power_for(signature)(k, abs(ratio), arguments["p"] - 1)
+            elif self.exponent == 1:
+                size = k.select(x.is_nan(), x, 1)
+            else:
+                size = k.select(abs(ratio) < 1, 0, abs(ratio))
+            share = k.select(x < 0, -size, size)
         if signature.record_dtype:
-            ratio *= read("slopes").to(ty)
-        return k.select(x.eq(0) | scale.eq(0), 0, k.select(x < 0, -ratio, ratio))
+            share *= read("slopes").to(ty)
+        return k.select(x.eq(0) | scale.eq(0), 0, share)
 
     @classmethod
     def partial(cls, pool: Pool) -> dict[str, Any]:
@@ -318,5 +323,6 @@ class LpNorm(WindowReduction):
         }
 
 
-def _whole_power(x: Value, power: int) -> Value:
-    return math.prod([x] * (power - 1), start=x)
+def _power_for(signature: WindowSignature) -> Callable[[Emitter, Value, Value], Value]:
+    is_double = FLOAT64 in (signature.source, signature.result, signature.record_dtype)
+    return elementary.power if is_double else elementary.short_power

@@ -15,7 +15,7 @@ import math
 from collections.abc import Sequence
 
 from poolkit.formulas.convert import exponent_bias, float_dtype
-from poolkit.formulas.emitter import F32, F64, I32, Emitter, Operand, Value
+from poolkit.formulas.emitter import F32, F64, I32, U64, Emitter, Operand, Value
 
 # ln 2 in two parts. The first is short enough for its product with any exponent to be exact.
 _LN2 = {F32: (0.693359375, -2.1219444005469057e-4), F64: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -134,6 +134,26 @@ def power(k: Emitter, x: Value, exponent: Value) -> Value:
     result = k.select(is_undefined, math.nan, result)
     result = k.select(exponent.eq(2), x * x, k.select(exponent.eq(1), x, result))
     return k.select(exponent.eq(0) | x.eq(1), 1, result)
+
+
+def short_power(k: Emitter, size: Value, exponent: Value) -> Value:
+    """`power` to 29 bits in a third of the time, for an F64 that is neither negative nor subnormal."""
+    lowest = k.constant(math.sqrt(0.5), F64).view(U64)
+    biased = (size.view(U64) - lowest + (1023 << 52)) >> 52
+    fraction = (size.view(U64) - ((biased - 1023) << 52)).view(F64)
+    twos = (biased | k.constant(2.0**52, F64).view(U64)).view(F64) - (2.0**52 + 1023)
+    s = (fraction - 1) / (fraction + 1)
+    log2 = _fma(k, s, _in_pairs(k, s * s, [2 / (2 * n + 1) / math.log(2) for n in range(7)]), twos)
+    log2 = k.select(size < math.inf, k.select(size > 0, log2, -math.inf), size)
+    product = clamp(k, log2 * exponent, -1023, 1024)
+    whole = k.call("rint", product)
+    rest = _in_pairs(k, product - whole, [math.log(2) ** n / math.factorial(n) for n in range(9)])
+    return rest * _power_of_two(whole)
+
+
+def _in_pairs(k: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
+    """`_polynomial` as its even and its odd terms, which do not wait for each other."""
+    return _fma(k, _polynomial(k, x * x, coefficients[1::2]), x, _polynomial(k, x * x, coefficients[::2]))
 
 
 def _fma(k: Emitter, a: Value, b: Operand, c: Operand) -> Value:

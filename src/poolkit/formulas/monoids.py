@@ -10,9 +10,9 @@ import functools
 import math
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from poolkit.formulas import elementary
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, ScalarType, Value, storage
 from poolkit.spec.dtypes import DType
@@ -207,6 +207,7 @@ class Norm(Monoid):
 
     dtype: DType
     exponent: float | Value = field(compare=False)  # 2 and infinity are known early; any other is an F64
+    power: Callable[[Emitter, Value, Value], Value]
 
     @property
     def is_costly(self) -> bool:
@@ -225,9 +226,7 @@ class Norm(Monoid):
             return scale, total
         lesser, rest = select_state(k, grows, earlier, later)
         ratio = k.select(lesser < scale, lesser / scale, 1)  # equal zeros and infinities must not divide
-        weight = (
-            elementary.power(k, ratio, self.exponent) if isinstance(self.exponent, Value) else ratio * ratio
-        )
+        weight = self.power(k, ratio, self.exponent) if isinstance(self.exponent, Value) else ratio * ratio
         return scale, total + rest * weight
 
     def repeated(self, k: Emitter, element: State, count: Value) -> State:
@@ -238,14 +237,14 @@ class Norm(Monoid):
         if not isinstance(self.exponent, Value):
             return scale * k.call("sqrt", total) if self.exponent == 2 else scale
         # In two factors, since for p below 1 the root alone can overflow where the norm does not.
-        half_root = elementary.power(k, total, 0.5 / self.exponent)
+        half_root = self.power(k, total, 0.5 / self.exponent)
         return k.select(scale.eq(0), 0, scale * half_root * half_root)
 
     def slope(self, k: Emitter, state: State) -> Value:
         """The derivative of the value by the largest magnitude."""
         _, total = state
         if isinstance(self.exponent, Value):
-            return elementary.power(k, total, 1 / self.exponent - 1)
+            return self.power(k, total, 1 / self.exponent - 1)
         return 1 / k.call("sqrt", total) if self.exponent == 2 else k.constant(1, F64)
 
 

@@ -56,7 +56,9 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     waiting_rows = 1 if band_axis is None else axes[band_axis].window
     # Shuffles and winners need half of the registers.
     room = target.registers * (3 if axis.is_identity and not signature.has_winners else 2) // 4
-    while registers > 1 and (signature.formula.shares_vary or registers * waiting_rows > room):
+    if signature.formula.shares_vary:  # each tap is more code, which only plain loads leave room for
+        registers = 2 if axis.is_identity else 1
+    while registers > 1 and registers * waiting_rows > room:
         registers //= 2
     if not (in_phases or axis.is_whole) and axis.extent < 2 * per_register:
         registers = 1
