@@ -12,45 +12,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from poolkit.spec.post import PostOp, PostStep, with_operand
+from poolkit.spec.post import SIGNATURES, PostOp, PostStep, formula_name, with_operand
 
-__all__ = [
-    "PostOp",
-    "abs",
-    "accumulate",
-    "add",
-    "clip",
-    "div",
-    "elu",
-    "eq",
-    "exp",
-    "ge",
-    "gelu_erf",
-    "gelu_tanh",
-    "gt",
-    "hardsigmoid",
-    "hardswish",
-    "le",
-    "linear",
-    "log",
-    "logistic",
-    "lt",
-    "max",
-    "min",
-    "mish",
-    "mul",
-    "ne",
-    "pow",
-    "relu",
-    "round",
-    "select",
-    "soft_relu",
-    "sqrt",
-    "square",
-    "sub",
-    "swish",
-    "tanh",
-]
+__all__ = ["PostOp", *sorted(set(map(formula_name, SIGNATURES)))]
 
 
 def abs() -> PostOp:

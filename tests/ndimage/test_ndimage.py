@@ -80,3 +80,11 @@ def test_the_deliberate_differences():
     ]
     masked = np.ma.MaskedArray([1.0, 99.0, 3.0], [False, True, False])
     assert ndimage.maximum_filter(masked, 3).tolist() == [1, 3, 3]
+
+
+@pytest.mark.parametrize("name", ["median_filter", "white_tophat"])
+def test_a_labelled_array_gives_a_bare_one_as_in_scipy(name):
+    for labelled in (pytest.importorskip("xarray").DataArray, pytest.importorskip("pandas").DataFrame):
+        found = getattr(ndimage, name)(labelled(IMAGE), 3)
+        assert type(found) is np.ndarray
+        assert np.array_equal(found, getattr(scipy, name)(IMAGE, 3))

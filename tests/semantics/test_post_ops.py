@@ -72,7 +72,7 @@ def apply(x, *steps, **options):
 
 def test_every_post_op_is_public_and_tested():
     assert (
-        set(pk.post.__all__) - {"PostOp"}
+        {name for name in pk.post.__all__ if callable(getattr(pk.post, name))} - {"PostOp"}
         == set(map(formula_name, SIGNATURES))
         == {*DEFINITIONS, *RELATIONS, "select", "accumulate"}
     )

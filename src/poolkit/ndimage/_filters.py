@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import poolkit as pk
-from poolkit.ndimage._window import LeftToScipyError, Neighbourhood, pick, stand_in
+from poolkit.ndimage._window import LeftToScipyError, Neighbourhood, pick, stand_in, stand_in_like
 
 
 @stand_in
@@ -43,36 +43,16 @@ def minimum_filter1d(
     return pick(pk.min_pool, input, output, **around.placement(mode, cval))
 
 
-@stand_in
-def maximum_filter(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(minimum_filter)
+def maximum_filter(input: Any, output: Any, mode: Any, cval: Any, **shape: Any) -> Any:
     """The largest element around each position."""
-    around = Neighbourhood.of(input.ndim, axes, size, footprint, origin)
-    return pick(pk.max_pool, input, output, **around.placement(mode, cval))
+    return pick(pk.max_pool, input, output, **Neighbourhood.of(input.ndim, **shape).placement(mode, cval))
 
 
-@stand_in
-def maximum_filter1d(
-    input: Any,
-    size: int,
-    axis: int = -1,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-) -> Any:
+@stand_in_like(minimum_filter1d)
+def maximum_filter1d(input: Any, output: Any, mode: Any, cval: Any, **line: Any) -> Any:
     """`maximum_filter` along one axis."""
-    around = Neighbourhood.line(input.ndim, axis, size, origin)
-    return pick(pk.max_pool, input, output, **around.placement(mode, cval))
+    return pick(pk.max_pool, input, output, **Neighbourhood.line(input.ndim, **line).placement(mode, cval))
 
 
 @stand_in
@@ -90,38 +70,20 @@ def uniform_filter(
     return _mean(input, Neighbourhood.of(input.ndim, axes, size, None, origin), output, mode, cval)
 
 
-@stand_in
-def uniform_filter1d(
-    input: Any,
-    size: int,
-    axis: int = -1,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-) -> Any:
+@stand_in_like(minimum_filter1d)
+def uniform_filter1d(input: Any, output: Any, mode: Any, cval: Any, **line: Any) -> Any:
     """`uniform_filter` along one axis."""
-    return _mean(input, Neighbourhood.line(input.ndim, axis, size, origin), output, mode, cval)
+    return _mean(input, Neighbourhood.line(input.ndim, **line), output, mode, cval)
 
 
-@stand_in
-def median_filter(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(minimum_filter)
+def median_filter(input: Any, output: Any, mode: Any, cval: Any, **shape: Any) -> Any:
     """The median around each position: of an even count, the higher of the two middle elements.
 
     >>> median_filter([1, 9, 2, 3, 4], 3).tolist()
     [1, 2, 3, 3, 4]
     """
-    around = Neighbourhood.of(input.ndim, axes, size, footprint, origin, is_whole=True)
+    around = Neighbourhood.of(input.ndim, **shape, is_whole=True)
     return pick(pk.quantile_pool, input, output, q=0.5, method="higher", **around.placement(mode, cval))
 
 
@@ -165,11 +127,8 @@ def percentile_filter(
 
 
 def _mean(input: Any, around: Neighbourhood, output: Any, mode: Any, cval: Any) -> Any:
-    result = (
-        {"out": output}
-        if isinstance(output, np.ndarray)
-        else {"dtype": input.dtype if output is None else output}
-    )
+    is_array, dtype = isinstance(output, np.ndarray), input.dtype if output is None else output
+    result = {"out": output} if is_array else {"dtype": dtype}
     return pk.avg_pool(input, **around.placement(mode, cval), **result)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import poolkit as pk
-from poolkit.ndimage._window import LeftToScipyError, Neighbourhood, as_input, pick, stand_in
+from poolkit.ndimage._window import LeftToScipyError, Neighbourhood, pick, stand_in, stand_in_like
 
 
 @stand_in
@@ -28,111 +28,44 @@ def grey_erosion(
     return pick(pk.min_pool, input, output, **element.placement(mode, cval))
 
 
-@stand_in
-def grey_dilation(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def grey_dilation(input: Any, output: Any, mode: Any, cval: Any, **element: Any) -> Any:
     """The maximum under a structuring element, which is mirrored."""
-    element = _flat(input.ndim, axes, size, footprint, structure, origin)
-    return pick(pk.max_pool, input, output, **element.mirrored().placement(mode, cval))
+    return pick(pk.max_pool, input, output, **_flat(input.ndim, **element).mirrored().placement(mode, cval))
 
 
-def grey_opening(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def grey_opening(input: Any, output: Any, **options: Any) -> Any:
     """The dilation of the erosion, which removes bright features smaller than the element."""
-    options = _options(locals())
     return grey_dilation(grey_erosion(input, **options), output=output, **options)
 
 
-def grey_closing(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def grey_closing(input: Any, output: Any, **options: Any) -> Any:
     """The erosion of the dilation, which fills dark features smaller than the element."""
-    options = _options(locals())
     return grey_erosion(grey_dilation(input, **options), output=output, **options)
 
 
-def morphological_gradient(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def morphological_gradient(input: Any, output: Any, **options: Any) -> Any:
     """The dilation less the erosion."""
-    options = _options(locals())
     return _difference(grey_dilation(input, **options), grey_erosion(input, **options), output)
 
 
-def white_tophat(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def white_tophat(input: Any, output: Any, **options: Any) -> Any:
     """The input less its opening.
 
     >>> white_tophat([1, 1, 9, 1, 1], 3).tolist()
     [0, 0, 8, 0, 0]
     """
-    options = _options(locals())
-    return _difference(as_input(input), grey_opening(input, **options), output)
+    return _difference(input, grey_opening(input, **options), output)
 
 
-def black_tophat(
-    input: Any,
-    size: Any = None,
-    footprint: Any = None,
-    structure: Any = None,
-    output: Any = None,
-    mode: Any = "reflect",
-    cval: Any = 0.0,
-    origin: Any = 0,
-    *,
-    axes: Any = None,
-) -> Any:
+@stand_in_like(grey_erosion)
+def black_tophat(input: Any, output: Any, **options: Any) -> Any:
     """The closing less the input."""
-    options = _options(locals())
-    return _difference(grey_closing(input, **options), as_input(input), output)
+    return _difference(grey_closing(input, **options), input, output)
 
 
 def _flat(ndim: int, axes: Any, size: Any, footprint: Any, structure: Any, origin: Any) -> Neighbourhood:
@@ -144,10 +77,6 @@ def _flat(ndim: int, axes: Any, size: Any, footprint: Any, structure: Any, origi
         )
     taps = np.ones(np.shape(structure), bool) if footprint is None else footprint
     return Neighbourhood.of(ndim, axes, None, taps, origin, is_whole=True)
-
-
-def _options(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in ("input", "output")}
 
 
 def _difference(upper: Any, lower: Any, output: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import warnings
 from collections.abc import Callable
@@ -25,16 +26,21 @@ class LeftToScipyError(ValueError):
     """Arguments for which SciPy's result, or its exception, is the one that callers expect."""
 
 
-def stand_in(function: Function) -> Function:
+def stand_in(function: Function, signature: inspect.Signature | None = None) -> Function:
     """Hand the calls that `function` or poolkit refuses to its namesake in SciPy."""
     # Where SciPy defines it, since a program may have put this function in its public place.
-    home = function.__module__.replace("poolkit", "scipy")
+    home, signature = (
+        function.__module__.replace("poolkit", "scipy"),
+        signature or inspect.signature(function),
+    )
 
     @functools.wraps(function)
     def call(input: Any, *args: Any, **kwargs: Any) -> Any:
-        array = as_input(input)
+        # As in SciPy, a labelled array gives a bare one.
+        array = as_maskable(library.bare(input) if (library := library_of(input)) else input, "input")
         try:
-            return function(array, *args, **kwargs)
+            (bound := signature.bind(array, *args, **kwargs)).apply_defaults()
+            return function(**bound.arguments)
         except (ValueError, TypeError) as refusal:
             if type(array) is not np.ndarray:  # SciPy would drop a mask, a device or a gradient
                 raise
@@ -44,12 +50,13 @@ def stand_in(function: Function) -> Function:
                 raise NotImplementedError(f"{function.__name__}: this call needs SciPy. {refusal}") from None
         return original(array, *args, **kwargs)
 
+    vars(call)["__signature__"] = signature
     return cast(Function, call)
 
 
-def as_input(input: Any) -> Any:
-    """As in SciPy, a labelled array gives a bare one."""
-    return np.asarray(input) if library_of(type(input)) else as_maskable(input, "input")
+def stand_in_like(model: Function) -> Callable[[Callable[..., Any]], Function]:
+    """A stand-in with the signature of `model`. It gets every argument by name."""
+    return lambda function: cast(Function, stand_in(function, inspect.signature(model)))
 
 
 class Neighbourhood(NamedTuple):

@@ -51,8 +51,8 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
                 arguments[name] = _aligned(arguments[name], name, x, dims)
     if isinstance(arguments.get("where"), xr.DataArray):
         arguments["where"] = _aligned(arguments["where"], "where", x, x.dims)
-    bare = {name: each.data if isinstance(each, xr.DataArray) else each for name, each in arguments.items()}
-    results = op(x.data, **bare | {"axis": axis})
+    given = {name: each.data if isinstance(each, xr.DataArray) else each for name, each in arguments.items()}
+    results = op(x.data, **given | {"axis": axis})
     if op.__name__ == "segment_softmax":
         return _array_like(x, xr.Variable(x.dims, results, x.attrs), x.coords)
 
@@ -84,6 +84,10 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
     return each_result(labelled, results)
 
 
+def bare(x: Any) -> Any:
+    return x.to_numpy()
+
+
 def _array_like(x: Any, variable: Any, coords: Any) -> Any:
     array = xr.DataArray(variable, coords, name=x.name)
     array.encoding = _lasting_encoding(x)
@@ -97,14 +101,14 @@ def _lasting_encoding(x: Any) -> dict[str, Any]:
 
 def _pooled_variable(op: Callable[..., Any], x: Any, windows: NamedWindows, arguments: dict[str, Any]) -> Any:
     dims = [dim for dim in x.dims if windows.keepdims or dim not in windows.dims]
-    bare = dict(arguments)
+    given = dict(arguments)
     for name, value in arguments.items():
         value = value[x.name] if isinstance(value, xr.Dataset) else value
         if name == "out" and isinstance(value, xr.DataArray):
-            bare[name] = value.transpose(*dims).data
+            given[name] = value.transpose(*dims).data
         elif isinstance(value, xr.DataArray):
-            bare[name] = _aligned(value, name, x, x.dims)
-    results = op(x.data, **bare, **windows.keywords(x.dims))
+            given[name] = _aligned(value, name, x, x.dims)
+    results = op(x.data, **given, **windows.keywords(x.dims))
     if type(results) is tuple:  # indices have none of the values' units
         return xr.Variable(dims, results[0], x.attrs), xr.Variable(dims, results[1])
     return xr.Variable(dims, results, x.attrs, _lasting_encoding(x))

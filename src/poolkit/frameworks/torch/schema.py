@@ -1,9 +1,9 @@
 """The saved form of a problem: JSON text, with its symbolic sizes in a list beside it.
 
-`torch.export` files hold this text, so every string below is permanent. The classes and the keywords are
-private, and may be renamed freely.
+`torch.export` files hold this text, so what it calls each kind, field and word is permanent.
 
-- To add a problem, a field or a word, add it to `_RECORDS`. A new field's default is what older text means.
+- Add a problem or a field to `_RECORDS`, and a word to `_WORDS`. A field's default is what older text means.
+- To rename a field or a factor in the code, give its saved name in `_KEYS` or `_FACTORS`.
 - To change what existing text means, raise `VERSION` and upgrade the older text, as `_from_version_1` does.
 """
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -30,191 +30,103 @@ from poolkit.spec.window import Pool, PoolGradient, PoolTangent
 VERSION = 2
 
 
-class _Field(NamedTuple):
-    key: str
-    default: Any = ...  # what text without the key means; `...` if it must be there
-    words: Mapping[str, str] | None = None  # the strings that it may hold: saved word -> ours
+def _fields(required: str, **defaults: Any) -> dict[str, Any]:
+    """What text without each field means, or `...` if it must be there."""
+    return dict.fromkeys(required.split(), ...) | defaults
 
 
-def _words(*same: str, **ours: str) -> dict[str, str]:
-    return {word: word for word in same} | ours
-
-
-def _fields(**fields: _Field | str) -> dict[str, _Field]:
-    return {name: _Field(field) if isinstance(field, str) else field for name, field in fields.items()}
-
-
-_STATISTICS = ("var", "std", "median", "logsumexp")
-_CHECK = _Field("check", "wait", _words("wait", "trap", "none"))
-_POOL_DERIVATIVE = _fields(pool="pool", seed="seed", result="result")
-_UNPOOL = _fields(
-    shape="shape",
-    axes="axes",
-    size="size",
-    reduce=_Field("reduction", words=_words("set", "sum")),
-    dtype="dtype",
-    index="index",
-    check=_CHECK,
+_POOL = _fields(
+    "geometry op source result",
+    divisor="valid",
+    p=2.0,
+    where=None,
+    skipna=False,
+    min_count=1,
+    fill=None,
+    post=[],
+    post_arrays=[],
+    indices=None,
+    argmax=None,
+    counts=None,
+    threshold=None,
+    no_winner="none",
+    record_dtype=None,
+    ddof=0,
+    cval=0,
+    weights=None,
+    q=0.5,
+    method="linear",
 )
-_RECORDS: dict[str, tuple[type, dict[str, _Field]]] = {
-    "array": (ArraySpec, _fields(shape="shape", dtype="dtype")),
-    "axis": (
-        Axis,
-        _fields(
-            size="size",
-            window="window",
-            stride="stride",
-            outputs="outputs",
-            dilation=_Field("dilation", 1),
-            before=_Field("before", 0),
-            after=_Field("after", 0),
-            edge=_Field("edge", "omit", _words("omit", "constant", "wrap", "reflect", "mirror", "nearest")),
-            adaptive=_Field("adaptive", False),
-        ),
-    ),
-    "geometry": (
-        Geometry,
-        _fields(
-            shape="shape",
-            axes="axes",
-            windows="windows",
-            keepdims=_Field("keepdims", True),
-            batch=_Field("batch", 0),
-            footprint=_Field("footprint", None),
-        ),
-    ),
-    "footprint": (Footprint, _fields(shape="shape", cells="cells")),
-    "post_op": (PostStep, _fields(name="name", constants=_Field("constants", []))),
-    "pool": (
-        Pool,
-        _fields(
-            geometry="geometry",
-            op=_Field(
-                "reduction",
-                words=_words(
-                    "max",
-                    "min",
-                    "sum",
-                    "avg",
-                    "weighted_avg",
-                    "avg_by_weights",
-                    "lp",
-                    "var",
-                    "std",
-                    "quantile",
-                    "order_statistic",
-                    "mode",
-                ),
-            ),
-            source="source",
-            result="result",
-            divisor=_Field("divisor", "valid", _words("valid", "padded", "window")),
-            p=_Field("p", 2.0),
-            where=_Field("where", None),
-            skipna=_Field("skipna", False),
-            min_count=_Field("min_count", 1),
-            fill=_Field("fill", None),
-            post=_Field("post", []),
-            post_arrays=_Field("post_arrays", []),
-            indices=_Field("indices", None),
-            argmax=_Field("argmax_taps", None),
-            counts=_Field("counts", None),
-            threshold=_Field("threshold", None),
-            no_winner=_Field("no_winner", "none", _words("none", "zero", "first")),
-            record_dtype=_Field("slopes", None),
-            ddof=_Field("ddof", 0),
-            cval=_Field("cval", 0),
-            weights=_Field("weights", None),
-            q=_Field("q", 0.5),
-            method=_Field("method", "linear", _words("linear", "lower", "higher", "nearest", "midpoint")),
-        ),
-    ),
-    "pool_gradient": (PoolGradient, _POOL_DERIVATIVE),
-    "pool_tangent": (PoolTangent, _POOL_DERIVATIVE),
+_TABLE = _fields(
+    "index_map op source result",
+    weights=None,
+    scale=1,
+    accumulates=False,
+    skipna=False,
+    fill=0,
+    factors=[],
+    indices=False,
+    winners=False,
+    counts=False,
+    into=False,
+    divisor="count",
+    ddof=0,
+    records=False,
+)
+_AXIS = _fields("size window stride outputs", dilation=1, before=0, after=0, edge="omit", adaptive=False)
+_LINKS = _fields("shape source target", outer=[], inner=[], batch=[], head_axes=0, check="wait")
+_UNPOOL = _fields("shape axes size reduce dtype index", check="wait")
+_RECORDS: dict[str, tuple[type, dict[str, Any]]] = {
+    "array": (ArraySpec, _fields("shape dtype")),
+    "axis": (Axis, _AXIS),
+    "geometry": (Geometry, _fields("shape axes windows", keepdims=True, batch=0, footprint=None)),
+    "footprint": (Footprint, _fields("shape cells")),
+    "post_op": (PostStep, _fields("name", constants=[])),
+    "pool": (Pool, _POOL),
+    "pool_gradient": (PoolGradient, _fields("pool seed result")),
+    "pool_tangent": (PoolTangent, _fields("pool seed result")),
     "unpool": (Unpool, _UNPOOL),
     "unpool_gradient": (UnpoolGradient, _UNPOOL),
     "identity": (Identity, {}),
-    "ids": (
-        Ids,
-        _fields(
-            name="name",
-            dtype="dtype",
-            rows="rows",
-            invalid=_Field("invalid", "raise", _words("raise", "skip", "wrap")),
-            ignored=_Field("ignored", None),
-            frozen=_Field("frozen", None),
-        ),
-    ),
-    "bags": (Bags, _fields(rows="rows", dtype=_Field("dtype", None), open_ended=_Field("open_ended", False))),
-    "index_map": (
-        IndexMap,
-        _fields(
-            shape="shape",
-            source="source",
-            target="target",
-            outer=_Field("outer", []),
-            inner=_Field("inner", []),
-            batch=_Field("batch", []),
-            head_axes=_Field("head_axes", 0),
-            check=_CHECK,
-        ),
-    ),
-    "factor": (
-        MaskOrDivisor,
-        _fields(
-            name=_Field(
-                "name",
-                words=_words(
-                    *("where", "hidden", "elements", "pivots", "residues", "scales"),
-                    *("peaks", "masses", "lower", "upper"),
-                    winner_mask="winners",
-                    kept_mask="kept",
-                    nan_mask="not_nan",
-                    divisor="counts",
-                    mean="means",
-                ),
-            ),
-            side=_Field("side", words=_words("source", "target")),
-            dtype="dtype",
-            per_row=_Field("per_row", False),
-            statistic=_Field("statistic", "", _words("", *_STATISTICS)),
-        ),
-    ),
-    "gather_scatter": (
-        GatherScatter,
-        _fields(
-            index_map="index_map",
-            op=_Field("reduction", words=_words("sum", "mean", "max", "min", "set", *_STATISTICS)),
-            source="source",
-            result="result",
-            weights=_Field("weights", None),
-            scale=_Field("scale", 1),
-            accumulates=_Field("accumulates", False),
-            skipna=_Field("skipna", False),
-            fill=_Field("fill", 0),
-            factors=_Field("factors", []),
-            indices=_Field("indices", False),
-            winners=_Field("winners", False),
-            counts=_Field("counts", False),
-            into=_Field("into", False),
-            divisor=_Field("divisor", "count", words=_words("count", "weights")),
-            ddof=_Field("ddof", 0),
-            records=_Field("records", False),
-        ),
-    ),
-    "row_dot": (
-        Dot,
-        _fields(
-            index_map="index_map",
-            source="source",
-            target="target",
-            result="result",
-            scale=_Field("scale", 1),
-            factors=_Field("factors", []),
-        ),
-    ),
+    "ids": (Ids, _fields("name dtype rows", invalid="raise", ignored=None, frozen=None)),
+    "bags": (Bags, _fields("rows", dtype=None, open_ended=False)),
+    "index_map": (IndexMap, _LINKS),
+    "factor": (MaskOrDivisor, _fields("name side dtype", per_row=False, statistic="")),
+    "gather_scatter": (GatherScatter, _TABLE),
+    "row_dot": (Dot, _fields("index_map source target result", scale=1, factors=[])),
+}
+_KEYS = {"op": "reduction", "reduce": "reduction", "argmax": "argmax_taps", "record_dtype": "slopes"}
+# The strings that a field may hold, by its name in one kind or in all.
+_WORDS = {
+    "check": "wait trap none",
+    "reduce": "set sum",
+    "edge": "omit constant wrap reflect mirror nearest",
+    "pool.op": "max min sum avg weighted_avg avg_by_weights lp var std quantile order_statistic mode",
+    "pool.divisor": "valid padded window",
+    "no_winner": "none zero first",
+    "method": "linear lower higher nearest midpoint",
+    "invalid": "raise skip wrap",
+    "factor.name": "where hidden elements pivots residues scales peaks masses lower upper "
+    "winner_mask kept_mask nan_mask divisor mean",
+    "side": "source target",
+    "statistic": " var std median logsumexp",  # the first is empty
+    "gather_scatter.op": "sum mean max min set var std median logsumexp",
+    "gather_scatter.divisor": "count weights",
+}
+_FACTORS = {
+    "winner_mask": "winners",
+    "kept_mask": "kept",
+    "nan_mask": "not_nan",
+    "divisor": "counts",
+    "mean": "means",
 }
 _KINDS = {cls: kind for kind, (cls, _) in _RECORDS.items()}
+
+
+def _words(kind: str, field: str) -> dict[str, str] | None:
+    """From each saved word to ours. None if any string will do."""
+    words, renamed = _WORDS.get(f"{kind}.{field}", _WORDS.get(field)), _FACTORS if kind == "factor" else {}
+    return {word: renamed.get(word, word) for word in words.split(" ")} if words else None
 
 
 def encode(problem: Problem) -> tuple[str, list[Any]]:
@@ -230,10 +142,10 @@ def encode(problem: Problem) -> tuple[str, list[Any]]:
             return {"is": "bytes", "hex": value.hex()}
         if kind := _KINDS.get(type(value)):
             record = {"is": kind}
-            for name, field in _RECORDS[kind][1].items():
-                entry = saved(getattr(value, name), field.words)
-                if repr(entry) != repr(field.default):  # as text, which tells -0.0 from 0
-                    record[field.key] = entry
+            for name, default in _RECORDS[kind][1].items():
+                entry = saved(getattr(value, name), _words(kind, name))
+                if repr(entry) != repr(default):  # as text, which tells -0.0 from 0
+                    record[_KEYS.get(name, name)] = entry
             return record
         if isinstance(value, tuple):
             return [saved(entry) for entry in value]
@@ -264,12 +176,12 @@ def decode(text: str, sizes: Sequence[Any]) -> Problem:
         if kind == "dtype":
             return _look_up(DTYPES, value["name"])
         cls, fields = _look_up(_RECORDS, kind)
-        entries = {name: value.pop(field.key, field.default) for name, field in fields.items()}
+        entries = {name: value.pop(_KEYS.get(name, name), default) for name, default in fields.items()}
         if value:
             raise _too_new(f"uses {next(iter(value))!r}")
-        if absent := [fields[name].key for name, entry in entries.items() if entry is ...]:
+        if absent := [_KEYS.get(name, name) for name, entry in entries.items() if entry is ...]:
             raise ValueError(f"this program is damaged: its {kind} has no {absent[0]}. Export it again.")
-        part = cls(**{name: built(entry, fields[name].words) for name, entry in entries.items()})
+        part = cls(**{name: built(entry, _words(kind, name)) for name, entry in entries.items()})
         # Over a symbolic length the longest adaptive window was only bounded. Now it may be known.
         return Axis.spanning(part.size, part.outputs) if isinstance(part, Axis) and part.adaptive else part
 
