@@ -66,7 +66,7 @@ class Optimizer:
         """
         state = [self.state[name] for name in RULES[self._rule].state]
         constants = self._constants(_number(self.lr, "lr"))
-        update(self._rule, self.table, state, ids, grads, offsets, weights, invalid, *constants)
+        update(self._rule, self.table, state, (ids, grads, offsets, weights), invalid, *constants)
         self.steps += 1
 
     def state_dict(self) -> dict[str, Any]:

@@ -73,10 +73,7 @@ def describe_pool(
     geometry = (adaptive_geometry if "size" in placement else sliding_geometry)(shape, **placement)
     result = result_dtype(reduction.result_dtype(source), dtype, out, geometry.result_shape)
 
-    if where is not None:
-        where = as_zero_filled(where, "where")
-        if broadcasting(where, "where", shape).dtype.is_float:
-            raise TypeError(f"where must be a bool or integer mask, not {where.dtype}. Pass where != 0.")
+    where = None if where is None else checked_where(where, shape)
     if hidden is not None and (hidden.ndim or hidden.any()):
         where = np.asarray(~hidden if where is None else ~hidden & (np.asarray(where) != 0))
     if is_lazily_masked:
@@ -134,12 +131,7 @@ def describe_pool(
             short = outputs[-1] < max(problem.min_count, 1)
             if problem.weights:
                 short |= outputs[list(problem.outputs).index("scales")] == 0
-            if is_lazily_masked:
-                pooled = lazy_masks().masked_array(pooled, short)
-            elif is_masked(pooled):
-                pooled.mask = short
-            else:
-                pooled = np.ma.MaskedArray(pooled, short)
+            pooled = with_mask(pooled, short)
         elif is_masked(pooled):
             pooled.mask = False  # the old mask would hide new values
         return (pooled, outputs[1]) if return_indices else pooled
@@ -234,6 +226,24 @@ def broadcasting(array: Any, argument: str, target: Shape) -> ArraySpec:
             "Shapes line up at their last axis; add axes of length 1, as in mask[..., None]."
         )
     return spec
+
+
+def checked_where(where: Any, shape: Shape) -> Any:
+    where = as_zero_filled(where, "where")
+    if broadcasting(where, "where", shape).dtype.is_float:
+        raise TypeError(f"where must be a bool or integer mask, not {where.dtype}. Pass where != 0.")
+    return where
+
+
+def with_mask(result: Any, hidden: Any) -> Any:
+    if hasattr(type(result), "__dask_graph__"):
+        return lazy_masks().masked_array(result, hidden)
+    if is_masked(result):  # the caller's `out`
+        result.mask = hidden
+        return result
+    if not isinstance(result, np.ndarray):
+        raise TypeError("a masked array needs a NumPy or Dask result. Convert the other arguments to NumPy.")
+    return np.ma.MaskedArray(result, hidden)
 
 
 def checked_post(post: Any) -> Sequence[PostOp]:

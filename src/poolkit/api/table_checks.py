@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from poolkit.api.coercion import as_array, as_maskable, as_out, has_masked_chunks, is_masked, spec_of
-from poolkit.api.pool_checks import checked_fill
-from poolkit.api.table_masks import masks_of, split_mask, with_mask, without_segments
+from poolkit.api.pool_checks import checked_fill, result_dtype, with_mask
+from poolkit.api.table_masks import masks_of, split_mask, without_segments
 from poolkit.dispatch.call import Call
 from poolkit.dispatch.frameworks import framework_of, solve_with
 from poolkit.formulas.table_statistics import STATISTICS
-from poolkit.spec.arguments import LONGEST_REACH, integer
+from poolkit.spec.arguments import LONGEST_REACH, integer, is_symbolic
 from poolkit.spec.dtypes import BOOL, DType, mean_dtype, sum_dtype
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap
 from poolkit.spec.problem import Shape
@@ -210,7 +210,7 @@ def describe_segment_pool(
         )
     read_values, out = False, pooling.out
     if count is not None:
-        count = _size(count, "count")
+        count = count if is_symbolic(count) else integer(count, "count", least=0)
     elif out is not None and len(as_out(out).shape) > len(table.outer):
         count = out.shape[len(table.outer)]
     else:
@@ -390,11 +390,6 @@ def _scale(scale: Any) -> float:
     return int(scale) if isinstance(scale, numbers.Integral) else float(scale)
 
 
-def _size(value: Any, argument: str) -> Any:
-    """A length, which stays symbolic while PyTorch traces."""
-    return value if type(value).__name__ == "SymInt" else integer(value, argument, least=0)
-
-
 def _padding_row(padding_id: Any, rows: int) -> int:
     row = integer(padding_id, "padding_id")
     if not -rows <= row < rows:
@@ -415,10 +410,5 @@ def _segment_count(segments: Any) -> int:
 
 
 def _result_dtype(out: Any, index_map: IndexMap, default: DType, *, takes_mask: bool) -> DType:
-    if out is None:
-        return default
     out = out if takes_mask else _unmasked(out, "out")
-    found, shape = spec_of(as_out(out), "out"), index_map.array("target", default).shape
-    if found.shape != shape:
-        raise ValueError(f"out has shape {found.shape}; it must have the result's, {shape}.")
-    return found.dtype
+    return result_dtype(default, None, out, index_map.array("target", default).shape)

@@ -1,4 +1,4 @@
-"""`where` and masked arrays, as the inputs of a table problem and as the mask of its result."""
+"""`where` and masked arrays, as the inputs of a table problem."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from poolkit.api.coercion import as_zero_filled, has_masked_chunks, is_masked, lazy_masks, spec_of
-from poolkit.api.pool_checks import broadcasting
+from poolkit.api.pool_checks import checked_where
 from poolkit.spec.problem import Shape
 from poolkit.spec.table import MaskOrDivisor
 
@@ -21,21 +21,13 @@ def split_mask(array: Any) -> tuple[Any, Any]:
     return array, None
 
 
-def with_mask(result: Any, hidden: Any) -> Any:
-    if hasattr(type(result), "__dask_graph__"):
-        return lazy_masks().masked_array(result, hidden)
-    if is_masked(result):  # the caller's `out`
-        result.mask = hidden
-        return result
-    if not isinstance(result, np.ndarray):
-        raise TypeError("a masked array needs a NumPy or Dask result. Convert the other arguments to NumPy.")
-    return np.ma.MaskedArray(result, hidden)
-
-
 def masks_of(table: Any, hidden: Any, where: Any) -> dict[MaskOrDivisor, Any]:
     """The factors that leave elements of a table out, each with its array."""
     shape = tuple(table.shape)
-    arrays = {"hidden": hidden, "where": None if where is None else _spread(_checked(where, shape), shape)}
+    arrays = {
+        "hidden": hidden,
+        "where": None if where is None else _spread(checked_where(where, shape), shape),
+    }
     return {
         MaskOrDivisor(name, "source", spec_of(array, name).dtype): array
         for name, array in arrays.items()
@@ -47,15 +39,8 @@ def without_segments(segments: Any, where: Any, shape: Shape, axis: int) -> tupl
     """Masked segments as plain ones, and a `where` that leaves out the rows under their mask."""
     shown = ~split_mask(segments)[1][(..., *[None] * (len(shape) - axis - segments.ndim))]
     if where is not None:
-        shown = shown & (_checked(where, shape) != 0)
+        shown = shown & (checked_where(where, shape) != 0)
     return as_zero_filled(segments, "segments"), shown
-
-
-def _checked(where: Any, shape: Shape) -> Any:
-    where = as_zero_filled(where, "where")
-    if broadcasting(where, "where", shape).dtype.is_float:
-        raise TypeError(f"where must be a bool or integer mask, not {where.dtype}. Pass where != 0.")
-    return where
 
 
 def _spread(where: Any, shape: Shape) -> Any:

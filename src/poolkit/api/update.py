@@ -19,41 +19,27 @@ from poolkit.spec.problem import Shape
 from poolkit.spec.table import GatherScatter
 from poolkit.spec.update import RULES, Rule, Update
 
+Links = tuple[Any, Any, Any, Any]  # ids, gradients, offsets and weights
+
 
 def update(
     rule: str,
     table: Any,
     state: Sequence[Any],
-    ids: Any,
-    grads: Any,
-    offsets: Any,
-    weights: Any,
+    links: Links,
     invalid: str,
-    lr: Any,
-    *constants: float,
+    *constants: Any,
     scale: float = 1.0,
 ) -> None:
-    """`state` and `constants` follow the rule's traits. `lr` is a float, or an array with one a row."""
-    dispatch(
-        describe_update,
-        (rule, table, ids, grads, offsets, weights, invalid, scale, lr, constants, *state),
-        {},
-    )
+    """`constants` are the rate, which is a float or an array with one a row, and then the rule's own."""
+    lr, *own = constants
+    dispatch(_describe, (rule, table, invalid, scale, lr, tuple(own), *links, *state), {})
 
 
-def describe_update(
-    name: str,
-    table: Any,
-    ids: Any,
-    grads: Any,
-    offsets: Any,
-    weights: Any,
-    invalid: str,
-    scale: float,
-    lr: Any,
-    constants: Sequence[float],
-    *state: Any,
+def _describe(
+    name: str, table: Any, invalid: str, scale: float, lr: Any, constants: Sequence[float], *arrays: Any
 ) -> Call:
+    ids, grads, offsets, weights, *state = arrays
     table, traits = checked_table(table, name), RULES[name]
     try:
         call = describe_scatter(table, ids, grads, "sum", 0, invalid, scale, offsets, weights)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from poolkit.formulas.emitter import Emitter, ScalarType, Value
-from poolkit.formulas.windows import source_position
+from poolkit.formulas.emitter import TRUTH, Emitter, ScalarType, Value
+from poolkit.formulas.signature import WindowSignature
+from poolkit.formulas.windows import source_position, tap_numbers
 from poolkit.spec.axis import REPEATING, Axis, Edge
 
 AXIS_ARGUMENTS = ("size", "outputs", "window", "stride", "dilation", "before", "after")
@@ -159,6 +161,33 @@ class AxisValues:
     def quotient(self, distance: Value, step: Value) -> Value:
         """For a step that is known only at run time."""
         return _divide(distance, step)
+
+
+class TapPlaces(NamedTuple):
+    """Where a tap number lies, given each pooled axis, in row-major order, with an output along it."""
+
+    signature: WindowSignature
+    axes: Sequence[tuple[AxisValues, Value]]
+    type: ScalarType
+
+    def _positions(self, number: Value) -> Iterator[tuple[AxisValues, Value]]:
+        windows = [axis.window for axis, _ in self.axes]
+        taps = tap_numbers(number.k, self.signature, number, windows, self.type)
+        for (axis, output), tap in zip(self.axes, taps, strict=True):
+            yield axis, axis.start(output) + tap * axis.dilation
+
+    def locate(self, number: Value) -> Value:
+        flat = number.k.constant(0, self.type)
+        for axis, position in self._positions(number):
+            flat = flat * axis.size + axis.source(position)
+        return flat
+
+    def on_padding(self, number: Value) -> Value:
+        found = number.k.constant(False, TRUTH)
+        for axis, position in self._positions(number):
+            if axis.signature.edge == "constant":
+                found |= (position < 0) | (position >= axis.size)
+        return found
 
 
 def taps_between(

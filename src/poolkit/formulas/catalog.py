@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from poolkit.formulas import elementary
-from poolkit.formulas.convert import narrow, widen
+from poolkit.formulas.convert import exact_type, narrow, widen
 from poolkit.formulas.emitter import F64, I64, U16, Emitter, ScalarType, Value, storage
 from poolkit.formulas.integers import long_to_float, long_to_integer, short_mean
-from poolkit.formulas.monoids import Extremum, LongTotal, Monoid, Norm, State, Total
+from poolkit.formulas.monoids import Extremum, LongTotal, Monoid, Norm, State, Total, whole_power
 from poolkit.spec.dtypes import FLOAT64, DType, sum_dtype
 from poolkit.spec.reduction import Partial, ReductionTraits
 
@@ -131,7 +131,7 @@ class Max(Selection, WindowReduction):
         return Extremum(signature.source, self.largest, position, folding.gaps or signature.is_masked)
 
     def value(self, k: Emitter, window: Folded) -> Value:
-        return widen(k, window.state[0], window.signature.source, window.signature.comparable_type)
+        return widen(k, window.state[0], window.signature.source, exact_type(window.signature.source))
 
     def stored_value(self, k: Emitter, window: Folded) -> Value:
         keeps_bits = window.signature.source == window.signature.result
@@ -178,11 +178,7 @@ class Linear(WindowReduction):
         signature, result, divisor = window.signature, window.signature.result, window.divisor
         if signature.is_short_mean and divisor is not None and divisor.known:
             return narrow(k, short_mean(window.state[0], divisor.known), result)
-        if (
-            not isinstance(window.monoid, LongTotal)
-            or result.is_float
-            or window.signature.divisor == "number"
-        ):
+        if not isinstance(window.monoid, LongTotal) or result.is_float or signature.divisor == "number":
             return super().stored_value(k, window)
         whole = None if divisor is None else k.maximum(divisor.to(I64), 1)
         return long_to_integer(k, window.state, whole, result)
@@ -275,8 +271,7 @@ class LpNorm(WindowReduction):
         # A plain sum of powers knows no largest magnitude. The norm serves; the slope undoes its rounding.
         norm = self.value(k, window)
         scale = k.minimum(norm, dtype.highest).to(ty)
-        ratio = scale.to(F64) / norm
-        return {"scales": scale, "slopes": math.prod([ratio] * (self.power - 2), start=ratio).to(ty)}
+        return {"scales": scale, "slopes": whole_power(scale.to(F64) / norm, self.power - 1).to(ty)}
 
     def share(
         self, k: Emitter, signature: WindowSignature, arguments: Arguments, ty: ScalarType, read: Reader
@@ -316,11 +311,8 @@ class LpNorm(WindowReduction):
             return whole
         norms = whole["out"]
         scales = np.minimum(norms, pool.record_dtype.highest).astype(pool.record_dtype.numpy)
-        return {
-            "out": norms,
-            "scales": scales,
-            "slopes": np.where(norms > 0, scales / norms, 1) ** (pool.p - 1),
-        }
+        slopes = np.where(norms > 0, scales / norms, 1) ** (pool.p - 1)
+        return {"out": norms, "scales": scales, "slopes": slopes}
 
 
 def _power_for(signature: WindowSignature) -> Callable[[Emitter, Value, Value], Value]:

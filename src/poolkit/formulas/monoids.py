@@ -6,12 +6,11 @@ A state is a tuple of values. `lift` makes one from an element, `merge` joins tw
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, I64, U64, Emitter, ScalarType, Value, storage
@@ -145,8 +144,8 @@ class Extremum(Monoid):
             held = k.select(later[0].is_nan(), later[0], earlier[0]) if self.dtype.is_float else earlier[0]
             return ((k.maximum if self.largest else k.minimum)(later[0], held),)
         takes = self._displaces(k, earlier, later)
-        if self.position and self.gaps and not self.dtype.is_narrow_float:
-            takes |= earlier[-1] < 0
+        if self.position and self.gaps and (earlier[-2].type.is_float or not self.dtype.is_narrow_float):
+            takes |= earlier[-1] < 0  # an integer key needs none of this: no element has the start's
         return select_state(k, takes, later, earlier)
 
     def merge_any_order(self, k: Emitter, a: State, b: State) -> State:
@@ -158,28 +157,37 @@ class Extremum(Monoid):
         return select_state(k, takes, b, a)
 
 
+class Additive(Monoid):
+    """A state of so many `parts` of one `type`, each of which is a sum."""
+
+    type: ScalarType
+    parts: ClassVar[int] = 1
+
+    def start(self, k: Emitter) -> State:
+        return (k.constant(0, self.type),) * self.parts
+
+    def merge(self, k: Emitter, earlier: State, later: State) -> State:
+        return tuple(earlier[part] + later[part] for part in range(self.parts))
+
+    def repeated(self, k: Emitter, element: State, count: Value) -> State:
+        return tuple(part * count.to(self.type) for part in element)
+
+
 @dataclass(frozen=True)
-class Total(Monoid):
+class Total(Additive):
     """The sum of the elements, or of a power of their magnitudes, in `ty`."""
 
     dtype: DType
     type: ScalarType
     power: int | None = None
 
-    def start(self, k: Emitter) -> State:
-        return (k.constant(0, self.type),)
-
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
         x = widen(k, stored, self.dtype, self.type)
-        if self.power is None:
-            return (x,)
-        return (functools.reduce(operator.mul, [abs(x)] * self.power),)
+        return (x if self.power is None else whole_power(abs(x), self.power),)
 
-    def merge(self, k: Emitter, earlier: State, later: State) -> State:
-        return (earlier[0] + later[0],)
 
-    def repeated(self, k: Emitter, element: State, count: Value) -> State:
-        return (element[0] * count.to(self.type),)
+def whole_power(x: Value, power: int) -> Value:
+    return math.prod([x] * (power - 1), start=x)
 
 
 @dataclass(frozen=True)

@@ -144,9 +144,8 @@ class Keys:
         def stored(key: Value) -> Value:
             return from_key(self._flipped(key).view(key_type(self.signature.source)), self.signature.source)
 
-        return picked._replace(
-            low=stored(picked.low), high=None if picked.high is None else stored(picked.high)
-        )
+        high = None if picked.high is None else stored(picked.high)
+        return picked._replace(low=stored(picked.low), high=high)
 
 
 class Winner(NamedTuple):
@@ -220,11 +219,7 @@ def finish_ranked(
 
 
 class Ranked(WindowReduction):
-    is_monoid, shares_vary = False, False
-
-    @classmethod
-    def default_fill(cls, result: DType) -> float:
-        return math.nan if result.is_float else 0
+    is_monoid, shares_vary, fills_nan = False, False, True
 
     def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         raise NotImplementedError(f"a {self.window_op} has no partial results")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from poolkit.formulas.catalog import Folding, WindowReduction
+from poolkit.formulas.convert import exact_type
 from poolkit.formulas.emitter import F32, F64, I32, I64, ScalarType, Value, storage
 from poolkit.formulas.monoids import Counted, Monoid
 from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
@@ -85,7 +86,7 @@ class WindowSignature:
             types["cval"] = F64 if self.source.is_float else storage(self.source)
         types |= self.formula.argument_types
         if self.no_winner:
-            types["threshold"] = self.comparable_type
+            types["threshold"] = exact_type(self.source)
         for step_number, name in enumerate(self.post):
             types |= {f"post{step_number}.{n}": self.work for n in range(len(SIGNATURES[name][0]))}
         return types
@@ -122,10 +123,6 @@ class WindowSignature:
         if self.formula.is_linear and not self.formula.divides and not self.source.is_float:
             return F64
         return storage(work_dtype(self.source, self.result))
-
-    @property
-    def comparable_type(self) -> ScalarType:
-        return F32 if self.source.is_narrow_float else storage(self.source)
 
     @property
     def count_type(self) -> ScalarType:

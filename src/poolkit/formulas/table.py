@@ -11,7 +11,7 @@ from poolkit.formulas.convert import convert, narrow, widen
 from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, ScalarType, Value, storage
 from poolkit.formulas.integers import long_to_float, long_to_integer
 from poolkit.formulas.monoids import Extremum, LongTotal, State, Total, is_nan
-from poolkit.formulas.windows import both
+from poolkit.formulas.windows import both, stored_argument
 from poolkit.spec.dtypes import INT32, INT64, DType
 from poolkit.spec.index_map import Ids, Side
 from poolkit.spec.reduction import ReductionTraits, reduction_named
@@ -20,6 +20,17 @@ from poolkit.spec.update import Rule, Update
 
 Arguments = Mapping[str, Value]  # one for each entry of `argument_types`
 Reader = Callable[[str], Value]  # loads the named operand at the current link and columns, as it is stored
+
+
+# The fields of a TableSignature that are its problem's own.
+_COPIED = ("source", "result", "arithmetic", "weights", "factors", "op", "compared", "accumulates", "skipna")
+
+
+def long_quotient(k: Emitter, total: State, divisor: Value | None, result: DType) -> Value:
+    """A `LongTotal` over a whole number, rounded once and ready to store."""
+    if result.is_float:
+        return narrow(k, long_to_float(k, total, divisor, result), result)
+    return long_to_integer(k, total, divisor, result)
 
 
 def named_row(k: Emitter, end: Ids, stored: Value, rows: Value) -> tuple[Value, Value]:
@@ -158,31 +169,18 @@ class TableSignature(Terms):
         )
         counts_weights = problem.divisor == "weights"
         kind: type[TableSignature] = problem.reduction.table_signature or cls
+        has_counts = problem.counts or problem.has_gaps or counts_weights
         return kind(
-            *(
-                problem.source,
-                problem.result,
-                problem.arithmetic,
-                problem.weights,
-                problem.scale != 1,
-                problem.factors,
-            ),
-            *(
-                problem.op,
-                problem.compared,
-                problem.accumulates,
-                problem.skipna,
-                problem.has_gaps,
-                counts_weights,
-            ),
+            **{name: getattr(problem, name) for name in _COPIED},
+            has_scale=problem.scale != 1,
+            has_gaps=problem.has_gaps,
+            counts_weights=counts_weights,
             is_long=is_long,
             rule=problem.rule if isinstance(problem, Update) else None,
             number=number,
             winners=number if problem.winners else None,
             indices=(I32 if source_rows <= INT32.highest else I64) if problem.indices else None,
-            counts=storage(problem.count_dtype)
-            if problem.counts or problem.has_gaps or counts_weights
-            else None,
+            counts=storage(problem.count_dtype) if has_counts else None,
         )
 
     @property
@@ -313,11 +311,10 @@ class TableSignature(Terms):
             count, state = state[-1], state[:-1]
         out = self._stored(k, state, count)
         if not self.accumulates:
-            fill = self._fill(k, arguments)
+            fill = stored_argument(k, arguments["fill"], self.result)
             # Weights that cancel leave a mean without a value, but not a sum.
-            out = k.select(
-                (links if self.counts_weights and not self.reduction.divides else count).eq(0), fill, out
-            )
+            terms = links if self.counts_weights and not self.reduction.divides else count
+            out = k.select(terms.eq(0), fill, out)
         outputs = {"out": out}
         if self.winners:
             outputs["winners"] = state[-len(self._positions)]
@@ -328,20 +325,14 @@ class TableSignature(Terms):
             outputs["counts"] = count.to(self.counts)
         return outputs
 
-    def _fill(self, k: Emitter, arguments: Arguments) -> Value:
-        return narrow(k, arguments["fill"], self.result) if self.result.is_float else arguments["fill"]
-
     def _stored(self, k: Emitter, state: State, count: Value) -> Value:
         if self.selects:
             return convert(k, state[0], self.compared, self.result)
         divisor = None
         if self.reduction.divides:
             divisor = count if self.counts_weights else k.maximum(count, 1)
-        if self.is_long and not self.result.is_float:
-            return long_to_integer(k, state, None if divisor is None else divisor.to(I64), self.result)
         if self.is_long:
-            whole = None if divisor is None else divisor.to(I64)
-            return narrow(k, long_to_float(k, state, whole, self.result), self.result)
+            return long_quotient(k, state, None if divisor is None else divisor.to(I64), self.result)
         total = state[0]
         if divisor is not None:
             total = total if total.type.is_float else total.to(F64)

@@ -16,12 +16,11 @@ import numpy as np
 from poolkit.formulas import elementary
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import F32, F64, I32, I64, Emitter, ScalarType, Value
-from poolkit.formulas.integers import long_to_float, long_to_integer
 from poolkit.formulas.monoids import LongTotal, State, is_nan
 from poolkit.formulas.ranks import from_key, highest_key, key_type, tie_key, to_key
-from poolkit.formulas.table import Arguments, Link, Reader, TableSignature
+from poolkit.formulas.table import Arguments, Link, Reader, TableSignature, long_quotient
 from poolkit.formulas.variance import ShiftedSums, Variance, is_long_integer, signed_distance
-from poolkit.formulas.windows import both
+from poolkit.formulas.windows import both, stored_argument
 from poolkit.spec.dtypes import DType
 from poolkit.spec.reduction import Partial, ReductionTraits
 from poolkit.spec.table import GatherScatter, MaskOrDivisor
@@ -45,7 +44,7 @@ class StatisticSignature(TableSignature, ABC):
     def _outputs(
         self, k: Emitter, arguments: Arguments, stored: Value, count: Value, **records: Value
     ) -> dict[str, Value]:
-        out = k.select(count.eq(0), self._fill(k, arguments), stored)
+        out = k.select(count.eq(0), stored_argument(k, arguments["fill"], self.result), stored)
         return {"out": out, "counts": count.to(self.number), **records}
 
 
@@ -210,20 +209,14 @@ class MedianSignature(StatisticSignature):
         source, result = self.source, self.result
         low, high = (from_key((key - self._bias).to(key_type(source)), source) for key in keys)
         if is_long_integer(source):
-            sums, two = LongTotal(source), k.constant(2, I64)
+            sums = LongTotal(source)
             total = sums.merge(k, sums.lift(k, low), sums.lift(k, high))
-            if not result.is_float:
-                return self._outputs(k, arguments, long_to_integer(k, total, two, result), count)
-            middle = long_to_float(k, total, two, result)
-        else:
-            is_exact_in_float32 = self.type == F32 and (
-                result.is_float if source.is_float else source.size <= 2
-            )
-            a, b = (widen(k, each, source, F32 if is_exact_in_float32 else F64) for each in (low, high))
-            middle = k.select(abs(a + b) < math.inf, (a + b) * 0.5, a * 0.5 + b * 0.5)
-        return self._outputs(
-            k, arguments, narrow(k, k.select(has_nan.ne(0), math.nan, middle), result), count
-        )
+            return self._outputs(k, arguments, long_quotient(k, total, k.constant(2, I64), result), count)
+        is_exact_in_float32 = self.type == F32 and (result.is_float if source.is_float else source.size <= 2)
+        a, b = (widen(k, each, source, F32 if is_exact_in_float32 else F64) for each in (low, high))
+        middle = k.select(abs(a + b) < math.inf, (a + b) * 0.5, a * 0.5 + b * 0.5)
+        stored = narrow(k, k.select(has_nan.ne(0), math.nan, middle), result)
+        return self._outputs(k, arguments, stored, count)
 
     @staticmethod
     def shared(
@@ -262,7 +255,7 @@ class TableVariance(Statistic):
 
     @classmethod
     def join(cls, a: Partial, b: Partial) -> dict[str, Any]:
-        both = Variance.join(*({**each, "offsets": each["residues"]} for each in (a, b)))
+        both = Variance.combine(None, *({**each, "offsets": each["residues"]} for each in (a, b)))
         return {"out": both["out"], "pivots": both["pivots"], "residues": both["offsets"]}
 
     @classmethod
@@ -270,12 +263,8 @@ class TableVariance(Statistic):
         freedom = np.maximum(whole["counts"] - problem.ddof, 0)
         out = np.where(freedom > 0, whole["out"] * (whole["counts"] / freedom), np.nan)
         pivots, residues = whole["pivots"].astype(problem.record_dtypes["pivots"].numpy), whole["residues"]
-        return {
-            "out": out,
-            "pivots": pivots,
-            "residues": residues + (whole["pivots"] - pivots),
-            "scales": freedom / 2,
-        }
+        residues = residues + (whole["pivots"] - pivots)
+        return {"out": out, "pivots": pivots, "residues": residues, "scales": freedom / 2}
 
 
 class TableDeviation(TableVariance):

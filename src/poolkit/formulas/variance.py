@@ -11,7 +11,7 @@ import numpy as np
 from poolkit.formulas.catalog import Folded, Folding, WindowReduction
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, I32, I64, U64, Emitter, ScalarType, Value, storage
-from poolkit.formulas.monoids import Monoid, State
+from poolkit.formulas.monoids import Additive, Monoid, State
 from poolkit.spec.dtypes import FLOAT64, DType
 from poolkit.spec.reduction import Partial
 
@@ -109,25 +109,17 @@ class ShiftedSums(Monoid):
 
 
 @dataclass(frozen=True)
-class IntegerSums(Monoid):
+class IntegerSums(Additive):
     """The exact sums of the elements and of their squares."""
 
     dtype: DType
     type: ScalarType
     wide: ScalarType  # holds the square of any sum exactly
-
-    def start(self, k: Emitter) -> State:
-        return k.constant(0, self.type), k.constant(0, self.type)
+    parts = 2
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
         x = widen(k, stored, self.dtype, self.type)
         return x, x * x
-
-    def merge(self, k: Emitter, earlier: State, later: State) -> State:
-        return earlier[0] + later[0], earlier[1] + later[1]
-
-    def repeated(self, k: Emitter, element: State, count: Value) -> State:
-        return tuple(part * count.to(self.type) for part in element)
 
     def spread(self, k: Emitter, state: State, count: Value) -> Deviations:
         total, squares = (part.to(self.wide) for part in state)
@@ -142,13 +134,9 @@ class Variance(WindowReduction):
 
     window_op = "var"
     parameters = ("ddof",)
-    needs_count = True
+    needs_count = fills_nan = True
     heavy_parts = 4
     spelled_out = "avg_pool(x * x, ...) - avg_pool(x, ...) ** 2"
-
-    @classmethod
-    def default_fill(cls, result: DType) -> float:
-        return math.nan if result.is_float else 0
 
     def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         source = signature.source
@@ -194,11 +182,7 @@ class Variance(WindowReduction):
         return super().partial(pool) | {"op": Variance.window_op, "ddof": 0}
 
     @classmethod
-    def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:
-        return cls.join(a, b)
-
-    @staticmethod
-    def join(a: Partial, b: Partial) -> Partial:
+    def combine(cls, pool: Pool | None, a: Partial, b: Partial) -> Partial:
         pivots = np.where(a["counts"] > 0, a["pivots"], b["pivots"])
         exact = np.float64 if pivots.dtype.kind == "f" else object
         shift = (b["pivots"].astype(exact) - pivots).astype(np.float64)

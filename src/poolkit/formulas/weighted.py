@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from poolkit.formulas.catalog import Folded, Folding, WindowReduction
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F64, Emitter, Value, storage
-from poolkit.formulas.monoids import Monoid, State
-from poolkit.spec.dtypes import FLOAT64, DType
+from poolkit.formulas.monoids import Additive, Monoid, State
+from poolkit.spec.dtypes import DType
 from poolkit.spec.reduction import Partial
 
 if TYPE_CHECKING:
@@ -22,22 +21,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class WeightedTotal(Monoid):
+class WeightedTotal(Additive):
     """The sum of the weighted elements, and that of the weights. An element is lifted with weight 1."""
 
     dtype: DType
-
-    def start(self, k: Emitter) -> State:
-        return k.constant(0, F64), k.constant(0, F64)
+    type, parts = F64, 2
 
     def lift(self, k: Emitter, stored: Value, position: Value | None = None) -> State:
         return widen(k, stored, self.dtype, F64), k.constant(1, F64)
-
-    def merge(self, k: Emitter, earlier: State, later: State) -> State:
-        return earlier[0] + later[0], earlier[1] + later[1]
-
-    def repeated(self, k: Emitter, element: State, count: Value) -> State:
-        return tuple(part * count.to(F64) for part in element)
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ class WeightedMean(WindowReduction):
     """An element's share is its weight over the window's. Weights that sum to 0 leave a window empty."""
 
     window_op = "weighted_avg"
-    is_curved = False
+    is_curved, fills_nan = False, True
 
     weights: DType
 
@@ -53,10 +44,6 @@ class WeightedMean(WindowReduction):
     def of(cls, pool: Pool) -> Self:
         assert pool.weights
         return cls(pool.weights.dtype)
-
-    @classmethod
-    def default_fill(cls, result: DType) -> float:
-        return math.nan if result.is_float else 0
 
     def monoid(self, signature: WindowSignature, arguments: Arguments, folding: Folding) -> Monoid:
         return WeightedTotal(signature.source)
@@ -89,10 +76,6 @@ class WeightedMean(WindowReduction):
 
     def _numerator(self, k: Emitter, signature: WindowSignature, read: Reader) -> Value:
         return widen(k, read("weights"), self.weights, read("scales").type)
-
-    @classmethod
-    def partial(cls, pool: Pool) -> dict[str, Any]:
-        return {"record_dtype": FLOAT64}
 
     @classmethod
     def combine(cls, pool: Pool, a: Partial, b: Partial) -> Partial:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from poolkit.formulas.convert import widen
 from poolkit.formulas.emitter import F32, Emitter, Value
-from poolkit.formulas.monoids import Extremum, State, select_state, stored_extreme
+from poolkit.formulas.monoids import Extremum, State, stored_extreme
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,3 @@ class WidenedExtremum(Extremum):
 
     def _displaces(self, k: Emitter, earlier: State, later: State) -> Value:
         return self._beats(later[1], earlier[1]) | later[1].is_nan()
-
-    def merge(self, k: Emitter, earlier: State, later: State) -> State:
-        takes = self._displaces(k, earlier, later)
-        if self.position and self.gaps:
-            takes |= earlier[-1] < 0
-        return select_state(k, takes, later, earlier)

@@ -11,7 +11,7 @@ from poolkit.formulas.monoids import Counted, Monoid, State, is_nan
 from poolkit.formulas.post import apply_post
 from poolkit.formulas.signature import Arguments, WindowSignature
 from poolkit.spec.axis import Edge
-from poolkit.spec.dtypes import BOOL
+from poolkit.spec.dtypes import BOOL, DType
 from poolkit.spec.post import SIGNATURES
 
 Reader = Callable[[str], Value]  # loads the named operand at the current place, as it is stored
@@ -55,7 +55,7 @@ def lift_tap(
         x = k.minimum(x, 1)  # any non-zero byte is true
     if signature.no_winner:
         threshold = arguments["threshold"]
-        beats = widen(k, x, signature.source, signature.comparable_type) > threshold
+        beats = widen(k, x, signature.source, threshold.type) > threshold
         if signature.no_winner == "first":
             x = k.select(beats, x, narrow(k, threshold, signature.source))
         else:
@@ -67,8 +67,12 @@ def lift_tap(
 
 def padding_element(k: Emitter, signature: WindowSignature, arguments: Arguments) -> Value:
     """What constant padding holds, as an element is stored."""
-    cval = arguments["cval"]
-    return narrow(k, cval, signature.source) if signature.source.is_float else cval
+    return stored_argument(k, arguments["cval"], signature.source)
+
+
+def stored_argument(k: Emitter, argument: Value, dtype: DType) -> Value:
+    """Kernels take any float as a float64, and an integer in its own type."""
+    return narrow(k, argument, dtype) if dtype.is_float else argument
 
 
 def lift_padding(
@@ -141,10 +145,7 @@ def finish_window(
     else:
         out = signature.formula.stored_value(k, window)
         if is_short is not None:
-            fill = arguments["fill"]
-            out = k.select(
-                is_short, narrow(k, fill, signature.result) if signature.result.is_float else fill, out
-            )
+            out = k.select(is_short, stored_argument(k, arguments["fill"], signature.result), out)
 
     outputs = {"out": out}
     if signature.record_dtype:

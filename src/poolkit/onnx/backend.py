@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,8 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Take one array, a list in the graph's order or a dict by name. Outputs index by place or name."""
-        with self._on_device():
+        with pk.use_backend("cuda") if self._device.startswith("CUDA") else nullcontext():
             return self._result(*self._evaluator.run(self._outputs, self._by_name(inputs)))
-
-    def _on_device(self) -> AbstractContextManager[object]:
-        return pk.use_backend("cuda") if self._device.startswith("CUDA") else nullcontext()
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         if isinstance(inputs, Mapping):

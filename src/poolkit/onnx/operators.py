@@ -127,13 +127,4 @@ class Gather(OpRun):
         return (pk.gather(data, indices, axis=axis, invalid="wrap"),)
 
 
-ops: list[type[OpRun]] = [
-    MaxPool,
-    AveragePool,
-    LpPool,
-    GlobalMaxPool,
-    GlobalAveragePool,
-    GlobalLpPool,
-    MaxUnpool,
-    Gather,
-]
+ops: list[type[OpRun]] = [each for each in OpRun.__subclasses__() if each.__module__ == __name__]

@@ -126,6 +126,11 @@ def mean_dtype(source: DType) -> DType:
     return FLOAT32 if source.size <= 2 else FLOAT64
 
 
+def derivative_dtype(dtype: DType, seed: DType) -> DType:
+    """The type of a derivative that lines up with an array of `dtype`."""
+    return dtype if dtype.is_float else mean_dtype(seed)
+
+
 def work_dtype(*dtypes: DType) -> DType:
     """The float type that arithmetic between these types runs in."""
     return FLOAT64 if any(mean_dtype(dtype) == FLOAT64 for dtype in dtypes) else FLOAT32

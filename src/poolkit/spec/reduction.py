@@ -5,6 +5,7 @@ The reductions themselves are the subclasses in `formulas`, which add the arithm
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -39,6 +40,7 @@ class ReductionTraits:
     needs_count: ClassVar[bool] = False  # its last step reads the number of elements
     zero_is_neutral: ClassVar[bool] = False  # an absent tap may be read as an element of 0
     has_empty_value: ClassVar[bool] = False  # so min_count may be 0
+    fills_nan: ClassVar[bool] = False  # a short window's float result is NaN, and not 0
     heavy_parts: ClassVar[int] = 2  # the 64-bit parts of a state that is too costly to unroll; else 0
     table_signature: ClassVar[Any] = None  # for a table statistic, the class that has its arithmetic
     spelled_out: ClassVar[str] = "sums"  # how to write it so that it has second derivatives
@@ -55,7 +57,7 @@ class ReductionTraits:
     @classmethod
     def default_fill(cls, result: DType) -> float:
         """For short windows, unless missing data call for NaN."""
-        return 0
+        return math.nan if cls.fills_nan and result.is_float else 0
 
     @classmethod
     def records(cls, source: DType, work: DType) -> dict[str, DType]:

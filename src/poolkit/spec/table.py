@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from poolkit.spec.classes import length_class
-from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, mean_dtype, work_dtype
+from poolkit.spec.dtypes import FLOAT64, INT32, INT64, UINT64, DType, derivative_dtype, work_dtype
 from poolkit.spec.index_map import Identity, Ids, IndexMap, Side
 from poolkit.spec.problem import SEED, ArraySpec, Checking, Order, Problem, Step
 from poolkit.spec.reduction import ReductionTraits, reduction_named
@@ -82,6 +82,9 @@ class TableProblem(Problem):
     def _changed(self, arguments: Mapping[str, Any]) -> Self:
         constants = {name: value for name, value in arguments.items() if name not in self.lengths}
         return replace(self, index_map=self.index_map.resized(arguments), **constants)  # type: ignore[type-var]
+
+    def batched(self, count: int) -> Self:
+        return replace(self, index_map=self.index_map.batched(count))  # type: ignore[type-var]
 
     def checking(self, check: Checking) -> Self:
         return replace(self, index_map=replace(self.index_map, check=check))  # type: ignore[type-var]
@@ -299,19 +302,14 @@ class GatherScatter(TableProblem):
     def result_order(self, order: Order) -> Order:
         return self.index_map.target_order(order)
 
-    def batched(self, count: int) -> Self:
-        return replace(self, index_map=self.index_map.batched(count))
-
     @property
     def differentiable(self) -> tuple[str, ...]:
         """Here "out" stands for the old contents of `out`."""
-        return (
-            "x",
-            *["weights"] * (self.weights is not None),
-            *["out"] * self.accumulates,
-            *self._means,
-            *self._elements,
-        )
+        return ("x", *self._weights, *["out"] * self.accumulates, *self._means, *self._elements)
+
+    @property
+    def _weights(self) -> list[str]:
+        return [] if self.weights is None else ["weights"]
 
     @property
     def _has_rivals(self) -> bool:
@@ -362,7 +360,7 @@ class GatherScatter(TableProblem):
             self.index_map, shape=self.index_map.row_shape("target"), source=Identity(), target=Identity()
         )
         kept = (MaskOrDivisor("kept", "target", self.number_dtype),) * self.selects
-        problem = GatherScatter(same_rows, "sum", seed, _real(self.result, seed), factors=kept)
+        problem = GatherScatter(same_rows, "sum", seed, derivative_dtype(self.result, seed), factors=kept)
         return Step(problem, (SEED, *["winners"] * self.selects))
 
     def gradient(self, name: str, seed: DType) -> Step:
@@ -371,20 +369,20 @@ class GatherScatter(TableProblem):
         if name == "weights":
             assert self.weights is not None
             factors = (*self._saved(name).values(),)
-            problem = Dot(self.index_map, self.source, seed, _real(self.weights, seed), self.scale, factors)
+            problem = Dot(
+                self.index_map, self.source, seed, derivative_dtype(self.weights, seed), self.scale, factors
+            )
             return Step(problem.checking("none"), self._sources(name, "x", SEED))
-        backward = self._linear(name, seed, _real(self.source, seed), self.weights).reversed()
-        weights = ["weights"] * (self.weights is not None)
-        return Step(backward, (SEED, *weights, *backward.index_map.inputs, *self._saved(name)))
+        backward = self._linear(name, seed, derivative_dtype(self.source, seed), self.weights).reversed()
+        return Step(backward, (SEED, *self._weights, *backward.index_map.inputs, *self._saved(name)))
 
     def tangent(self, name: str, seed: DType) -> Step:
         if name == "out":
             return self._through_old_contents(seed)
-        result = _real(self.result, seed)
+        result = derivative_dtype(self.result, seed)
         if name == "weights":
             return Step(self._linear(name, self.source, result, seed), self._sources(name, "x", SEED))
-        weights = ["weights"] * (self.weights is not None)
-        return Step(self._linear(name, seed, result, self.weights), self._sources(name, SEED, *weights))
+        return Step(self._linear(name, seed, result, self.weights), self._sources(name, SEED, *self._weights))
 
     def reversed(self) -> Self:
         """A sum along the same links in the other direction."""
@@ -418,11 +416,8 @@ class Dot(TableProblem):
 
     @property
     def inputs(self) -> dict[str, ArraySpec]:
-        rows = {
-            "x": self.index_map.array("source", self.source),
-            "y": self.index_map.array("target", self.target),
-        }
-        return rows | self._routing
+        array = self.index_map.array
+        return {"x": array("source", self.source), "y": array("target", self.target)} | self._routing
 
     @property
     def outputs(self) -> dict[str, ArraySpec]:
@@ -430,9 +425,6 @@ class Dot(TableProblem):
 
     def result_order(self, order: Order) -> None:
         return None
-
-    def batched(self, count: int) -> Self:
-        return replace(self, index_map=self.index_map.batched(count))
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -447,7 +439,7 @@ class Dot(TableProblem):
             ("x", self.source, self.target) if name == "y" else ("y", self.target, self.source)
         )
         problem = GatherScatter(
-            self.index_map, "sum", source, _real(own, seed), seed, self.scale, factors=self.factors
+            self.index_map, "sum", source, derivative_dtype(own, seed), seed, self.scale, factors=self.factors
         )
         if name == "x":
             problem = problem.reversed()
@@ -457,8 +449,3 @@ class Dot(TableProblem):
         if name == "x":
             return Step(replace(self, source=seed), (SEED, "y", *self._routing))
         return Step(replace(self, target=seed), ("x", SEED, *self._routing))
-
-
-def _real(dtype: DType, seed: DType) -> DType:
-    """The type of a derivative that lines up with an array of `dtype`."""
-    return dtype if dtype.is_float else mean_dtype(seed)

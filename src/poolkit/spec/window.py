@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from poolkit.spec.dtypes import INT32, INT64, DType, argmax_dtype, mean_dtype, work_dtype
+from poolkit.spec.dtypes import INT32, INT64, DType, argmax_dtype, derivative_dtype, work_dtype
 from poolkit.spec.geometry import Geometry
 from poolkit.spec.post import PostStep
-from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Step, Strides
+from poolkit.spec.problem import SEED, ArraySpec, Order, Problem, Shape, Step, Strides
 from poolkit.spec.reduction import ReductionTraits, reduction_named
 
 Divisor = Literal["valid", "padded", "window"] | float
@@ -174,20 +174,30 @@ class Pool(WindowProblem):
             )
             for at, step in enumerate(self.post)
         )
-        if "batch" in arguments:
-            geometry, batch = self.geometry, arguments["batch"]
+        pool, geometry = replace(self, post=tuple(post), **changes), self.geometry
+        if "batch" not in arguments:
+            return pool
 
-            def resized(spec: ArraySpec, rank: int) -> ArraySpec:
-                has_batch = (len(spec.shape) == rank or geometry.batch) and spec.shape[0] == geometry.shape[0]
-                return ArraySpec((batch, *spec.shape[1:]), spec.dtype) if has_batch else spec
+        def resized(name: str, shape: Shape) -> Shape:
+            rank = len(geometry.result_axes if self.is_pooled(name) else geometry.shape)
+            has_batch = (len(shape) == rank or geometry.batch) and shape[0] == geometry.shape[0]
+            return (arguments["batch"], *shape[1:]) if has_batch else shape
 
-            changes["geometry"] = replace(geometry, shape=(batch, *geometry.shape[1:]))
-            changes["where"] = self.where and resized(self.where, len(geometry.shape))
-            changes["weights"] = self.weights and resized(self.weights, len(geometry.shape))
-            changes["post_arrays"] = tuple(
-                resized(spec, len(geometry.result_axes)) for spec in self.post_arrays
-            )
-        return replace(self, post=tuple(post), **changes)
+        return pool.reshaped(replace(geometry, shape=resized("x", geometry.shape)), resized)
+
+    def reshaped(self, geometry: Geometry, shape_of: Callable[[str, Shape], Shape]) -> Self:
+        """Over another geometry, given each further input's new shape from its name and its old one."""
+
+        def new(name: str, spec: ArraySpec) -> ArraySpec:
+            return ArraySpec(shape_of(name, spec.shape), spec.dtype)
+
+        return replace(
+            self,
+            geometry=geometry,
+            where=self.where and new("where", self.where),
+            weights=self.weights and new("weights", self.weights),
+            post_arrays=tuple(new(f"post{number}", spec) for number, spec in enumerate(self.post_arrays)),
+        )
 
     @property
     def fixed(self) -> frozenset[str]:
@@ -200,13 +210,7 @@ class Pool(WindowProblem):
         return self.geometry.result_order(order)
 
     def batched(self, count: int) -> Pool:
-        return replace(
-            self,
-            geometry=self.geometry.batched(count),
-            where=self.where and self.where.batched(count),
-            weights=self.weights and self.weights.batched(count),
-            post_arrays=tuple(spec.batched(count) for spec in self.post_arrays),
-        )
+        return self.reshaped(self.geometry.batched(count), lambda _, shape: (count, *shape))
 
     @property
     def differentiable(self) -> tuple[str, ...]:
@@ -248,15 +252,13 @@ class Pool(WindowProblem):
         return pool
 
     def gradient(self, name: str, seed: DType) -> Step:
-        if name == "weights" and self.weights:  # it has the shape of x, whatever their own
-            result = self.weights.dtype if self.weights.dtype.is_float else mean_dtype(seed)
-            return Step(PoolGradient(replace(self, op="avg_by_weights"), seed, result), (SEED, *self.saved))
-        result = self.source if self.source.is_float else mean_dtype(seed)
-        return Step(PoolGradient(self, seed, result), (SEED, *self.saved))
+        pool, dtype = self, self.inputs[name].dtype
+        if name == "weights":  # it has the shape of x, whatever their own
+            pool = replace(self, op="avg_by_weights")
+        return Step(PoolGradient(pool, seed, derivative_dtype(dtype, seed)), (SEED, *self.saved))
 
     def tangent(self, name: str, seed: DType) -> Step:
-        result = self.result if self.result.is_float else mean_dtype(seed)
-        return _tangent_step(self, seed, result)
+        return _tangent_step(self, seed, derivative_dtype(self.result, seed))
 
 
 def _tangent_step(pool: Pool, seed: DType, result: DType) -> Step:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -153,7 +154,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             return torch.cat(pooled, 1)
         for table, part in zip(tables, separate_parts(tables, ids, offsets, weights), strict=True):
             options = {"mode": self.mode, "sparse": self.sparse, "per_sample_weights": part.weights}
-            with _NamingTable(self, part):
+            with _naming_table(self, part):
                 pooled.append(functional.embedding_bag(part.ids, table, part.offsets[:-1], **options))  # type: ignore[arg-type]
         return torch.cat(pooled, 1)
 
@@ -201,24 +202,19 @@ class EmbeddingBagCollection(torch.nn.Module):
 _outside_graphs = _disable_dynamo(EmbeddingBagCollection._forward)
 
 
-class _NamingTable:
+@contextlib.contextmanager
+def _naming_table(layer: EmbeddingBagCollection, part: BagGroup) -> Iterator[None]:
     """Words the error for a bad id by its table."""
-
-    def __init__(self, layer: EmbeddingBagCollection, part: BagGroup) -> None:
-        self._layer, self._part = layer, part
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        if kind is IndexError:
-            ids, number = self._part.ids, self._part.tables.start
-            rows = self._layer.shapes[number][0]
-            at = int(((ids < 0) | (ids >= rows)).byte().argmax())
-            raise IndexError(
-                f"id {at} of table {number} is {int(ids[at])}, outside [0, {rows}). "
-                "Give each table's ids as its own rows, counted from 0."
-            ) from None
+    try:
+        yield
+    except IndexError:
+        ids, number = part.ids, part.tables.start
+        rows = layer.shapes[number][0]
+        at = int(((ids < 0) | (ids >= rows)).byte().argmax())
+        raise IndexError(
+            f"id {at} of table {number} is {int(ids[at])}, outside [0, {rows}). "
+            "Give each table's ids as its own rows, counted from 0."
+        ) from None
 
 
 def _pooling(part: BagGroup) -> Callable[..., Any]:
@@ -255,7 +251,7 @@ class _FusedBags(torch.autograd.Function):
             if part.is_joined:
                 part.place(pool(layer._joined(part, "weight"), part.ids, part.offsets, layer.mode), result)
                 continue
-            with _NamingTable(layer, part):
+            with _naming_table(layer, part):
                 pool(tables[part.tables.start], part.ids, part.offsets, layer.mode, out=part.bags_of(result))
         return result
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from poolkit.api.update import adam_step_size, state_dtype, update
+from poolkit.api.update import Links, adam_step_size, state_dtype, update
 from poolkit.frameworks.torch.direct import TORCH_TYPES
 from poolkit.spec.dtypes import dtype_of
 
@@ -31,13 +31,13 @@ def step_rows(
     rule: str,
     table: Tensor,
     state: Sequence[Tensor],
-    links: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    links: Links,
     constants: Sequence[Any],
     *,
     skips: bool = False,
     scale: float = 1.0,
 ) -> None:
-    """`links` are ids, gradients, offsets and weights. `constants` are the rate and then the rule's own."""
+    """`constants` are the rate and then the rule's own."""
     lr, *others = constants
     if isinstance(lr, Tensor) and lr.device == table.device:
         lr = lr.reshape(()).expand(len(table), *[1] * (table.dim() - 1))
@@ -45,4 +45,4 @@ def step_rows(
         lr = float(lr)
     # The lookup has checked these ids. A second check is free on the CPU alone.
     invalid = "skip" if skips or table.is_cuda else "raise"
-    update(rule, table, state, *links, invalid, lr, *map(float, others), scale=scale)
+    update(rule, table, state, links, invalid, lr, *map(float, others), scale=scale)

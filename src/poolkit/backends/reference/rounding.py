@@ -29,6 +29,12 @@ def summable(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.int64 if largest * values.size < 2**62 else object)
 
 
+def distances(x: NDArray[Any], pivots: NDArray[Any]) -> NDArray[np.float64]:
+    """x - pivots. Integers that float64 cannot hold are subtracted first."""
+    wide = object if pivots.dtype.kind in "iu" and pivots.itemsize == 8 else np.float64
+    return np.asarray(x.astype(wide) - pivots.astype(wide), np.float64)
+
+
 def rounded(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Floats or integers of any size as `dtype`: halves go to even, integers saturate and take NaN as 0."""
     values = exact(values)

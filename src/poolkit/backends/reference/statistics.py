@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from poolkit.backends.reference.rounding import divided, exact, quotients, rounded
+from poolkit.backends.reference.rounding import distances, divided, exact, quotients, rounded
 from poolkit.spec.table import GatherScatter
 
 Array = NDArray[Any]
@@ -27,11 +27,9 @@ def of(problem: GatherScatter, x: Array, present: Array, numbers: Array) -> dict
         raise NotImplementedError(f"the reference has no table reduction {problem.op!r}")
     counts = present.sum(axis=0)
     pivots = x[present.argmax(axis=0), np.arange(x.shape[1])].astype(problem.record_dtypes["pivots"].numpy)
-    distances = np.where(present, _distances(x, pivots), 0)
-    residues, freedom = distances.sum(axis=0) / counts, counts - problem.ddof
-    out = np.where(present, (distances - residues) ** 2, 0).sum(axis=0) / np.where(
-        freedom > 0, freedom, np.nan
-    )
+    gaps = np.where(present, distances(x, pivots), 0)
+    residues, freedom = gaps.sum(axis=0) / counts, counts - problem.ddof
+    out = np.where(present, (gaps - residues) ** 2, 0).sum(axis=0) / np.where(freedom > 0, freedom, np.nan)
     out, scales = (out, freedom / 2) if problem.op == "var" else (np.sqrt(out), freedom * np.sqrt(out))
     scales = np.where(freedom > 0, scales, 0)
     return {"out": rounded(out, problem.result), "pivots": pivots, "residues": residues, "scales": scales}
@@ -45,17 +43,12 @@ def shared(op: str, terms: Array, read: Mapping[str, Array], numbers: Array) -> 
     x = exact(read["x"])
     if op == "logsumexp":
         return np.asarray(terms * _decay(x.astype(read["peaks"].dtype), read["peaks"]) / read["masses"])
-    shares = (_distances(x, read["pivots"]) - read["residues"]) / read["scales"]
+    shares = (distances(x, read["pivots"]) - read["residues"]) / read["scales"]
     return np.where(read["scales"] == 0, 0, terms * shares)
 
 
 def _decay(x: Array, peaks: Array) -> Array:
     return np.asarray(np.exp(np.where(x == peaks, 0, x.astype(np.float64) - peaks)))
-
-
-def _distances(x: Array, pivots: Array) -> Array:
-    wide = np.float64 if pivots.dtype.kind == "f" else object
-    return np.asarray(x.astype(wide) - pivots.astype(wide), np.float64)
 
 
 def _median(problem: GatherScatter, x: Array, present: Array, numbers: Array) -> dict[str, Array]:

@@ -145,10 +145,7 @@ def _add(problem: GatherScatter, item: _Item) -> None:
     old, targets = item.matrix("out"), item.rows["target"]
     totals = _widened(old if problem.accumulates else np.zeros(old.shape, np.int64), problem)
     np.add.at(totals, targets, np.where(present, terms, 0))
-    each = _weights(problem, item) if problem.divisor == "weights" else np.ones((len(targets), 1), np.int64)
-    each = np.where(present, each, 0) if problem.has_gaps else each
-    counts = np.zeros((len(old), each.shape[1]), each.dtype)
-    np.add.at(counts, targets, each)
+    counts = _write_counts(problem, item, present)
     has_terms = np.zeros(old.shape, bool)
     np.logical_or.at(has_terms, targets, present)
     if _known(problem, "sum", "mean") == "mean":
@@ -162,7 +159,6 @@ def _add(problem: GatherScatter, item: _Item) -> None:
             totals = divided(totals, divisors)
     empty = old if problem.accumulates else np.array(problem.fill, problem.result.numpy)
     item.write("out", np.where(has_terms, rounded(totals, problem.result), empty))
-    item.write("counts", counts)
 
 
 def _known(problem: GatherScatter, *ops: str) -> str:
@@ -198,11 +194,13 @@ def _select(problem: GatherScatter, item: _Item) -> None:
     _write_counts(problem, item, present)
 
 
-def _write_counts(problem: GatherScatter, item: _Item, present: Array) -> None:
-    each = present if problem.has_gaps else np.ones((len(present), 1), bool)
-    counts = np.zeros((problem.index_map.rows("target"), each.shape[1]), np.int64)
+def _write_counts(problem: GatherScatter, item: _Item, present: Array) -> Array:
+    each = _weights(problem, item) if problem.divisor == "weights" else np.ones((len(present), 1), np.int64)
+    each = np.where(present, each, 0) if problem.has_gaps else each
+    counts = np.zeros((problem.index_map.rows("target"), each.shape[1]), each.dtype)
     np.add.at(counts, item.rows["target"], each)
     item.write("counts", counts)
+    return counts
 
 
 def _describe(problem: GatherScatter, item: _Item) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from poolkit.backends.reference.post import apply_steps
 from poolkit.backends.reference.ranks import modes, quantiles
-from poolkit.backends.reference.rounding import divided, exact, quotients, rounded, summable
+from poolkit.backends.reference.rounding import distances, divided, exact, quotients, rounded, summable
 from poolkit.backends.reference.taps import Taps, as_rows, blocks, write_rows
 from poolkit.spec.dtypes import FLOAT64, work_dtype
 from poolkit.spec.window import Pool, PoolDerivative, PoolGradient, PoolTangent, WindowProblem
@@ -165,18 +165,13 @@ def _norms(sizes: Array, p: float) -> tuple[Array, Array, Array]:
     return norms, largest, totals ** (1 / p - 1)
 
 
-def _distances(x: Array, pivots: Array) -> Array:
-    wide = object if x.dtype.kind in "iu" and x.itemsize == 8 else np.float64
-    return np.asarray(x.astype(wide) - pivots.astype(wide), np.float64)
-
-
 def _spreads(problem: Pool, x: Array, present: Array) -> dict[str, Array]:
     """In two passes, over the distances from each window's first element."""
     pivots, counts = np.take_along_axis(x, present.argmax(-1)[..., None], -1), present.sum(-1)
     pivots = np.where(counts[..., None] > 0, pivots, 0)
-    distances = np.where(present, _distances(x, pivots), 0)
-    offsets, freedom = distances.sum(-1) / np.maximum(counts, 1), counts - problem.ddof
-    variances = np.where(present, (distances - offsets[..., None]) ** 2, 0).sum(-1) / freedom
+    gaps = np.where(present, distances(x, pivots), 0)
+    offsets, freedom = gaps.sum(-1) / np.maximum(counts, 1), counts - problem.ddof
+    variances = np.where(present, (gaps - offsets[..., None]) ** 2, 0).sum(-1) / freedom
     out = variances if problem.op == "var" else np.sqrt(variances)
     scales = freedom / 2 if problem.op == "var" else freedom * out
     return {"out": out, "pivots": pivots[..., 0], "offsets": offsets, "scales": scales}
@@ -225,13 +220,8 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
         if forward.op == "quantile":
             lower, upper, t = (given[name][rows, outputs, None] for name in forward.saved)
             is_lower, is_upper = (taps.numbers == each.astype(np.int64) for each in (lower, upper))
-            yield (
-                rows,
-                outputs,
-                taps,
-                taps.present & ~taps.constant & (is_lower | is_upper),
-                np.where(is_upper, t, 1 - t),
-            )
+            is_tied = taps.present & ~taps.constant & (is_lower | is_upper)
+            yield rows, outputs, taps, is_tied, np.where(is_upper, t, 1 - t)
             continue
         present = _present(forward, given, rows, taps)
         counts = present.sum(-1)
@@ -239,7 +229,7 @@ def _ties(problem: PoolDerivative, given: Arrays) -> Iterator[tuple[slice, slice
             shares = 1 / _divisors(forward, taps, counts)[..., None]
         elif forward.op in ("var", "std"):
             pivots, offsets, scales = (given[name][rows, outputs, None] for name in forward.records)
-            deviations = _distances(exact(_listed(given["x"][rows], taps)), pivots) - offsets
+            deviations = distances(exact(_listed(given["x"][rows], taps)), pivots) - offsets
             shares = np.where(scales == 0, 0, deviations / scales)
         elif forward.op in ("weighted_avg", "avg_by_weights"):
             totals, scales = (given[name][rows, outputs, None].astype(np.float64) for name in forward.records)

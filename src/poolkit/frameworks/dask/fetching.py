@@ -5,6 +5,7 @@ A block of links asks each shard for the distinct rows that it needs, and works 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from poolkit.frameworks.dask.routing import (
     local_index_map,
     local_numbers,
     local_weights,
+    with_rows,
 )
 from poolkit.spec.dtypes import INT64, dtype_of
 from poolkit.spec.index_map import End, Identity, Ids, IndexMap, Side
@@ -40,6 +42,11 @@ def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any
     router = Router(graph, index_map, arrays, row_bytes)
     sides = {name: side for name, side in problem.sides.items() if name in problem.inputs}
 
+    def fetch(array: Any, columns: Sequence[range], shards: Sequence[range], wanted: Node) -> Node:
+        read = functools.partial(router.read_rows, array, columns)
+        taken = [graph.add(_take_rows, read([shard]), axis, shard, wanted) for shard in shards]
+        return Task(None, np.concatenate, List(*taken), axis)
+
     results = {}
     for number, span in enumerate(router.spans):
         route, region = router.route(span), router.region(span)
@@ -51,7 +58,7 @@ def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any
         shards = {name: router.shards(arrays[name], s, [span]) for name, s in sides.items() if s in wanted}
         for index, columns in blocks(per_axis):
             rows = {
-                name: _fetch(graph, router, axis, arrays[name], columns, shards[name], wanted[side])
+                name: fetch(arrays[name], columns, shards[name], wanted[side])
                 if side in wanted
                 else router.read_rows(arrays[name], columns, region)
                 for name, side in sides.items()
@@ -66,31 +73,12 @@ def fetched(graph: Graph, problem: GatherScatter | Dot, arrays: Mapping[str, Any
                 _solve_links, problem, columns, shape, route, named(wanted), named(rows)
             )
 
-    chunks = (tuple(map(len, router.spans)), *((size,) for size in index_map.shape[1:]))[
-        : len(index_map.shape)
-    ]
-    if isinstance(problem, GatherScatter):
-        column_chunks = [tuple(map(len, each)) for each in per_axis]
-        chunks = (*column_chunks[:axis], *chunks, *column_chunks[axis:])
-    else:
-        chunks += tuple((size,) for size in index_map.heads)
+    links = (
+        [tuple(map(len, router.spans)), *((size,) for size in index_map.shape[1:])] if index_map.shape else []
+    )
+    heads = ((size,) for size in index_map.heads)
+    chunks = with_rows(per_axis, axis, links) if isinstance(problem, GatherScatter) else (*links, *heads)
     return graph.arrays(results, [(chunks, problem.result.numpy)])[0]
-
-
-def _fetch(
-    graph: Graph,
-    router: Router,
-    axis: int,
-    array: Any,
-    columns: Sequence[range],
-    shards: Sequence[range],
-    wanted: Node,
-) -> Node:
-    taken = [
-        graph.add(_take_rows, router.read_rows(array, columns, [shard]), axis, shard, wanted)
-        for shard in shards
-    ]
-    return Task(None, np.concatenate, List(*taken), axis)
 
 
 def _distinct_rows(route: Route, side: Side) -> Array:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from poolkit.formulas.table_statistics import Statistic
 from poolkit.frameworks.dask.graph import Array, solve
+from poolkit.frameworks.dask.routing import distinct
 from poolkit.spec.problem import Problem
 from poolkit.spec.reduction import Partial, ReductionTraits
+from poolkit.spec.table import GatherScatter
 
 _HUGE = 2**62  # two integers below this add up within 64 bits
+
+
+class Reduced(NamedTuple):
+    targets: Array  # ascending
+    partial: Partial  # a row for each
 
 
 def solve_partial(problem: Problem, arrays: Mapping[str, Array], *, is_sum: bool) -> dict[str, Array]:
@@ -24,13 +33,47 @@ def solve_partial(problem: Problem, arrays: Mapping[str, Array], *, is_sum: bool
 
 
 def combine(reduction: type[ReductionTraits], a: Partial, b: Partial) -> Partial:
-    """Of a sum or a selection. The latter needs all of `a` to come before `b`, unless it has "rank": its
+    """Of a statistic, a sum or a selection. The last needs all of `a` before `b`, unless it has "rank": its
     winner's place in the order of the whole reduction (-1 for none). Then it may have "indices" too."""
     with np.errstate(all="ignore"):
+        if issubclass(reduction, Statistic):
+            return reduction.join(a, b) | {"counts": a["counts"] + b["counts"]}
         if "rank" in a:
             wins = _beats(reduction, b, a)
             return {n: a[n] + b[n] if n == "counts" else np.where(wins, b[n], a[n]) for n in a}
         return {n: _values(reduction, a[n], b[n]) if n == "out" else a[n] + b[n] for n in a}
+
+
+def merge_rows(problem: GatherScatter, parts: Sequence[Reduced]) -> Reduced:
+    targets = distinct(np.concatenate([part.targets for part in parts]))
+    total = spread(problem, parts[0].partial, np.searchsorted(targets, parts[0].targets), len(targets))
+    for part in parts[1:]:
+        rows = row_index(problem, np.searchsorted(targets, part.targets))
+        old = {name: each[rows] for name, each in total.items()}
+        for name, each in combine(problem.reduction, old, part.partial).items():
+            total[name] = total[name].astype(each.dtype, copy=False)  # huge sums turn into Python integers
+            total[name][rows] = each
+    return Reduced(targets, total)
+
+
+def spread(problem: GatherScatter, partial: Partial, places: Array, count: int) -> dict[str, Array]:
+    """With its rows at these places among `count`. The others are those of no links."""
+    axis, found = problem.index_map.axis, {}
+    nothing = {"rank": -1, "indices": -1, "out": -0.0 if keeps_negative_zero(problem) else 0}
+    for name, each in partial.items():
+        shape = (*each.shape[:axis], count, *each.shape[axis + 1 :])
+        found[name] = np.full(shape, nothing.get(name, 0), each.dtype)
+        found[name][row_index(problem, places)] = each
+    return found
+
+
+def keeps_negative_zero(problem: GatherScatter) -> bool:
+    """Then partial sums start at -0.0, the one number whose addition changes no old contents."""
+    return problem.accumulates and not problem.selects and problem.arithmetic.is_float
+
+
+def row_index(problem: GatherScatter, rows: Array) -> tuple[Any, ...]:
+    return (*[slice(None)] * problem.index_map.axis, rows)
 
 
 def _values(reduction: type[ReductionTraits], a: Array, b: Array) -> Array:

@@ -12,9 +12,7 @@ import numpy as np
 
 from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, Run, blocks, runs_of, spans
 from poolkit.spec.axis import Axis
-from poolkit.spec.dtypes import DType
 from poolkit.spec.geometry import Geometry
-from poolkit.spec.problem import ArraySpec
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.window import Pool
 
@@ -89,21 +87,10 @@ class BlockTiling:
 
 def local_pool(pool: Pool, tile: Sequence[Part], arrays: dict[str, Array], **changes: Any) -> Pool:
     """A pooling of one tile, whose operands are `arrays`."""
-
-    def spec(name: str, dtype: DType) -> ArraySpec:
-        return ArraySpec(arrays[name].shape, dtype)
-
-    windows = tuple(part.axis for part in tile if part.axis is not None)
-    pool = replace(pool, **changes)
-    return replace(
-        pool,
-        geometry=Geometry(
-            tuple(part.size for part in tile), pool.geometry.axes, windows, footprint=pool.geometry.footprint
-        ),
-        where=spec("where", pool.where.dtype) if pool.where and "where" in arrays else None,
-        weights=pool.weights and spec("weights", pool.weights.dtype),
-        post_arrays=tuple(spec(f"post{n}", each.dtype) for n, each in enumerate(pool.post_arrays)),
-    )
+    windows, old = tuple(part.axis for part in tile if part.axis is not None), pool.geometry
+    geometry = Geometry(tuple(part.size for part in tile), old.axes, windows, footprint=old.footprint)
+    pool = replace(pool, where=pool.where if "where" in arrays else None, **changes)
+    return pool.reshaped(geometry, lambda name, _: arrays[name].shape)
 
 
 def tap_counts(pool: Pool, tile: Sequence[Part], divisor: object) -> Any:

@@ -16,20 +16,27 @@ from dask.task_spec import List, Task
 from poolkit.backends.reference.rounding import rounded
 from poolkit.frameworks.dask import statistics
 from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, auto_chunks, blocks, named, solve, spans
-from poolkit.frameworks.dask.partials import add, combine, solve_partial
+from poolkit.frameworks.dask.partials import (
+    Reduced,
+    add,
+    keeps_negative_zero,
+    merge_rows,
+    row_index,
+    solve_partial,
+    spread,
+)
 from poolkit.frameworks.dask.routing import (
     Route,
     Router,
     as_bags,
     column_spans,
-    distinct,
     local_index_map,
     local_numbers,
     local_weights,
+    with_rows,
 )
-from poolkit.spec.dtypes import INT64, DType, dtype_of
+from poolkit.spec.dtypes import INT64, dtype_of
 from poolkit.spec.index_map import Bags, Identity, Ids
-from poolkit.spec.reduction import Partial
 from poolkit.spec.table import GatherScatter
 
 
@@ -41,25 +48,16 @@ class Lane(NamedTuple):
     targets: Sequence[int]  # the blocks of target rows that they may reach
 
 
-class Reduced(NamedTuple):
-    targets: Array  # ascending
-    partial: Partial  # a row for each
-
-
 def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish: Chunks | None) -> list[Any]:
     index_map, axis = problem.index_map, problem.index_map.axis
     assert "means" not in problem.inputs  # only a tangent has them, and shards could not subtract them
     per_axis = column_spans(index_map, wish or arrays["x"].chunks)
     router = Router(graph, index_map, arrays)
 
-    def chunks_with(row_chunks: Any, columns: Sequence[Sequence[range]] = per_axis) -> Any:
-        column_chunks = [tuple(map(len, each)) for each in columns]
-        return (*column_chunks[:axis], row_chunks, *column_chunks[axis:])
-
     if _has_bag_a_row(problem):
         targets = router.spans
     else:
-        fixed = {number: each for number, each in enumerate(chunks_with(None)) if each}
+        fixed = {number: each for number, each in enumerate(with_rows(per_axis, axis, [()])) if each}
         targets = spans((wish or auto_chunks(problem.outputs["out"].shape, problem.result.size, fixed))[axis])
     lanes = list(_lanes(graph, problem, router, arrays["x"], len(targets)))
 
@@ -67,7 +65,7 @@ def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish
         names = [name for name in arrays if problem.sides.get(name) == side]
         return named({name: router.read_rows(arrays[name], columns, rows) for name in names})
 
-    steps: Any = (_fold_shard, _merge, _finish)
+    steps: Any = (_fold_shard, merge_rows, _finish)
     fold, merge, finish = statistics.steps(problem) if problem.is_statistic else steps
     results = {}
     for index, columns in blocks(per_axis):
@@ -83,10 +81,12 @@ def folded(graph: Graph, problem: GatherScatter, arrays: Mapping[str, Any], wish
             block = (*index[:axis], number, *index[axis:])
             results[block] = graph.add(finish, problem, columns, span, whole, read("target", columns, [span]))
 
-    row_chunks = tuple(map(len, targets))
-    layouts = {name: (chunks_with(row_chunks), spec.dtype.numpy) for name, spec in problem.outputs.items()}
+    cuts = [tuple(map(len, targets))]
+    layouts = {
+        name: (with_rows(per_axis, axis, cuts), spec.dtype.numpy) for name, spec in problem.outputs.items()
+    }
     if problem.counts and problem.counts_per_row:
-        layouts["counts"] = (chunks_with(row_chunks, [[range(1)]] * len(per_axis)), layouts["counts"][1])
+        layouts["counts"] = (with_rows([[range(1)]] * len(per_axis), axis, cuts), layouts["counts"][1])
     return graph.arrays(results, list(layouts.values()))
 
 
@@ -134,15 +134,6 @@ def _join_links(routes: Sequence[Route]) -> Route:
     return {name: np.concatenate([route[name] for route in routes])[order] for name in routes[0]}
 
 
-def _partial_dtype(problem: GatherScatter) -> DType:
-    return problem.compared if problem.selects else problem.arithmetic
-
-
-def _keeps_negative_zero(problem: GatherScatter) -> bool:
-    """Then partial sums start at -0.0, the one number whose addition changes no old contents."""
-    return problem.accumulates and not problem.selects and problem.arithmetic.is_float
-
-
 def _fold_shard(
     problem: GatherScatter, columns: Sequence[range], span: range, route: Route, rows: dict[str, Array]
 ) -> Reduced:
@@ -153,7 +144,7 @@ def _fold_shard(
         index_map,
         "sum" if problem.reduction.divides else problem.op,
         problem.source,
-        _partial_dtype(problem),
+        problem.compared if problem.selects else problem.arithmetic,
         problem.weights,
         problem.scale,
         skipna=problem.skipna,
@@ -164,9 +155,9 @@ def _fold_shard(
     )
     arrays = local_weights(problem.index_map, columns, route) | rows
     for name in (each.name for each in factors if each.side == "target"):
-        arrays[name] = rows[name][_rows(problem, targets - span.start)]
+        arrays[name] = rows[name][row_index(problem, targets - span.start)]
     arrays |= local_numbers(arrays)
-    if _keeps_negative_zero(problem):
+    if keeps_negative_zero(problem):
         start = np.full(local.outputs["out"].shape, -0.0, local.result.numpy)
         partial = solve(replace(local, accumulates=True), arrays, start)
     else:
@@ -179,20 +170,6 @@ def _fold_shard(
         if problem.indices:
             partial["indices"] = np.append(route["source"], -1)[winners]
     return Reduced(targets, partial)
-
-
-def _merge(problem: GatherScatter, parts: Sequence[Reduced]) -> Reduced:
-    targets = distinct(np.concatenate([part.targets for part in parts]))
-    total = _blank(problem, parts[0].partial, len(targets))
-    for part in parts:
-        rows = _rows(problem, np.searchsorted(targets, part.targets))
-        combined = combine(
-            problem.reduction, {name: each[rows] for name, each in total.items()}, part.partial
-        )
-        for name, each in combined.items():
-            total[name] = total[name].astype(each.dtype, copy=False)  # huge sums turn into Python integers
-            total[name][rows] = each
-    return Reduced(targets, total)
 
 
 def _finish(
@@ -209,7 +186,7 @@ def _finish(
     old = own["out"].astype(problem.result.numpy) if problem.accumulates else None
     if values.dtype == object:  # no kernel takes these, so the old contents join them here
         if old is not None:
-            values, old[_rows(problem, targets)] = add(values, old[_rows(problem, targets)]), 0
+            values, old[row_index(problem, targets)] = add(values, old[row_index(problem, targets)]), 0
         values = rounded(values, problem.result)
     last = GatherScatter(
         local_index_map(
@@ -227,27 +204,11 @@ def _finish(
     )
     outputs = solve(last, own | {"x": values, "target": targets}, old)
 
-    records = _blank(
-        problem, {name: each for name, each in whole.partial.items() if name != "out"}, len(span)
-    )
-    for name, each in records.items():
-        each[_rows(problem, targets)] = whole.partial[name]
+    others = {name: each for name, each in whole.partial.items() if name != "out"}
+    records = spread(problem, others, targets, len(span))
     if problem.has_gaps or problem.divisor == "weights":
         is_empty = records["rank"] < 0 if problem.selects else records["counts"] == 0
         np.copyto(outputs["out"], np.array(problem.fill, problem.result.numpy), where=is_empty)
     if problem.winners:
         records["winners"] = np.where(outputs.get("winners", 0) < 0, -1, records["rank"])
     return [outputs["out"], *(records[name] for name in list(problem.outputs)[1:])]
-
-
-def _blank(problem: GatherScatter, like: Partial, rows: int) -> dict[str, Array]:
-    axis = problem.index_map.axis
-    nothing = {"rank": -1, "indices": -1, "out": -0.0 if _keeps_negative_zero(problem) else 0}
-    return {
-        name: np.full((*each.shape[:axis], rows, *each.shape[axis + 1 :]), nothing.get(name, 0), each.dtype)
-        for name, each in like.items()
-    }
-
-
-def _rows(problem: GatherScatter, rows: Array) -> tuple[Any, ...]:
-    return (*[slice(None)] * problem.index_map.axis, rows)

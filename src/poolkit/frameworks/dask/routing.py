@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import Task
 
 from poolkit.backends.bad_indices import check_links, named_rows
-from poolkit.frameworks.dask.graph import Array, Graph, Node, auto_chunks, named, runs_of, spans
+from poolkit.frameworks.dask.graph import Array, Chunks, Graph, Node, auto_chunks, named, runs_of, spans
 from poolkit.spec.dtypes import INT64
 from poolkit.spec.index_map import Bags, End, Identity, Ids, IndexMap, Side
 
@@ -89,18 +89,18 @@ def column_spans(index_map: IndexMap, chunks: Sequence[Sequence[int]]) -> list[l
     ]
 
 
+def with_rows(per_axis: Sequence[Sequence[range]], axis: int, rows: Sequence[tuple[int, ...]]) -> Chunks:
+    """The chunks of an array with these blocks of columns, given those of its row axes."""
+    columns = [tuple(map(len, each)) for each in per_axis]
+    return (*columns[:axis], *rows, *columns[axis:])
+
+
 def local_index_map(
     index_map: IndexMap, columns: Sequence[range], count: int, source: End, target: End
 ) -> IndexMap:
     sizes = tuple(map(len, columns))
-    return IndexMap(
-        (count,),
-        source,
-        target,
-        sizes[: index_map.axis],
-        sizes[index_map.axis :],
-        head_axes=index_map.head_axes,
-    )
+    outer, inner = sizes[: index_map.axis], sizes[index_map.axis :]
+    return IndexMap((count,), source, target, outer, inner, head_axes=index_map.head_axes)
 
 
 def local_weights(index_map: IndexMap, columns: Sequence[range], route: Route) -> Route:

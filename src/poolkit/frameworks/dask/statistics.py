@@ -14,7 +14,8 @@ import numpy as np
 from poolkit.backends.reference.rounding import rounded
 from poolkit.formulas.table_statistics import Statistic
 from poolkit.frameworks.dask.graph import Array, solve
-from poolkit.frameworks.dask.routing import Route, as_bags, distinct, local_index_map
+from poolkit.frameworks.dask.partials import Reduced, merge_rows, spread
+from poolkit.frameworks.dask.routing import Route, as_bags, local_index_map
 from poolkit.spec.dtypes import FLOAT64, INT64
 from poolkit.spec.index_map import Identity, Ids
 from poolkit.spec.table import GatherScatter
@@ -24,46 +25,27 @@ Rows = dict[str, Array]  # with "target", and perhaps "number", as flat arrays w
 
 def steps(problem: GatherScatter) -> tuple[Callable[..., Any], ...]:
     if problem.reduction.is_monoid:
-        return _summarise_shard, _join_summaries, _conclude
+        return _summarise_shard, merge_rows, _conclude
     return _take_elements, _join_elements, _select
 
 
 def _summarise_shard(
     problem: GatherScatter, columns: Sequence[range], span: range, route: Route, rows: Rows
-) -> Rows:
+) -> Reduced:
     route, index_map = as_bags(problem.index_map, columns, span, route, rows["x"])
     op = cast(Statistic, problem.reduction).partial_op
     local = replace(
         problem, index_map=index_map, op=op, result=FLOAT64, fill=0, ddof=0, counts=True, records=True
     )
-    return solve(local, route | rows) | {"target": route["target"][route["offsets"][:-1]]}
-
-
-def _spread(problem: GatherScatter, part: Rows, targets: Array) -> Rows:
-    """With a row for each of `targets`, which is zeros where the part has none."""
-    axis, places, spread = problem.index_map.axis, np.searchsorted(targets, part["target"]), {}
-    for name in part.keys() - {"target"}:
-        shape, dtype = part[name].shape, np.int64 if name == "counts" else part[name].dtype
-        spread[name] = np.zeros((*shape[:axis], len(targets), *shape[axis + 1 :]), dtype)
-        np.moveaxis(spread[name], axis, 0)[places] = np.moveaxis(part[name], axis, 0)
-    return spread
-
-
-def _join_summaries(problem: GatherScatter, parts: Sequence[Rows]) -> Rows:
-    targets = distinct(np.concatenate([part["target"] for part in parts]))
-    total = _spread(problem, parts[0], targets)
-    with np.errstate(all="ignore"):
-        for part in (_spread(problem, each, targets) for each in parts[1:]):
-            total = cast(Statistic, problem.reduction).join(total, part) | {
-                "counts": total["counts"] + part["counts"]
-            }
-    return total | {"target": targets}
+    partial = solve(local, route | rows)
+    partial["counts"] = partial["counts"].astype(np.int64)
+    return Reduced(route["target"][route["offsets"][:-1]], partial)
 
 
 def _conclude(
-    problem: GatherScatter, columns: Sequence[range], span: range, whole: Rows, _: Rows
+    problem: GatherScatter, columns: Sequence[range], span: range, merged: Reduced, _: Rows
 ) -> list[Array]:
-    whole = _spread(problem, whole, np.arange(span.start, span.stop))
+    whole = spread(problem, merged.partial, merged.targets - span.start, len(span))
     with np.errstate(all="ignore"):
         found = whole | cast(Statistic, problem.reduction).joined(problem, whole)
         fill = np.array(problem.fill, problem.result.numpy)

@@ -16,7 +16,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, reshard
 
 from poolkit.spec.index_map import Bags, Identity, Ids
-from poolkit.spec.problem import ArraySpec, Problem, Shape
+from poolkit.spec.problem import Problem, Shape
 from poolkit.spec.table import GatherScatter, TableProblem
 from poolkit.spec.unpool import Placement
 from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
@@ -141,18 +141,9 @@ def _is_lookup(problem: Problem) -> bool:
 def _resized(problem: Problem, shapes: Mapping[str, Shape]) -> Problem:
     """The same work on operands that are shorter along some of its parallel axes."""
 
-    def resized(name: str, spec: ArraySpec) -> ArraySpec:
-        # A derivative may not read all of its pool's operands.
-        return ArraySpec(shapes.get(name, spec.shape), spec.dtype)
-
     def resized_pool(pool: Pool, source: str) -> Pool:
-        return replace(
-            pool,
-            geometry=replace(pool.geometry, shape=shapes[source]),
-            where=pool.where and resized("where", pool.where),
-            weights=pool.weights and resized("weights", pool.weights),
-            post_arrays=tuple(resized(f"post{n}", spec) for n, spec in enumerate(pool.post_arrays)),
-        )
+        # A derivative may not read all of its pool's operands.
+        return pool.reshaped(replace(pool.geometry, shape=shapes[source]), shapes.get)
 
     match problem:
         case Pool():

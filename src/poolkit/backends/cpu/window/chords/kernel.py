@@ -18,11 +18,11 @@ from poolkit.backends.cpu.window.footprint import FootprintValues, read_row
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_parameters
 from poolkit.backends.cpu.window.separable.merging import Merger
 from poolkit.backends.cpu.window.separable.tiles import divide, is_below
-from poolkit.formulas.axes import AxisValues
+from poolkit.formulas.axes import AxisValues, TapPlaces
 from poolkit.formulas.emitter import I32, I64, TRUTH, ScalarType, Value, storage
 from poolkit.formulas.monoids import Monoid, State, select_state
 from poolkit.formulas.signature import WindowSignature
-from poolkit.formulas.windows import Reader, tap_numbers
+from poolkit.formulas.windows import Reader
 from poolkit.spec.nest import Spacing
 from poolkit.spec.sizes import CACHE_LINE
 
@@ -45,10 +45,6 @@ class ChordSignature:
     coordinate: ScalarType
 
 
-def emit_chords(k: VectorEmitter, signature: ChordSignature) -> None:
-    ChordKernel(k, signature).emit()
-
-
 class ChordKernel:
     def __init__(self, k: VectorEmitter, plan: ChordSignature) -> None:
         self.k, self.plan, self.lanes = k, plan, plan.lanes
@@ -67,7 +63,7 @@ class ChordKernel:
 
     def emit(self) -> None:
         k, axes = self.k, self.nest.axes
-        with k.loop(0, k.parameter("longest strip") * self.channels, entered=True) as element:
+        with k.loop(0, k.parameter("longest") * self.channels, entered=True) as element:
             k.store(self._region("cells") + element * I32.size, divide(element, self.channels).to(I32))
         with k.loop(k.begin, k.end, entered=True) as task:
             rest, band = _split(task, k.parameter("bands"))
@@ -216,7 +212,7 @@ class ChordKernel:
         return entry
 
     def _double(self, origin: Value, count: Value) -> None:
-        k, weight = self.k, self.k.parameter("row weight")
+        k, weight = self.k, self.k.parameter("weight")
         with k.loop(0, k.parameter("steps")) as number:
             place, earlier, later, extra, taps = self._entry("steps", number, len(Doubling._fields))
             reduction: Monoid
@@ -283,12 +279,8 @@ class ChordKernel:
         with self.k.loop(0, self.lanes, entered=True) as lane:
             cell = self._cells(at + lane, 1).to(I64)
             channel = at + lane - cell * self.channels
-            visit(
-                lane,
-                row
-                + cell * self.nest.stride(name, self.row)
-                + channel * self.nest.stride(name, self.row + 1),
-            )
+            there = row + cell * self.nest.stride(name, self.row)
+            visit(lane, there + channel * self.nest.stride(name, self.row + 1))
 
     def _cells(self, at: Value, lanes: int) -> Value:
         return self.k.load(self._region("cells") + at * I32.size, I32, lanes)
@@ -306,21 +298,8 @@ class ChordKernel:
             ranges = {number: axis.taps(own[number], counted) for number, axis in axes.items()}
             return self.footprint.count(ranges, cells).to(pooling.count_type)
 
-        def positions(tap_number: Value) -> list[tuple[AxisValues, Value]]:
-            taps = tap_numbers(k, pooling, tap_number, [axis.window for axis in axes.values()], ty)
-            pairs = zip(axes.items(), taps, strict=True)
-            return [(axis, axis.start(own[number]) + tap * axis.dilation) for (number, axis), tap in pairs]
-
-        def locate(tap_number: Value) -> Value:
-            flat = k.constant(0, ty)
-            for axis, position in positions(tap_number):
-                flat = flat * axis.size + axis.source(position)
-            return flat
-
-        def on_padding(tap_number: Value) -> Value:
-            return ~_all(k, [_within(axis, position, "read") for axis, position in positions(tap_number)])
-
-        return Callbacks(read, taps, locate, on_padding)
+        places = TapPlaces(pooling, [(axis, own[number]) for number, axis in axes.items()], ty)
+        return Callbacks(read, taps, places.locate, places.on_padding)
 
 
 def _split(number: Value, radix: Value) -> tuple[Value, Value]:

@@ -22,7 +22,7 @@ from poolkit.backends.cpu.window.chords.arithmetic import (
     SharedTangent,
     SumGradient,
 )
-from poolkit.backends.cpu.window.chords.kernel import ChordSignature, emit_chords
+from poolkit.backends.cpu.window.chords.kernel import ChordKernel, ChordSignature
 from poolkit.backends.cpu.window.chords.tables import Tables, plan_tables
 from poolkit.backends.cpu.window.footprint import footprint_operands, ranked_mask, words
 from poolkit.backends.cpu.window.nest import Nest
@@ -46,6 +46,10 @@ def chords_kernel(nest: Nest, target: Target) -> Kernel:
     reason = "a window merges its runs of taps along the row, each read from a table"
     schedule = {"target": target.name, **sizes, "tasks": launch.tasks, "scratch": launch.scratch_bytes}
     return kernel_of(nest.problem, "chords", reason, [launch], schedule, varies=False)
+
+
+def _emit(k: VectorEmitter, signature: ChordSignature) -> None:
+    ChordKernel(k, signature).emit()
 
 
 def _with_channels(nest: Nest) -> Nest:
@@ -140,17 +144,11 @@ class _ChordSchedule:
         tasks = outputs // (rows * row.outputs) * strips * ceil_div(rows, band)
         runs, steps, lines, pieces = self._rows(tables)
         parameters = nest.parameters(pooling) | scratch.parameters
-        parameters |= {
-            "strip": strip,
-            "strips": strips,
-            "longest strip": longest,
-            "slot": slot,
-            "slots": slots,
-        }
+        parameters |= {"strip": strip, "strips": strips, "longest": longest, "slot": slot, "slots": slots}
         parameters |= {
             "band": band,
             "bands": ceil_div(rows, band),
-            "row weight": self._weight(self.dims[-1].rank),
+            "weight": self._weight(self.dims[-1].rank),
         }
         parameters |= {"runs": len(runs), "steps": len(steps), "lines": len(lines), "pieces": len(pieces)}
         constants: list[Constant] = [*footprint_operands(nest), *map(words, (runs, steps, lines, pieces))]
@@ -169,9 +167,7 @@ class _ChordSchedule:
         )
         cost = self.bytes_moved + outputs * channels * sum(sizes) * (len(pieces) + 3 * len(steps)) // 4
         operands = [*range(len(nest.dtypes)), *constants]
-        return KernelLaunch(
-            emit_chords, signature, parameters, self.target, tasks, cost, scratch.bytes, operands
-        )
+        return KernelLaunch(_emit, signature, parameters, self.target, tasks, cost, scratch.bytes, operands)
 
     def _weight(self, rank: int | None) -> int:
         """What one tap along an axis adds to a tap number."""

@@ -112,7 +112,7 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     return layout.kernel(
         "selection network",
         "small windows overlap, so each column is sorted once",
-        emit_columns,
+        lambda k, signatures: ColumnKernel(k, *signatures).emit(),
         method,
         rows=height * (1 + extra) + sum(len(each) + extra for each in method.lists if not method.shift),
         gates=method.gates,
@@ -120,10 +120,6 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
         band_axis=band_axis,
         fits_short_rows=True,
     )
-
-
-def emit_columns(k: VectorEmitter, signature: tuple[LaneSignature, ColumnMethod]) -> None:
-    ColumnKernel(k, *signature).emit()
 
 
 class ColumnKernel(LaneKernel):

@@ -12,11 +12,11 @@ from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
 from poolkit.backends.cpu.program import Operand
 from poolkit.backends.cpu.window.footprint import FootprintValues, footprint_operands
 from poolkit.backends.cpu.window.nest import Nest, NestSignature, NestValues
-from poolkit.formulas.axes import AxisSignature
+from poolkit.formulas.axes import AxisSignature, TapPlaces
 from poolkit.formulas.emitter import I64, TRUTH, Value, storage
 from poolkit.formulas.ranks import Keys, Picked, finish_ranked
 from poolkit.formulas.signature import WindowSignature
-from poolkit.formulas.windows import Reader, padding_element, tap_numbers
+from poolkit.formulas.windows import Reader, padding_element
 
 
 def loose_signature(nest: Nest, strides: Mapping[int, int]) -> NestSignature:
@@ -51,9 +51,6 @@ class ElementReader:
         self.key_type = self.coding.type
         self.absent = k.constant(self.coding.absent, self.key_type), k.constant(False, TRUTH)
 
-    def element(self, read: Reader) -> tuple[Value, Value | None]:
-        return self.coding.element(self.k, read)
-
     def padding(self) -> tuple[Value, Value | None]:
         return self.coding.unmasked(self.k, padding_element(self.k, self.pooling, self.nest.arguments))
 
@@ -65,14 +62,14 @@ class ElementReader:
             return k.load(source.pointers[name], storage(self.nest.dtypes[name]))
 
         if not self.pooling.has_cval:
-            return self.element(read)
+            return self.coding.element(k, read)
 
         def spelled_out(element: tuple[Value, Value | None]) -> tuple[Value, Value]:
             return element[0], k.constant(True, TRUTH) if element[1] is None else element[1]
 
         found = k.variable(spelled_out(self.padding()))
         with k.when(~source.is_padding):
-            found.set(spelled_out(self.element(read)))
+            found.set(spelled_out(self.coding.element(k, read)))
         return found.get()
 
     def address(self, name: str, coordinates: Mapping[int, Value]) -> Pointer:
@@ -127,36 +124,15 @@ class ElementReader:
     def results(
         self, picked: Picked, count: Value, largest: Value | None, outputs: Mapping[int, Value], read: Reader
     ) -> dict[str, Value]:
-        k, axes = self.k, {number: self.nest.axes[number] for number in self.nest.pooled}
-
-        def positions(tap_number: Value) -> dict[int, Value]:
-            taps = tap_numbers(k, self.pooling, tap_number, [axis.window for axis in axes.values()], I64)
-            return {
-                n: axes[n].start(outputs[n]) + tap * axes[n].dilation
-                for n, tap in zip(axes, taps, strict=True)
-            }
-
-        def locate(tap_number: Value) -> Value:
-            flat = k.index(0)
-            for number, position in positions(tap_number).items():
-                flat = flat * axes[number].size + axes[number].source(position)
-            return flat
-
-        def on_padding(tap_number: Value) -> Value:
-            found = k.constant(False, TRUTH)
-            for number, position in positions(tap_number).items():
-                if axes[number].signature.edge == "constant":
-                    found |= (position < 0) | (position >= axes[number].size)
-            return found
-
+        places = TapPlaces(self.pooling, [(self.nest.axes[n], outputs[n]) for n in self.nest.pooled], I64)
         return finish_ranked(
-            k,
+            self.k,
             self.pooling,
             self.nest.arguments,
             self.coding.decoded(picked),
             count=count,
             has_nan=self.coding.has_nan(largest),
             read=read,
-            locate=locate,
-            on_padding=on_padding,
+            locate=places.locate,
+            on_padding=places.on_padding,
         )

@@ -177,10 +177,8 @@ class LaneLayout:
         arguments |= {"channels": self.channels, "taps": self.taps}
         arguments |= {"segment": segment, "segments": segments, "band": band, "bands": bands}
         interior = axis.interior if axis.edge == "omit" else range(axis.outputs - axis.lacks_taps)
-        arguments |= {
-            "whole.first": interior.start * self.channels,
-            "whole.end": interior.stop * self.channels,
-        }
+        arguments["whole.first"] = interior.start * self.channels
+        arguments["whole.end"] = interior.stop * self.channels
         tasks = nest.with_batch(planes * bands * segments)
         work = planes * height * ceil_div(self.length, lanes) * gates
         launch = KernelLaunch(
@@ -242,11 +240,8 @@ class LaneKernel(ElementReader):
     def tasks(self) -> Iterator[Task]:
         k, band_axis = self.k, self.signature.band_axis
         walked = [n for n in range(len(self.nest.axes)) if n not in (self.dim, band_axis)]
-        lengths = [
-            *(self.nest.axes[n].outputs for n in walked),
-            k.parameter("bands"),
-            k.parameter("segments"),
-        ]
+        lengths = [self.nest.axes[n].outputs for n in walked] + [k.parameter("bands")]
+        lengths.append(k.parameter("segments"))
         root: tuple[Value, ...] = ()
         with walk(k.begin, k.end, lengths, root, lambda place, _, at: (*place, at)) as (place, _):
             *coordinates, band, segment = place
@@ -344,7 +339,7 @@ class LaneKernel(ElementReader):
                 with k.loop(0, low + end - high) as number:
                     at = k.select(number < low, number, number - low + high)
                     position = self._repeated(first + at * axis.stride)
-                    write(at, self.element(self.reader(source, self.dim, position)), 1)
+                    write(at, self.coding.element(k, self.reader(source, self.dim, position)), 1)
         if self.signature.has_absent_taps:
             repeat(end, count, self.absent)
 
@@ -367,7 +362,11 @@ class LaneKernel(ElementReader):
 
         def one_by_one() -> None:
             with k.loop(low, high) as at:
-                write(at, self.element(self.reader(source, self.dim, first + at * self.axis.stride)), 1)
+                write(
+                    at,
+                    self.coding.element(k, self.reader(source, self.dim, first + at * self.axis.stride)),
+                    1,
+                )
 
         if stride is None or any(self.spacings[name] == "strided" for name in source.pointers):
             one_by_one()
@@ -386,8 +385,8 @@ class LaneKernel(ElementReader):
         for is_long in k.branches(high - low >= lanes):
             if is_long:
                 with k.loop(low, high - lanes, lanes) as at:
-                    write(at, self.element(functools.partial(read, at)), lanes)
-                write(high - lanes, self.element(functools.partial(read, high - lanes)), lanes)
+                    write(at, self.coding.element(k, functools.partial(read, at)), lanes)
+                write(high - lanes, self.coding.element(k, functools.partial(read, high - lanes)), lanes)
             else:
                 one_by_one()
 

@@ -55,7 +55,7 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     buffered = 2 * taps if is_mode and pool.source.size > 2 else BUFFERED + 1
     tasks = math.prod(geometry.pooled_shape)
     launch = KernelLaunch(
-        emit_radix,
+        lambda k, signature: RadixKernel(k, signature).emit(),
         signature,
         nest.parameters(pooling),
         target,
@@ -66,10 +66,6 @@ def prepare(pool: Pool, strides: Mapping[str, Strides], target: Target) -> Kerne
     )
     schedule = {"target": target.name, "tasks": tasks, "scratch": launch.scratch_bytes}
     return kernel_of(pool, "radix selection", "it takes any window", [launch], schedule, varies=False)
-
-
-def emit_radix(k: VectorEmitter, signature: RadixSignature) -> None:
-    RadixKernel(k, signature).emit()
 
 
 class RadixKernel(ElementReader):

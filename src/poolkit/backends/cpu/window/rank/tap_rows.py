@@ -26,7 +26,7 @@ from poolkit.backends.cpu.window.rank.lanes import (
     LaneSignature,
     Ranks,
 )
-from poolkit.formulas.emitter import I32, I64, Value
+from poolkit.formulas.emitter import I32, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.networks import emit_sort, most_frequent
 from poolkit.formulas.ranks import Picked, Winner
@@ -100,7 +100,7 @@ def _kernel(layout: LaneLayout) -> Kernel:
     return layout.kernel(
         name,
         reason,
-        emit_tap_rows,
+        lambda k, signatures: TapKernel(k, *signatures).emit(),
         method,
         rows=others + slots,
         most_rows=others + most * (1 + layout.stages_presence),
@@ -109,10 +109,6 @@ def _kernel(layout: LaneLayout) -> Kernel:
         parameters={"slots": slots},
         spare_bytes=taps * I32.size,
     )
-
-
-def emit_tap_rows(k: VectorEmitter, signature: tuple[LaneSignature, TapMethod]) -> None:
-    TapKernel(k, *signature).emit()
 
 
 class TapKernel(LaneKernel):
@@ -240,10 +236,8 @@ class TapKernel(LaneKernel):
         if not self.signature.has_absent_taps:
             return whole, span
         count = self._staged_count(at) if self.signature.stages_presence else None
-        ranks, spans = (
-            k.variable(tuple(each for each in whole if each is not None), self.lanes),
-            k.variable(span),
-        )
+        ranks = k.variable(tuple(each for each in whole if each is not None), self.lanes)
+        spans = k.variable(span)
         lacks_taps = ~self.is_whole(row, at) if count is None else k.any(count.ne(whole.present))
         with k.when(lacks_taps, rarely=True):
             own = self.ranks(self.count(row, at) if count is None else count)
@@ -382,7 +376,7 @@ class TapKernel(LaneKernel):
     def _sort_in_place(self, at: Value) -> None:
         """Batcher's merge exchange, as loops (Knuth's algorithm 5.2.2M)."""
         k, one = self.k, self.k.index(1)
-        levels = 64 - k.intrinsic("ctlz.i64", I64, 1, self.taps - 1, self.absent[1])
+        levels = 64 - k.count_bits("leading", self.taps - 1)
         with k.loop(0, levels) as level, k.loop(0, level + 1, entered=True) as stage:
             p = one << (levels - 1 - level)
             distance = k.select(stage.eq(0), p, (one << (levels - stage)) - p)

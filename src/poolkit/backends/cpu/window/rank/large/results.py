@@ -79,10 +79,8 @@ class _Vector:
             return self.k.minimum(value, 1)
         if not self.tile.signs_zeros:
             return value
-        bits, negatives = (
-            value.view(value.type.unsigned),
-            self.counts.of[NEGATIVE].load(self.output, value.lanes),
-        )
+        bits = value.view(value.type.unsigned)
+        negatives = self.counts.of[NEGATIVE].load(self.output, value.lanes)
         zero = (rank < negatives).to(bits.type) << (bits.type.bits - 1)
         return self.k.select((bits << 1).eq(0), zero, bits).view(value.type)
 
