@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,18 +102,16 @@ def _size_chart(section: str, title: str, results: Results) -> Figure | None:
     return chart
 
 
-_CHARTS: dict[str, Callable[[Results], Figure | None]] = {
-    "lead": _lead_chart,
-    "window_size": partial(_size_chart, "window_size", "{}_pool, stride 1"),
-    "median_size": partial(_size_chart, "median_size", "median_pool of {}, stride 1"),
-}
-
-
 def draw(results: Results, directory: Path, extension: str = "svg") -> Iterator[Path]:
     """Write each chart that the run has rows for."""
     with matplotlib.rc_context(_STYLE):
-        for name, make in _CHARTS.items():
-            if chart := make(results):
+        charts = {
+            "lead": _lead_chart(results),
+            "window_size": _size_chart("window_size", "{}_pool, stride 1", results),
+            "median_size": _size_chart("median_size", "median_pool of {}, stride 1", results),
+        }
+        for name, chart in charts.items():
+            if chart:
                 path = directory / f"{name}.{extension}"
                 chart.savefig(path, metadata={"Date": None, "Creator": None} if extension == "svg" else None)
                 yield path

@@ -75,14 +75,8 @@ def _loss(results: Results, line: Line) -> list[str]:
     best = results.best_peer(line)
     assert best is not None and line.ours is not None
     peer, seconds = best
-    return [
-        line.section,
-        line.label,
-        peer,
-        figure(line.ours * 1e3),
-        figure(seconds * 1e3),
-        figure(line.ours / seconds, "x"),
-    ]
+    times = figure(line.ours * 1e3), figure(seconds * 1e3)
+    return [line.section, line.label, peer, *times, figure(line.ours / seconds, "x")]
 
 
 def describe_machine(results: Results) -> str:
@@ -110,22 +104,14 @@ def _blocks(results: Results) -> Iterator[Grid | str]:
         yield Grid("Between rows", ("figure", "measured"), shown)
     if losing := summary.losing(results):
         header_of_losses = ("section", "row", "best peer", "poolkit, ms", "peer, ms", "behind")
-        yield Grid(
-            "Rows over 5% behind their best peer",
-            header_of_losses,
-            [_loss(results, line) for line in losing],
-            3,
-        )
+        rows = [_loss(results, line) for line in losing]
+        yield Grid("Rows over 5% behind their best peer", header_of_losses, rows, 3)
     elif any(map(results.lead, results.lines)):
         yield "No row is over 5% behind its best peer."
     if faults := results.faults():
-        rows = [(line.label, peer, timing.status, timing.note) for line, peer, timing in faults]
-        yield Grid(
-            "Not timed, because the result was wrong or the call failed",
-            ("row", "peer", "fault", "detail"),
-            rows,
-            4,
-        )
+        title = "Not timed, because the result was wrong or the call failed"
+        rows = [[line.label, peer, timing.status, timing.note] for line, peer, timing in faults]
+        yield Grid(title, ("row", "peer", "fault", "detail"), rows, 4)
     impatient = {peer for line in results.lines for peer, t in line.timings.items() if "--patient" in t.note}
     if impatient:
         peers = ", ".join(sorted(impatient))

@@ -36,24 +36,21 @@ class RowFilter:
     sections: Sequence[str] = ()
     rows: Sequence[str] = ()
     peers: Sequence[str] | None = None
-    layouts: Sequence[str] = ()
-    modes: Sequence[str] = ()
+    layout: str | None = None
+    mode: str | None = None
     backend: str = "cpu"
     scale: float = 1.0
 
     def _keeps(self, row: BenchRow) -> bool:
         return (
             (not self.rows or any(fnmatch.fnmatchcase(row.name, f"*{part}*") for part in self.rows))
-            and (not self.layouts or row.layout in ("", *self.layouts))
-            and (not self.modes or (row.mode or "infer") in self.modes)
+            and (not self.layout or row.layout in ("", self.layout))
+            and self.mode in (None, row.mode or "infer")
         )
 
     def _names(self, known: Sequence[str]) -> list[str]:
-        groups = {
-            "all": known,
-            "default": DEFAULT_SECTIONS,
-            "extra": [name for name in known if name not in DEFAULT_SECTIONS],
-        }
+        extra = [name for name in known if name not in DEFAULT_SECTIONS]
+        groups = {"all": known, "default": DEFAULT_SECTIONS, "extra": extra}
         _require_known("section", self.sections, [*known, *groups])
         asked = self.sections or ["default"]
         return list(dict.fromkeys(name for group in asked for name in groups.get(group, [group])))

@@ -93,11 +93,9 @@ def _window_rows(section: str, *, train: bool = False, **changes: Any) -> tuple[
 
 
 def _window_size_rows() -> Iterator[BenchRow]:
-    for op in ("max", "avg"):
-        for train in (False, True):
-            for side in WINDOW_SIDES:
-                work = Window.of(op, (1, 1, 1024, 1024), (side, side), 1, side // 2, train=train)
-                yield BenchRow(f"{op}_{side}x{side}", work)
+    for op, train, side in itertools.product(("max", "avg"), (False, True), WINDOW_SIDES):
+        work = Window.of(op, (1, 1, 1024, 1024), (side, side), 1, side // 2, train=train)
+        yield BenchRow(f"{op}_{side}x{side}", work)
 
 
 def _median_size_rows() -> Iterator[BenchRow]:

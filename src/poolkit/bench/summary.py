@@ -23,12 +23,6 @@ class SectionMean(NamedTuple):
     over_floor: float | None
 
 
-class Figure(NamedTuple):
-    label: str
-    value: float | None
-    unit: str = "x"
-
-
 def over_floor(line: Line) -> float | None:
     return ratio(line.ours, line.floor)
 
@@ -60,11 +54,9 @@ def _growth(lines: Sequence[Line], large: str, small: str) -> Metric:
     return growth
 
 
-def _lead_over(peer: str) -> Metric:
-    return lambda line: ratio(line.seconds(peer), line.ours)
-
-
-def _figures(results: Results) -> Iterator[Figure]:
+def figures(results: Results) -> list[tuple[str, float, str]]:
+    """Those that the run has rows for, each with its label and its unit."""
+    found: list[tuple[str, float | None, str]] = []
     for section, label, large, small, by in (
         ("post", "three post-ops over the plain call", " post", "", statistics.geometric_mean),
         ("window_size", "101x101 over 5x5, worst", "101x101", "5x5", max),
@@ -73,24 +65,17 @@ def _figures(results: Results) -> Iterator[Figure]:
         ("tenfold", "ten times the data over the usual size", "_x10", "", statistics.geometric_mean),
     ):
         lines = results.section(section)
-        yield Figure(label, _over(lines, _growth(lines, large, small), by))
+        found.append((label, _over(lines, _growth(lines, large, small), by), "x"))
     for section in results.sections:
         lines = results.section(section)
         for peer in list(lines[0].timings)[1:]:
             if peer.startswith(("poolkit", "pyg", "torch-cuda")):
-                yield Figure(
-                    f"{section}: time of {peer} over that of the first column", _over(lines, _lead_over(peer))
-                )
+                lead = _over(lines, lambda line: ratio(line.seconds(peer), line.ours))  # noqa: B023
+                found.append((f"{section}: time of {peer} over that of the first column", lead, "x"))
     compiles = [line for line in results.section("startup") if line.row.startswith("compile_")]
-    times = [line.ours * 1e3 for line in compiles if line.ours]
-    if times:
-        yield Figure("cold compile, median", statistics.median(times), " ms")
-        yield Figure("cold compile, worst", max(times), " ms")
-
-
-def figures(results: Results) -> list[Figure]:
-    """Those that the run has rows for."""
-    return [each for each in _figures(results) if each.value is not None]
+    for label, pick in (("cold compile, median", statistics.median), ("cold compile, worst", max)):
+        found.append((label, _over(compiles, lambda line: ratio(line.ours, 1e-3), pick), " ms"))
+    return [(label, value, unit) for label, value, unit in found if value is not None]
 
 
 def losing(results: Results) -> list[Line]:

@@ -39,9 +39,7 @@ def _unwinding_on_signals() -> Iterator[None]:
     """Let SIGTERM and SIGHUP unwind the command as Ctrl-C does, so that its files and workers go."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
-    numbers = [
-        number for number in numbers if signal.getsignal(number) == signal.SIG_DFL
-    ]  # as not under nohup
+    numbers = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]  # as not under nohup
 
     def handle(handler: Any) -> None:
         for number in numbers:

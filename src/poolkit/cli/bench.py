@@ -58,8 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     from poolkit.bench.peers import Options
     from poolkit.bench.results import Results, is_rival
 
-    layouts, modes = ([choice] if choice else [] for choice in (arguments.layout, arguments.mode))
-    filters = arguments.sections, arguments.rows, arguments.peers, layouts, modes
+    filters = arguments.sections, arguments.rows, arguments.peers, arguments.layout, arguments.mode
     chosen = runner.RowFilter(*filters, arguments.backend, arguments.scale).chosen()
     if arguments.list:
         for section in chosen:

@@ -34,9 +34,12 @@ def format_named(name: str) -> Any:
     return importlib.import_module(f"poolkit.cli.formats.{name}")
 
 
+def _is_zarr(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
 def is_in_group(path: Path) -> bool:
-    parent = path.resolve().parent
-    return _is_zarr(parent) and format_named("zarr_arrays").is_group(parent)
+    return _kind(path.resolve().parent) == "Zarr group"
 
 
 def output_format(path: Path) -> str:
@@ -45,10 +48,6 @@ def output_format(path: Path) -> str:
     if is_in_group(path):
         return "zarr"
     raise ValueError(f"cannot tell what format to give {path}. End its name in {', '.join(_SUFFIXES)}.")
-
-
-def _is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
 def read(path: Path, streamer: Streamer) -> Raster:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from poolkit.cli.pieces import Operation, pooled
-from poolkit.cli.raster import SAMPLES, Move, Raster
+from poolkit.cli.raster import SAMPLES, Move, Raster, without
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
 
@@ -18,6 +18,7 @@ PICTURES = ("png", "jpeg")
 IMAGES = (*PICTURES, "tiff")
 _BLENDS = ("avg", "median", "quantile")
 _WITHIN_RANGE = (*_BLENDS, "max", "min", "mode")  # these commute with a positive scale and an offset
+_SYNONYMS = {"band": "c", "channel": "c", "time": "t"}
 _RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")
 
 
@@ -83,7 +84,7 @@ class Command:
             raster = replace(raster, colours=None, alpha=None, profile=None, channel_names=())
         if self._keeps_range:
             return raster
-        attrs = {name: value for name, value in raster.attrs.items() if name not in _RANGES}
+        attrs = without(raster.attrs, *_RANGES)
         if self.op == "var" and attrs.get("units"):
             attrs["units"] = f"({attrs['units']})^2"
         # The old nodata may well be a true sum or deviation.
@@ -137,9 +138,7 @@ def _named(raster: Raster, axis: int | str) -> str:
         found = dims[axis] if -len(dims) <= axis < len(dims) else None
     else:
         found = axis if axis in dims else {dim.lower(): dim for dim in dims}.get(axis.lower())
-        found = found or raster.dim(
-            {"band": "c", "channel": "c", "time": "t"}.get(axis.lower(), axis.lower())
-        )
+        found = found or raster.dim(_SYNONYMS.get(axis.lower(), axis.lower()))
     if found is None:
         raise ValueError(f"there is no axis {axis} in shape {raster.values.shape}, whose axes are {dims}")
     return found

@@ -6,7 +6,8 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from poolkit.spec.problem import Shape
 from poolkit.spec.sizes import ceil_div
 
 Region = tuple[slice, ...]  # with both ends given, and no step
+Read = Callable[[Region], Any]
 
 _PAGE = 4096
 _MAPPED_AT_ONCE = 2 << 20
@@ -75,7 +77,7 @@ def shrunk(shape: Shape, fits: Callable[[Shape], bool], unit: Shape | None = Non
 class Lazy:
     """`read(region)` gives a NumPy array, which is masked where data are missing if `is_masked`."""
 
-    read: Callable[[Region], Any]
+    read: Read
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape  # what is best read at once
@@ -97,7 +99,7 @@ class Lazy:
         return cls(array.__getitem__, array.shape, array.dtype, (1,) * array.ndim, array.itemsize)
 
     @classmethod
-    def chunked(cls, read: Callable[[Region], Any], shape: Shape, dtype: Any, chunks: Shape) -> Lazy:
+    def chunked(cls, read: Read, shape: Shape, dtype: Any, chunks: Shape) -> Lazy:
         """An array whose chunks are decoded whole, one at a time."""
         size = np.dtype(dtype).itemsize
         return cls(read, shape, np.dtype(dtype), clipped(chunks, shape), size, 3 * size * math.prod(chunks))
@@ -105,9 +107,14 @@ class Lazy:
     @classmethod
     def stacked(cls, parts: Sequence[Lazy]) -> Lazy:
         first = parts[0]
-        read, shape = _Stack([part.read for part in parts]), (len(parts), *first.shape)
+        read, shape = partial(_stack, [part.read for part in parts]), (len(parts), *first.shape)
         weight, overhead = 2 * max(p.weight for p in parts), max(p.overhead for p in parts)
         return cls(read, shape, first.dtype, (1, *first.chunks), weight, overhead)
+
+    def empty(self, shape: Shape) -> Any:
+        """Memory for a region's values, with nothing masked."""
+        data = np.empty(shape, self.dtype)
+        return np.ma.MaskedArray(data, np.zeros(shape, bool)) if self.is_masked else data
 
     def mapped(self, function: Callable[[Any], Any], by_pixel: bool = False) -> Lazy:
         """A function of each element; or `by_pixel`, of the last axis, whose length it may change."""
@@ -115,7 +122,7 @@ class Lazy:
         sample = function(np.ma.MaskedArray(pixel) if self.is_masked else pixel)
         last = sample.shape[-1:] if by_pixel else ()
         shape, chunks = ((*each[: self.ndim - by_pixel], *last) for each in (self.shape, self.chunks))
-        read = _Map(self.read, function, self.shape[-1] if by_pixel else None)
+        read = partial(_map, self.read, function, self.shape[-1] if by_pixel else None)
         weight = self.weight + 2 * sample.itemsize + 2  # with a temporary, and masks
         return Lazy(read, shape, sample.dtype, chunks, weight, self.overhead, np.ma.isMaskedArray(sample))
 
@@ -124,39 +131,24 @@ class Lazy:
         shape, chunks = (
             tuple(1 if n is None else each[n] for n in order) for each in (self.shape, self.chunks)
         )
-        read = _Transpose(self.read, tuple(order))
-        return Lazy(read, shape, self.dtype, chunks, self.weight, self.overhead, self.is_masked)
+        read = partial(_transpose, self.read, tuple(order))
+        return replace(self, read=read, shape=shape, chunks=chunks)
 
 
-@dataclass(frozen=True)
-class _Stack:
-    parts: Sequence[Callable[[Region], Any]]
-
-    def __call__(self, region: Region) -> Any:
-        return np.stack([read(region[1:]) for read in self.parts[region[0]]])
+def _stack(parts: Sequence[Read], region: Region) -> Any:
+    return np.stack([read(region[1:]) for read in parts[region[0]]])
 
 
-@dataclass(frozen=True)
-class _Map:
-    read: Callable[[Region], Any]
-    function: Callable[[Any], Any]
-    channels: int | None
-
-    def __call__(self, region: Region) -> Any:
-        if self.channels is None:
-            return self.function(self.read(region))
-        return self.function(self.read((*region[:-1], slice(0, self.channels))))[..., region[-1]]
+def _map(read: Read, function: Callable[[Any], Any], channels: int | None, region: Region) -> Any:
+    if channels is None:
+        return function(read(region))
+    return function(read((*region[:-1], slice(0, channels))))[..., region[-1]]
 
 
-@dataclass(frozen=True)
-class _Transpose:
-    read: Callable[[Region], Any]
-    order: tuple[int | None, ...]
-
-    def __call__(self, region: Region) -> Any:
-        old = [n for n in self.order if n is not None]
-        block = self.read(tuple(region[self.order.index(n)] for n in sorted(old))).transpose(old)
-        return block[tuple(None if n is None else slice(None) for n in self.order)]
+def _transpose(read: Read, order: tuple[int | None, ...], region: Region) -> Any:
+    old = [n for n in order if n is not None]
+    block = read(tuple(region[order.index(n)] for n in sorted(old))).transpose(old)
+    return block[tuple(None if n is None else slice(None) for n in order)]
 
 
 @dataclass(frozen=True)
@@ -176,14 +168,15 @@ class RawFile:
     def __getitem__(self, region: Region) -> Any:
         block = np.empty(shape_of(region), self.dtype.newbyteorder("="))
         for part in self._parts(region):
-            block[within(part, region)] = np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[part]
+            block[within(part, region)] = self._mapped("r")[part]
         return block
 
     def __setitem__(self, region: Region, block: Any) -> None:
         for part in self._parts(region):
-            np.memmap(self.path, self.dtype, "r+", self.offset, self.shape)[part] = block[
-                within(part, region)
-            ]
+            self._mapped("r+")[part] = block[within(part, region)]
+
+    def _mapped(self, mode: Any) -> Any:
+        return np.memmap(self.path, self.dtype, mode, self.offset, self.shape)
 
     def _parts(self, region: Region) -> Iterator[Region]:
         def fits(shape: Shape) -> bool:

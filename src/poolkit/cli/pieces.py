@@ -15,6 +15,7 @@ import numpy as np
 import poolkit as pk
 from poolkit.cli.extras import needing
 from poolkit.cli.lazy import Lazy, Region, blocks, clipped, grown, shape_of, shrunk, whole, within
+from poolkit.cli.raster import without
 from poolkit.spec.arguments import adaptive_geometry, sliding_geometry
 from poolkit.spec.axis import Axis
 from poolkit.spec.problem import Shape
@@ -43,7 +44,7 @@ class Operation:
         result = self._run(x, geometry | dict(self.options))
         if self.weighs_by_alpha:
             alpha = x[..., -1:]
-            options = {name: value for name, value in self.options.items() if name != "divisor"}
+            options = without(self.options, "divisor")
             colours = self._run(x[..., :-1], geometry | options | {"weights": alpha})
             opacity = self._run(alpha, geometry | {"dtype": np.float32, "skipna": True})
             # A window that is all transparent keeps its plain average.
@@ -54,11 +55,8 @@ class Operation:
 
     def result_dtype(self, source: Lazy) -> np.dtype[Any]:
         """This checks the options too."""
-        sample = np.zeros(1, source.dtype)
         checking = replace(self, backend="reference", weighs_by_alpha=False)
-        dtype: np.dtype[Any] = checking(
-            np.ma.MaskedArray(sample) if source.is_masked else sample, window=1
-        ).dtype
+        dtype: np.dtype[Any] = checking(np.zeros_like(source.empty((1,))), window=1).dtype
         return dtype
 
     def _run(self, x: Any, keywords: dict[str, Any]) -> Any:
@@ -102,7 +100,7 @@ class _Pooling:
         shape, _, in_parts = self.piece_within(shape_of(region))
         if shape == shape_of(region):
             return self._piece(region, in_parts)
-        result = self._empty(shape_of(region))
+        result = replace(self.source, dtype=self.dtype).empty(shape_of(region))
         for piece in blocks(region, shape):
             result[within(piece, region)] = self._piece(piece, in_parts)
         return result
@@ -117,10 +115,8 @@ class _Pooling:
                 ceil_div(unit[number], step), 2 * ((axis.extent - 1) // step) * (not axis.adaptive)
             )
         best = clipped(unit, limit)
-        least = tuple(
-            n if self.reduction.weighs_by_alpha and i == len(best) - 1 else 1
-            for i, n in enumerate(self.shape)
-        )
+        last = self.shape[-1] if self.reduction.weighs_by_alpha else 1  # a pixel stays whole
+        least = (*[1] * (len(best) - 1), last)[: len(best)]
         if self._cost(best) <= self.budget:
             shape = grown(best, limit, lambda shape: self._cost(shape) <= self.budget)
             return shape, self._cost(shape), False
@@ -157,17 +153,10 @@ class _Pooling:
             each_element, each_output = each_element + _REFERENCE_BYTES, each_output + _REFERENCE_BYTES
         elif self.reduction.backend != "cpu":
             each_element, each_output = each_element + size, 2 * each_output
-        taps = (
-            0
-            if self.reduction.op in _MERGING_OPS
-            else math.prod(spans[n] and min(spans[n], a.window) for n, a in self.axes.items())
-        )
+        is_ranked = self.reduction.op not in _MERGING_OPS
+        taps = is_ranked * math.prod(min(spans[n], axis.window) for n, axis in self.axes.items())
         lists = _POSITION_BYTES * sum(spans) * is_copied + 32 * taps  # ranking takes scratch for each tap
         return math.prod(spans) * each_element + math.prod(shape) * each_output + lists
-
-    def _empty(self, shape: Shape) -> Any:
-        data = np.empty(shape, self.dtype)
-        return np.ma.MaskedArray(data, np.zeros(shape, bool)) if self.source.is_masked else data
 
     def _piece(self, region: Region, in_parts: bool) -> Any:
         load = self._in_parts if in_parts else functools.partial(_read, self.source)
@@ -185,17 +174,12 @@ class _Pooling:
         if math.prod(map(len, choices)) == 1:
             result = self._uniform(data, [windows for (windows,) in choices])
         else:
-            result = self._empty(
-                tuple(
-                    region[n].stop - region[n].start if n in self.axes else size
-                    for n, size in enumerate(data.shape)
-                )
-            )
+            lengths = (shape_of(region)[n] if n in self.axes else size for n, size in enumerate(data.shape))
+            result = replace(self.source, dtype=self.dtype).empty(tuple(lengths))
             for choice in itertools.product(*choices):
                 places = {number: windows.outputs for number, windows in zip(self.axes, choice, strict=True)}
-                result[np.ix_(*(places.get(n, range(size)) for n, size in enumerate(result.shape)))] = (
-                    self._uniform(data, choice)
-                )
+                outputs = np.ix_(*(places.get(n, range(size)) for n, size in enumerate(result.shape)))
+                result[outputs] = self._uniform(data, choice)
         return result[..., region[-1]] if self.reduction.weighs_by_alpha else result
 
     def _uniform(self, data: Any, choice: Any) -> Any:
@@ -210,18 +194,9 @@ class _Pooling:
             any(overhangs) and not own and a.start(a.outputs - 1) >= a.size
             for a, own in zip(axes, overhangs, strict=True)
         ]
-        result = self.reduction(
-            data,
-            axes=tuple(self.axes),
-            padding=[
-                (axis.before, axis.after + axis.stride * more) for axis, more in zip(axes, spare, strict=True)
-            ],
-            ceil_mode=any(overhangs),
-            **{
-                name: [getattr(axis, name) for axis in axes]
-                for name in ("window", "stride", "dilation", "edge")
-            },
-        )
+        padding = [(a.before, a.after + a.stride * more) for a, more in zip(axes, spare, strict=True)]
+        steps = {name: [getattr(a, name) for a in axes] for name in ("window", "stride", "dilation", "edge")}
+        result = self.reduction(data, axes=[*self.axes], padding=padding, ceil_mode=any(overhangs), **steps)
         return result[tuple(crop)]
 
     def _in_parts(self, region: Region) -> Any:
@@ -239,13 +214,9 @@ class _Pooling:
             return math.prod(shape) * (self.source.weight + 4 * self.source.dtype.itemsize) <= self.budget
 
         chunk = grown(shrunk(self.source.chunks, fits), shape_of(region), fits)
-        meta = np.empty((0,) * len(region), self.source.dtype)
-        return dask.array.map_blocks(
-            read,
-            name="read",
-            chunks=dask.array.core.normalize_chunks(chunk, shape_of(region)),
-            meta=np.ma.MaskedArray(meta) if self.source.is_masked else meta,
-        )
+        chunks = dask.array.core.normalize_chunks(chunk, shape_of(region))
+        meta = self.source.empty((0,) * len(region))
+        return dask.array.map_blocks(read, name="read", chunks=chunks, meta=meta)
 
 
 def _read(source: Lazy, covered: tuple[Any, ...]) -> Any:
@@ -260,10 +231,7 @@ def _read(source: Lazy, covered: tuple[Any, ...]) -> Any:
                 block = _read(source, (*covered[:number], span, *covered[number + 1 :]))
                 parts.append(block.take(run - span.start, number))
             return (np.ma if source.is_masked else np).concatenate(parts, number)
-    if 0 in shape_of(covered):
-        nothing = np.empty(shape_of(covered), source.dtype)
-        return np.ma.MaskedArray(nothing) if source.is_masked else nothing
-    return source.read(covered)
+    return source.empty(shape_of(covered)) if 0 in shape_of(covered) else source.read(covered)
 
 
 def _sliding(axis: Axis, outputs: slice) -> tuple[Any, list[_Windows]]:

@@ -126,21 +126,22 @@ class Raster:
     def spacing_of(self, role: str) -> Spacing | None:
         return self.spacing.get(self.dim(role) or "")
 
+    def mapped(self, function: Any, *arguments: Any, by_pixel: bool = False, **changes: Any) -> Raster:
+        """With `function(*arguments, block)` for its values, and the `changes` to what they then mean."""
+        values = self.values.mapped(functools.partial(function, *arguments), by_pixel)
+        return replace(self, values=values, **changes)
+
     def hiding(self, *sentinels: Any) -> Raster:
         """With these values missing, and NaN too. One that the type cannot hold matches nothing."""
         dtype = self.values.dtype
         held = [np.array(each).astype(dtype)[()] for each in sentinels if holds(dtype, each)]
-        if not held:
-            return self
-        return replace(
-            self, values=self.values.mapped(functools.partial(_hidden, held)), nodata=held[0].item()
-        )
+        return self.mapped(_hidden, held, nodata=held[0].item()) if held else self
 
     def unpacked(self) -> Raster:
         if self.packing is None:
             return self
-        values = self.values.mapped(functools.partial(_unpacked, *self.packing), np.ndim(self.packing[0]) > 0)
-        return replace(self, values=values, packing=None, nodata=math.nan if values.is_masked else None)
+        nodata, by_pixel = math.nan if self.values.is_masked else None, np.ndim(self.packing[0]) > 0
+        return self.mapped(_unpacked, *self.packing, by_pixel=by_pixel, packing=None, nodata=nodata)
 
     def looked_up(self) -> Raster:
         """With colours in place of a palette's classes. What is missing becomes transparent."""
@@ -159,18 +160,15 @@ class Raster:
         """With white at the top of the type, for formats that do not know how many bits are used."""
         if self.bits is None or self.palette is not None:
             return self
-        values = self.values.mapped(functools.partial(_stretched, self.bits))
-        return replace(self, values=values, bits=None, nodata=None)
+        return self.mapped(_stretched, self.bits, bits=None, nodata=None)
 
     def in_rgb(self) -> Raster:
         """With the colours of a screen, and straight alpha."""
         raster = self
         if self.alpha == "premultiplied":
-            raster = replace(raster, values=raster.values.mapped(_straightened, True), alpha="straight")
+            raster = raster.mapped(_straightened, by_pixel=True, alpha="straight")
         if self.colours == "cmyk":
-            raster = replace(
-                raster, values=raster.values.mapped(_without_ink, True), colours="rgb", profile=None
-            )
+            raster = raster.mapped(_without_ink, by_pixel=True, colours="rgb", profile=None)
         return raster
 
     def filled(self) -> Raster:
@@ -179,7 +177,7 @@ class Raster:
         if not values.is_masked:
             return self
         nodata: Any = self.nodata if holds(values.dtype, self.nodata) else spare_value(values.dtype)
-        return replace(self, values=values.mapped(functools.partial(filled, nodata)), nodata=nodata)
+        return self.mapped(filled, nodata, nodata=nodata)
 
     def moved(self, moves: Mapping[str, Move]) -> Raster:
         """In the same place on a new grid."""
@@ -189,6 +187,14 @@ class Raster:
             spacing[dim] = Spacing(step * factor, unit, origin + step * shift)
         geo = self.geo and self.geo.moved(*(moves.get(self.dim(role) or "", Move()) for role in "yx"))
         return replace(self, spacing=spacing, geo=geo)
+
+
+def without(entries: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in entries.items() if name not in names}
+
+
+def among(entries: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: entries[name] for name in names if name in entries}
 
 
 def holds(dtype: np.dtype[Any], value: Any) -> bool:
@@ -244,11 +250,9 @@ def _looked_up(palette: Any, block: Any) -> Any:
         colours = palette[np.where(is_missing[..., 0], 0, classes)]
         alpha = colours[..., 3:] if palette.shape[1] == 4 else np.uint8(255)
         return np.concatenate([colours[..., :3], alpha * ~is_missing[..., :1]], -1)
-    return (
-        palette[classes]
-        if block.shape[-1] == 1
-        else np.concatenate([palette[classes, :3], block[..., 1:]], -1)
-    )
+    if block.shape[-1] == 1:
+        return palette[classes]
+    return np.concatenate([palette[classes, :3], block[..., 1:]], -1)
 
 
 def _stretched(bits: int, block: Any) -> Any:

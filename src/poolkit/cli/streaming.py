@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 import poolkit as pk
@@ -71,7 +70,7 @@ class Streamer:
 
     def load(self, values: Lazy) -> Any:
         self.check(3 * values.nbytes, "a picture and its encoder, which are held whole,")
-        array = (np.ma if values.is_masked else np).empty(values.shape, values.dtype)
+        array = values.empty(values.shape)
         with self.in_order(values, (1,) * values.ndim) as results:
             for region, block in results:
                 array[region] = block

@@ -37,6 +37,11 @@ class Expected:
     # How far in from each axis's ends the windows stop touching padding.
     margins: tuple[int, ...] = ()
 
+    @classmethod
+    def sampled(cls, shape: Position, value: Callable[[Position], Any], *rest: Any) -> Self:
+        """At the `spots`. The tolerance and any margins follow."""
+        return cls(shape, {position: float(value(position)) for position in spots(shape)}, *rest)
+
     def check(self, result: Array, *, interior_only: bool = False) -> None:
         if result.shape != self.shape:
             raise WrongResult(f"the result has shape {result.shape}, not {self.shape}")
@@ -114,7 +119,3 @@ def spots(shape: Sequence[int], count: int = SPOTS) -> list[Position]:
     generator = np.random.default_rng(1)
     corners = itertools.product(*({0, length - 1} for length in shape))
     return [*corners, *map(tuple, generator.integers(0, shape, (count, len(shape))).tolist())]
-
-
-def spot_values(shape: Sequence[int], value: Callable[[Position], Any]) -> dict[Position, float]:
-    return {position: float(value(position)) for position in spots(shape)}

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from poolkit.bench.workloads.base import (
-    Arrays,
-    Expected,
-    Position,
-    Workload,
-    random_array,
-    scaled_length,
-    spot_values,
-)
+from poolkit.bench.workloads.base import Arrays, Expected, Position, Workload, random_array, scaled_length
 
 HOLE_BELOW = -0.84  # makes a fifth of normal values missing
 _NAN_BELOW = {"nan_max": -2.326, "trailing_mean": HOLE_BELOW, "holed_raster": HOLE_BELOW}
@@ -79,10 +72,10 @@ class Everyday(Workload):
         return [(read, math.prod(self.result_shape) * arrays["x"].itemsize)]
 
     def expected(self, arrays: Arrays) -> list[Expected]:
-        values = spot_values(self.result_shape, lambda at: self._result_at(arrays, at))
+        value = functools.partial(self._result_at, arrays)
         if self.op == "box":  # OpenCV's fixed point may round the other way, and its border differs
-            return [Expected(self.shape, values, 0.01, (1, 1))]
-        return [Expected(self.result_shape, values, _TOLERANCES.get(self.op, 1e-4))]
+            return [Expected.sampled(self.shape, value, 0.01, (1, 1))]
+        return [Expected.sampled(self.result_shape, value, _TOLERANCES.get(self.op, 1e-4))]
 
     def _result_at(self, arrays: Arrays, position: Position) -> Any:
         x, k, (row, *column) = arrays["x"], self.size, position

@@ -19,7 +19,6 @@ from poolkit.bench.workloads.base import (
     empty,
     random_array,
     scaled_length,
-    spot_values,
 )
 
 NOISE = 0.03  # of the range from black to white
@@ -122,8 +121,8 @@ class Filter(Workload):
         return [(arrays["x"].nbytes, math.prod(self.result_shape) * arrays["x"].itemsize)]
 
     def expected(self, arrays: Arrays) -> list[Expected]:
-        values = spot_values(self.result_shape, functools.partial(self._result_at, arrays["x"]))
-        return [Expected(self.result_shape, values, 1e-6 * (arrays["x"].dtype.kind == "f"), self.before)]
+        value, is_float = functools.partial(self._result_at, arrays["x"]), arrays["x"].dtype.kind == "f"
+        return [Expected.sampled(self.result_shape, value, 1e-6 * is_float, self.before)]
 
     def _result_at(self, x: Array, output: Position) -> Any:
         starts = [at * self.stride - before for at, before in zip(output, self.before, strict=True)]

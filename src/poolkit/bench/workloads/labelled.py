@@ -16,7 +16,6 @@ from poolkit.bench.workloads.base import (
     Workload,
     random_array,
     scaled_length,
-    spot_values,
 )
 from poolkit.bench.workloads.everyday import HOLE_BELOW
 from poolkit.bench.workloads.program import Model
@@ -64,7 +63,7 @@ class Field(Workload):
             return float(getattr(np, self.op)(present)) if present.size else math.nan
 
         # Peers that keep running sums in float32 drift.
-        return [Expected(self.result_shape, spot_values(self.result_shape, statistic), 2e-3)]
+        return [Expected.sampled(self.result_shape, statistic, 2e-3)]
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,6 @@ class Pyramid(Model):
             shape = (self.size // step,) * 3
             means = chunk.reshape((CHUNK_SIDE // step, step) * 3).mean((1, 3, 5))
             # Each level rounds, or truncates, the one before.
-            return Expected(shape, spot_values(shape, lambda at: means[tuple(np.mod(at, len(means)))]), 3e-3)
+            return Expected.sampled(shape, lambda at: means[tuple(np.mod(at, len(means)))], 3e-3)
 
         return [level(2**number) for number in range(self.batch)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from poolkit.bench.workloads.base import Arrays, Expected, Workload, random_array, spot_values
+from poolkit.bench.workloads.base import Arrays, Expected, Workload, random_array
 
 IMAGE, TABLE_ROWS, BAG = (1, 8, 8, 8), 1000, 10
 BATCHES = 64
@@ -48,4 +48,4 @@ class SmallCall(Workload):
             if self.train:
                 results.append(np.zeros_like(arrays["table"]))
                 np.add.at(results[1], ids, arrays["grad"][np.arange(self.count) // bag])
-        return [Expected(each.shape, spot_values(each.shape, each.__getitem__), 1e-4) for each in results]
+        return [Expected.sampled(each.shape, each.__getitem__, 1e-4) for each in results]

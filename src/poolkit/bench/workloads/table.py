@@ -16,7 +16,6 @@ from poolkit.bench.workloads.base import (
     Workload,
     random_array,
     scaled_length,
-    spot_values,
     spots,
 )
 
@@ -91,8 +90,8 @@ class Table(Workload):
             values = {at: self._updated_at(arrays, at) for at in (*named, *spots(self.table, 8))}
             # Peers add the 200,000 updates of a hot row one by one in float32.
             return [Expected(self.table, values, 1e-4 + 5e-8 * self.count * (self.ids == "zipf"))]
-        values = spot_values(self.result_shape, lambda at: self._result_at(arrays, at))
-        return [Expected(self.result_shape, values, 0 if self.op == "gather" else 1e-4)]
+        tolerance = 0 if self.op == "gather" else 1e-4
+        return [Expected.sampled(self.result_shape, lambda at: self._result_at(arrays, at), tolerance)]
 
     def _updated_at(self, arrays: Arrays, position: Position) -> float:
         sources = np.flatnonzero(arrays["ids"] == position[0]) // self.bag

@@ -18,7 +18,6 @@ from poolkit.bench.workloads.base import (
     element_type,
     random_array,
     scaled_length,
-    spot_values,
 )
 from poolkit.spec.sizes import ceil_div
 
@@ -125,11 +124,10 @@ class Window(Workload):
         tolerance = _TOLERANCES.get(self.dtype, 1e-4)
         exact = self.op == "max" and (not self.post or element_type(self.dtype).kind in "iu")
         margins = (0, 0, *(ceil_div(p, s) for _, _, s, p in self.geometry))
-        values = spot_values(self.result_shape, functools.partial(self._result_at, arrays))
-        results = [Expected(self.result_shape, values, 0 if exact else tolerance, margins)]
+        value, gradient = (functools.partial(each, arrays) for each in (self._result_at, self._gradient_at))
+        results = [Expected.sampled(self.result_shape, value, 0 if exact else tolerance, margins)]
         if self.train:
-            values = spot_values(self.shape, functools.partial(self._gradient_at, arrays))
-            results.append(Expected(self.shape, values, tolerance))
+            results.append(Expected.sampled(self.shape, gradient, tolerance))
         return results
 
     def _cells(self, x: Array, output: Position) -> Array:

@@ -12,7 +12,7 @@ import poolkit as pk
 from poolkit.cli.extras import needing
 from poolkit.cli.formats import zarr_arrays
 from poolkit.cli.job import Command, moves
-from poolkit.cli.raster import Georeference, Move, Raster
+from poolkit.cli.raster import Georeference, Move, Raster, among
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
 
@@ -67,7 +67,7 @@ def _coordinates(data: Any, raster: Raster, windows: NamedWindows) -> Any:
                 along.pop("edge", None)
                 signs = [-1.0, 1.0] if ends[0, 0] < ends[0, 1] else [1.0, -1.0]
                 new[variable.encoding["bounds"]].values = largest(ends * signs, **along) * signs
-        new[name].encoding |= {key: variable.encoding[key] for key in ("bounds",) if key in variable.encoding}
+        new[name].encoding |= among(variable.encoding, "bounds")
         if "GeoTransform" in variable.attrs:
             c, a, b, f, d, e = map(float, variable.attrs["GeoTransform"].split())
             steps = (moves(windows).get(raster.dim(role) or "", Move()) for role in "yx")
@@ -78,7 +78,7 @@ def _coordinates(data: Any, raster: Raster, windows: NamedWindows) -> Any:
 
 def _save(coords: Any, folder: Path, version: int) -> None:
     for variable in coords.variables.values():
-        variable.encoding = {key: variable.encoding[key] for key in ("bounds",) if key in variable.encoding}
+        variable.encoding = among(variable.encoding, "bounds")
     coords.to_zarr(folder, mode="w", zarr_format=version, consolidated=False)
 
 
@@ -115,11 +115,7 @@ def write_member(
     """
     version = int(zarr_arrays.opened(place.parent).metadata.zarr_format)
     others = {name: array for name, array in zarr_arrays.members(place.parent).items() if name != place.name}
-    taken = {
-        pair
-        for array in others.values()
-        for pair in zip(zarr_arrays.names_of(array), array.shape, strict=True)
-    }
+    taken = {pair for a in others.values() for pair in zip(zarr_arrays.names_of(a), a.shape, strict=True)}
     if not any(result.names) and not any(dim for dim, _ in taken):  # neither is xarray's
         zarr_arrays.write(path, result, streamer, version, is_for_xarray=False)
         return
@@ -132,32 +128,16 @@ def write_member(
         zarr_arrays.members(folder, source.dims) or attrs.keys() & {"coordinates", "grid_mapping"}
     ):
         data = _opened(folder, is_whole=False)
-        data = data.drop_vars(
-            [
-                name
-                for name, each in data.variables.items()
-                if each.dims and each.dims[0] not in source.dims and name in data.coords
-            ]
-        )
-        coords, suffix = (
-            _coordinates(data, source, windows),
-            "_".join(str(result.sizes[dim]) for dim in names),
-        )
+        foreign = [name for name, c in data.coords.items() if c.dims and c.dims[0] not in source.dims]
+        coords = _coordinates(data.drop_vars(foreign), source, windows)
+        suffix = "_".join(str(result.sizes[dim]) for dim in names)
         for name, variable in coords.variables.items():
-            if (
-                names
-                and name not in names
-                and ("GeoTransform" in variable.attrs or not names.keys().isdisjoint(variable.dims))
-            ):
-                names[name] = f"{name}_{suffix}"
+            if suffix and ("GeoTransform" in variable.attrs or not names.keys().isdisjoint(variable.dims)):
+                names.setdefault(name, f"{name}_{suffix}")
         for variable in coords.variables.values():
-            if "bounds" in variable.encoding:
-                variable.encoding["bounds"] = names.get(
-                    variable.encoding["bounds"], variable.encoding["bounds"]
-                )
-        coords = coords.rename(
-            {old: new for old, new in names.items() if old in coords or old in coords.dims}
-        )
+            if bounds := variable.encoding.get("bounds"):
+                variable.encoding["bounds"] = names.get(bounds, bounds)
+        coords = coords.rename(among(names, *coords.variables, *coords.dims))
         for key in attrs.keys() & {"coordinates", "grid_mapping"}:
             attrs[key] = " ".join(names.get(name, name) for name in attrs[key].split())
     renamed = replace(result, names=tuple(names.get(dim, dim) for dim in result.dims), attrs=attrs)

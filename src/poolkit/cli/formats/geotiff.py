@@ -14,7 +14,7 @@ import numpy as np
 
 from poolkit.cli.extras import needing
 from poolkit.cli.lazy import Lazy, Region
-from poolkit.cli.raster import SAMPLES, Georeference, Raster, Spacing
+from poolkit.cli.raster import SAMPLES, Georeference, Raster, Spacing, among, without
 from poolkit.cli.streaming import Streamer
 
 with needing("geo", "a TIFF with georeferencing, nodata or a mask band"):
@@ -70,6 +70,7 @@ def read(path: Path, streamer: Streamer) -> Raster:
             for each in (file.scales, file.offsets)
         )
         is_premultiplied = file.tags(ns="IMAGE_STRUCTURE").get("ALPHA") == "PREMULTIPLIED"
+        alpha: Any = "premultiplied" if is_premultiplied else "straight"
         per_band = {
             "colorinterp": kinds,
             "units": file.units,
@@ -87,11 +88,7 @@ def read(path: Path, streamer: Streamer) -> Raster:
             geo=_georeference(file),
             packing=(scale, offset) if np.any(scale != 1) or np.any(offset != 0) else None,
             colours="rgb" if kinds[:3] == _RGB else "cmyk" if kinds[:4] == _CMYK else None,
-            alpha=None
-            if kinds[-1] != ColorInterp.alpha
-            else "premultiplied"
-            if is_premultiplied
-            else "straight",
+            alpha=alpha if kinds[-1] == ColorInterp.alpha else None,
             palette=palette if palette is None or palette[:, 3].min() < 255 else palette[:, :3],
             bits=int(structure["NBITS"]) if "NBITS" in structure and values.dtype.kind == "u" else None,
             channel_names=tuple(name or "" for name in file.descriptions) * any(file.descriptions),
@@ -114,11 +111,7 @@ def _georeference(file: Any) -> Georeference:
 
 def _profile(raster: Raster, old: dict[str, Any]) -> dict[str, Any]:
     geo, (height, width, count) = raster.geo, raster.values.shape
-    profile = {
-        name: old[name]
-        for name in ("interleave", *("tiled", "blockxsize", "blockysize") * old.get("tiled", False))
-        if name in old
-    }
+    profile = among(old, "interleave", *("tiled", "blockxsize", "blockysize") * old.get("tiled", False))
     if "compress" in old:
         profile["compress"] = old["compress"] if old["compress"] in _LOSSLESS else "deflate"
     if geo:
@@ -148,11 +141,8 @@ def _with_bands_last(raster: Raster) -> Raster:
         raise ValueError(
             f"GeoTIFF holds bands of one map, but the result has the axes {raster.dims}. Write .zarr."
         )
-    return replace(
-        raster,
-        values=raster.values.transposed([*plane, others[0] if others else None]),
-        names=("y", "x", SAMPLES),
-    )
+    values = raster.values.transposed([*plane, others[0] if others else None])
+    return replace(raster, values=values, names=("y", "x", SAMPLES))
 
 
 def write(path: Path, raster: Raster, streamer: Streamer) -> None:
@@ -180,7 +170,7 @@ def _describe(file: Any, raster: Raster, per_band: dict[str, Any]) -> None:
     units = attrs.pop("units", None)
     if "geotiff" in raster.native:
         attrs |= {_RESOLUTIONS[dim]: 1 / spacing.step for dim, spacing in raster.spacing.items()}
-    file.update_tags(**{name: value for name, value in attrs.items() if name not in ("bidx", "ns")})
+    file.update_tags(**without(attrs, "bidx", "ns"))
     if raster.palette is not None:
         file.write_colormap(1, dict(enumerate(map(tuple, raster.palette.tolist()))))
     elif per_band and raster.colours != "cmyk":

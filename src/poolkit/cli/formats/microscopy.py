@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from poolkit.cli.raster import Raster, Spacing
+from poolkit.cli.raster import Raster, Spacing, without
 
 _SYMBOLS = {
     "meter": "m",
@@ -43,11 +43,7 @@ def described(raster: Raster, tiff: Any, part: Any) -> Raster:
     ):
         return replace(raster, spacing=dict.fromkeys("xy", Spacing(step, "micrometer")))
     if kind == "shaped":
-        attrs = {
-            name: value
-            for name, value in tiff.shaped_metadata[0].items()
-            if name not in ("shape", "axes", "truncated")
-        }
+        attrs = without(tiff.shaped_metadata[0], "shape", "axes", "truncated")
         steps = {dim: Spacing(*each) for dim, each in attrs.pop("axis_spacing", {}).items()}
         return replace(raster, attrs={**raster.attrs, **attrs}, spacing={**raster.spacing, **steps})
     return raster
@@ -63,20 +59,14 @@ def _listed(value: Any) -> list[Any]:
 
 def _from_imagej(raster: Raster, metadata: dict[str, Any], page: Any) -> Raster:
     unit = metadata.get("unit")
-    steps = dict(zip("xy", (1 / (count or 1) for count in page.resolution), strict=True))
-    steps |= {"z": metadata.get("spacing", 1)} | (
-        {"t": metadata["finterval"]} if "finterval" in metadata else {}
-    )
-    spacing = {
-        dim: Spacing(
-            step,
-            _unit(metadata.get(f"{dim}unit", "sec" if dim == "t" else unit)),
-            -step * metadata.get(f"{dim}origin", 0),
-        )
-        for dim, step in steps.items()
-        if dim in raster.dims
-    }
-    kept = {name: value for name, value in metadata.items() if name not in _IMAGEJ_COUNTS}
+    steps: dict[str, Any] = dict(zip("xy", (1 / (count or 1) for count in page.resolution), strict=True))
+    steps |= {"z": metadata.get("spacing", 1), "t": metadata.get("finterval")}
+    spacing = {}
+    for dim, step in steps.items():
+        if dim in raster.dims and step is not None:
+            symbol = metadata.get(f"{dim}unit", "sec" if dim == "t" else unit)
+            spacing[dim] = Spacing(step, _unit(symbol), -step * metadata.get(f"{dim}origin", 0))
+    kept = without(metadata, *_IMAGEJ_COUNTS)
     shown = {"photometric": page.photometric, "colormap": page.colormap}
     return replace(
         raster, spacing=spacing, native={"imagej": (kept, shown, raster.sizes, raster.values.dtype)}
@@ -92,14 +82,8 @@ def _from_ome(raster: Raster, tiff: Any, part: Any) -> Raster:
         for dim, name in _OME_STEPS.items()
         if name in pixels and dim in raster.dims
     }
-    channels = [
-        {
-            name: value
-            for name, value in each.items()
-            if name not in ("ID", "SamplesPerPixel") and not isinstance(value, dict | None)
-        }
-        for each in _listed(pixels.get("Channel"))
-    ]
+    channels = [without(each, "ID", "SamplesPerPixel") for each in _listed(pixels.get("Channel"))]
+    channels = [{n: v for n, v in each.items() if not isinstance(v, dict | None)} for each in channels]
     kept = {name: image[name] for name in ("Name", "Description", "AcquisitionDate") if image.get(name)}
     names = tuple(str(each["Name"]) for each in channels) if all("Name" in each for each in channels) else ()
     planes = {
@@ -128,7 +112,7 @@ def settings(raster: Raster, is_ome: bool) -> dict[str, Any]:
         return _for_imagej(raster, axes)
     if (is_ome or raster.native.keys() & {"ome", "ome_zarr"}) and dtype in _OME_TYPES:
         return _for_ome(raster, axes)
-    attrs = {name: value for name, value in raster.attrs.items() if name != "Description"}
+    attrs = without(raster.attrs, "Description")
     if raster.spacing.keys() - set("xy"):
         attrs["axis_spacing"] = dict(raster.spacing)
     return {"metadata": attrs | {"axes": axes}, "ome": False}
@@ -138,7 +122,7 @@ def _for_imagej(raster: Raster, axes: str) -> dict[str, Any]:
     kept, shown, sizes, dtype = raster.native["imagej"]
     changed = {dim for dim, size in raster.sizes.items() if sizes.get(dim) != size} - set("xy")
     stale = ("Labels",) * bool(changed) + ("LUTs", "Ranges") * ("c" in changed) + ("fps",) * ("t" in changed)
-    metadata = {name: value for name, value in kept.items() if name not in stale} | {"axes": axes}
+    metadata = without(kept, *stale) | {"axes": axes}
     for dim, (step, _, origin) in raster.spacing.items():
         if dim in _IMAGEJ_STEPS:
             metadata[_IMAGEJ_STEPS[dim][0]] = step
@@ -179,16 +163,7 @@ def _planes(planes: dict[Any, Any], before: dict[str, int], after: dict[str, int
     """Each plane has the stage position and time of the first that went into it."""
     found = []
     for index in np.ndindex(*after.values()):
-        old = {
-            letter: n * before[letter.lower()] // after[letter]
-            for letter, n in zip(after, index, strict=True)
-        }
-        plane = planes.get(tuple(old.get(letter, 0) for letter in "TCZ"), {})
-        found.append(
-            {
-                name: value
-                for name, value in plane.items()
-                if name.startswith(("Position", "DeltaT", "Exposure"))
-            }
-        )
+        old = {axis: n * before[axis.lower()] // after[axis] for axis, n in zip(after, index, strict=True)}
+        plane = planes.get(tuple(old.get(axis, 0) for axis in "TCZ"), {})
+        found.append({n: v for n, v in plane.items() if n.startswith(("Position", "DeltaT", "Exposure"))})
     return found

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import operator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ import numpy as np
 from poolkit.cli.extras import needing
 from poolkit.cli.formats import zarr_arrays
 from poolkit.cli.job import Command
-from poolkit.cli.lazy import Region, clipped, grown, shrunk
-from poolkit.cli.raster import SAMPLES, Raster, Spacing, brightest, filled
+from poolkit.cli.lazy import Read, Region, clipped, grown, shrunk
+from poolkit.cli.raster import SAMPLES, Raster, Spacing, among, brightest, filled
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
 from poolkit.spec.problem import Shape
@@ -40,9 +40,7 @@ def read(path: Path, streamer: Streamer) -> Raster:
         import ngff_zarr
 
     pyramid: Any = ngff_zarr.from_ngff_zarr(path)
-    if (
-        "multiscales" not in _attributes(path)[0]
-    ):  # bioformats2raw's wrapper, around the one image that it has
+    if "multiscales" not in _attributes(path)[0]:  # bioformats2raw's wrapper, around its one image
         path = path / "0"
     (ome, others), image = _attributes(path), pyramid.images[0]
     dims, units = tuple(image.dims), image.axes_units or {}
@@ -56,15 +54,13 @@ def read(path: Path, streamer: Streamer) -> Raster:
     if not set(space) <= set("xyz"):
         roles |= zip(reversed(space), "xyz", strict=False)
     raster = zarr_arrays.read(path / multiscale["datasets"][0]["path"], streamer)
-    channels = ome.get("omero", {}).get("channels", ())
+    labels = tuple(each.get("label") for each in ome.get("omero", {}).get("channels", ()))
     return replace(
         raster,
         names=dims,
         roles=roles,
         spacing=spacing,
-        channel_names=tuple(each["label"] for each in channels)
-        if all("label" in each for each in channels)
-        else (),
+        channel_names=() if None in labels else labels,
         is_labels="image-label" in ome,
         native={**raster.native, "ome_zarr": (path, ome, others)},
     )
@@ -92,12 +88,8 @@ def _in_order(raster: Raster) -> Raster:
     """With time first, then channels, then space, as the format requires."""
     order = sorted(range(len(raster.dims)), key=lambda n: min("tczyx".index(raster.role(raster.dims[n])), 2))
     names = tuple("c" if raster.dims[n] == SAMPLES else raster.dims[n] for n in order)
-    return replace(
-        raster,
-        values=raster.values.transposed(order),
-        names=names,
-        spacing={"c": Spacing(1), **raster.spacing},
-    )
+    spacing = {"c": Spacing(1), **raster.spacing}
+    return replace(raster, values=raster.values.transposed(order), names=names, spacing=spacing)
 
 
 def _create(path: Path, raster: Raster, streamer: Streamer) -> Any:
@@ -146,7 +138,7 @@ def _stored_order(raster: Raster) -> list[int]:
 
 
 def _read_back(raster: Raster, array: Any) -> Raster:
-    values = zarr_arrays.Stored(array).lazy().transposed(_stored_order(raster))
+    values = zarr_arrays.lazy(array).transposed(_stored_order(raster))
     return replace(raster, values=values).hiding(raster.filled().nodata)
 
 
@@ -179,40 +171,26 @@ def _store_both(
         return False
     pool = functools.partial(job.reduction(first, keeps_type=True), **windows.keywords(first.dims))
     copying = zarr_arrays.copying(first, arrays[0]) if order == sorted(order) else None
-    fine, coarse = (
-        _ZarrLevel(a, order, each.filled().nodata) for a, each in zip(arrays, (first, second), strict=True)
-    )
-    task = functools.partial(_both, (copying or values).read, pool, steps, None if copying else fine, coarse)
+    fine = None if copying else functools.partial(_put, arrays[0], order, first.filled().nodata)
+    coarse = functools.partial(_put, arrays[1], order, second.filled().nodata)
+    task = functools.partial(_both, (copying or values).read, pool, steps, second.values.shape, fine, coarse)
     streamer.run(task, values.shape, block, cost)
     return True
 
 
-@dataclass(frozen=True)
-class _ZarrLevel:
-    array: Any
-    order: list[int]
-    nodata: float | None
-
-    def put(self, starts: list[int], block: Any) -> None:
-        block = block if self.nodata is None else filled(self.nodata, block)
-        axes = np.argsort(self.order)
-        self.array[tuple(slice(starts[n], starts[n] + block.shape[n]) for n in axes)] = block.transpose(axes)
+def _put(array: Any, order: list[int], nodata: float | None, starts: list[int], block: Any) -> None:
+    block, axes = block if nodata is None else filled(nodata, block), np.argsort(order)
+    array[tuple(slice(starts[n], starts[n] + block.shape[n]) for n in axes)] = block.transpose(axes)
 
 
-def _both(
-    read: Callable[[Region], Any],
-    pool: Any,
-    steps: Shape,
-    fine: _ZarrLevel | None,
-    coarse: _ZarrLevel,
-    region: Region,
-) -> None:
+def _both(read: Read, pool: Any, steps: Shape, ends: Shape, fine: Any, coarse: Any, region: Region) -> None:
+    """`fine` and `coarse` are `_put` for each level, and `ends` is the shape of the second."""
     block = read(region)
     if fine:
-        fine.put([span.start for span in region], block)
+        fine([span.start for span in region], block)
     starts = [span.start // step for span, step in zip(region, steps, strict=True)]
-    if all(start < coarse.array.shape[n] for start, n in zip(starts, coarse.order, strict=True)):
-        coarse.put(starts, pool(block))
+    if all(map(operator.lt, starts, ends)):
+        coarse(starts, pool(block))
 
 
 def _metadata(levels: list[Raster], job: Command) -> dict[str, Any]:
@@ -222,33 +200,16 @@ def _metadata(levels: list[Raster], job: Command) -> dict[str, Any]:
     for dim in first.dims:
         unit = first.spacing[dim].unit
         axes.append({"name": dim, "type": _TYPES[first.role(dim)]} | ({"unit": unit} if unit else {}))
-    datasets = [
-        {
-            "path": str(number),
-            "coordinateTransformations": [
-                {"type": "scale", "scale": [float(level.spacing[dim].step) for dim in level.dims]},
-                {
-                    "type": "translation",
-                    "translation": [float(level.spacing[dim].origin) for dim in level.dims],
-                },
-            ],
-        }
-        for number, level in enumerate(levels)
-    ]
-    kept = {
-        n: v for n, v in old.get("multiscales", [{}])[0].items() if n in ("name", "coordinateTransformations")
-    }
-    multiscale = (
-        {"name": "image"}
-        | kept
-        | {
-            "axes": axes,
-            "datasets": datasets,
-            "type": job.op,
-            "metadata": {"method": f"poolkit.{job.op}_pool"},
-        }
-    )
-    ome = {"multiscales": [multiscale]} | {name: old[name] for name in ("image-label",) if name in old}
+    datasets = []
+    for number, level in enumerate(levels):
+        steps, _, origins = zip(*(level.spacing[dim] for dim in level.dims), strict=True)
+        moves = {"scale": steps, "translation": origins}
+        transforms = [{"type": kind, kind: list(map(float, each))} for kind, each in moves.items()]
+        datasets.append({"path": str(number), "coordinateTransformations": transforms})
+    kept = among(old.get("multiscales", [{}])[0], "name", "coordinateTransformations")
+    multiscale = {"name": "image"} | kept | {"axes": axes, "datasets": datasets, "type": job.op}
+    multiscale["metadata"] = {"method": f"poolkit.{job.op}_pool"}
+    ome = {"multiscales": [multiscale]} | among(old, "image-label")
     count = first.sizes.get(first.dim("c") or "", 1)
     if len(old.get("omero", {}).get("channels", ())) == count:
         ome["omero"] = old["omero"]

@@ -6,13 +6,13 @@ import io
 import struct
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from poolkit.cli.extras import needing
 from poolkit.cli.lazy import Lazy
-from poolkit.cli.raster import SAMPLES, Raster, Spacing, brightest
+from poolkit.cli.raster import SAMPLES, Raster, Spacing, among, brightest
 from poolkit.cli.streaming import Streamer
 
 with needing("image", "an image"):
@@ -65,8 +65,8 @@ def read(path: Path, streamer: Streamer) -> Raster:
         pixels, palette = _png_pixels(path, image) if is_png else (np.asarray(_plain(image)), None)
         is_animated = is_png and getattr(image, "n_frames", 1) - image.info.get("default_image", 0) > 1
         samples = pixels.shape[-1] if pixels.ndim - is_animated == 3 else 0
-        exif, info = image.getexif(), image.info
-        dpi = info.get("dpi") or (0, 0)
+        exif, info = image.getexif(), cast(dict[str, Any], image.info)
+        dpi, texts = info.get("dpi") or (0, 0), getattr(image, "text", {}).items()
         raster = Raster(
             Lazy.of(pixels),
             ("t",) * is_animated + ("y", "x") + (SAMPLES,) * bool(samples),
@@ -75,17 +75,8 @@ def read(path: Path, streamer: Streamer) -> Raster:
             alpha="straight" if samples in (2, 4) else None,
             palette=palette,
             profile=None if image.mode == "CMYK" else info.get("icc_profile"),
-            attrs={
-                name: text
-                for name, text in getattr(image, "text", {}).items()
-                if not name.startswith(("XML:", "Raw profile"))
-            },
-            native={
-                "picture": (
-                    _lasting_exif(exif),
-                    {n: info[n] for n in ("gamma", "chromaticity", "srgb") if n in info},
-                )
-            },
+            attrs={name: text for name, text in texts if not name.startswith(("XML:", "Raw profile"))},
+            native={"picture": (_lasting_exif(exif), among(info, "gamma", "chromaticity", "srgb"))},
         )
         return upright(raster, pixels, exif.get(_TAGS.Orientation, 1))
 

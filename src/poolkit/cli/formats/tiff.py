@@ -80,7 +80,8 @@ class _OpenFile:
             if region == whole(part.shape):
                 return part.asarray(maxworkers=1)
             if self._chunked[0] != number:
-                self._chunked = number, format_named("zarr_arrays").open_by_whole_chunks(_store(part))
+                store = part.aszarr(level=0) if isinstance(part, tifffile.TiffPageSeries) else part.aszarr()
+                self._chunked = number, format_named("zarr_arrays").open_by_whole_chunks(store)
             array = self._chunked[1]
         return array[region]
 
@@ -91,21 +92,14 @@ def _reopened(path: Path, changed: int) -> _OpenFile:
     return _OpenFile(path)
 
 
-def _store(part: Any) -> Any:
-    return part.aszarr(level=0) if isinstance(part, tifffile.TiffPageSeries) else part.aszarr()
-
-
 def _main_parts(tiff: Any) -> list[Any]:
     """The series or pages that are not masks, previews or smaller copies of the largest."""
     parts: list[Any] = list(tiff.series)
     if all(each.kind in _GUESSED_SERIES for each in parts):
         parts = [page.aspage() for page in tiff.pages]
     parts = [part for part in parts if not part.keyframe.is_mask]
-    parts = [
-        part
-        for part in parts
-        if not part.keyframe.is_reduced and (getattr(part, "name", "") or "").lower() not in _PREVIEWS
-    ] or parts
+    named = ((part, (getattr(part, "name", "") or "").lower()) for part in parts)
+    parts = [part for part, name in named if not part.keyframe.is_reduced and name not in _PREVIEWS] or parts
     if not parts:
         raise ValueError("it holds no image")
     height, width = max(
@@ -217,11 +211,9 @@ def _part(file: _OpenFile, number: int, streamer: Streamer) -> Raster:
     if colours == _COLOURS.CIELAB or (colours == _COLOURS.YCBCR and "JPEG" not in page.compression.name):
         return _through_pillow(file, number, names, streamer)
     is_lookup_table = file.tiff.is_imagej  # which only colours the intensities on screen
-    palette = (
-        page.colormap.T
-        if colours == _COLOURS.PALETTE and page.colormap is not None and not is_lookup_table
-        else None
-    )
+    has_palette = colours == _COLOURS.PALETTE and page.colormap is not None and not is_lookup_table
+    # TIFF asks for 16-bit entries, but some programs write 8.
+    palette = np.uint8(page.colormap.T >> 8 * int(page.colormap.max() > 255)) if has_palette else None
     if values.dtype == bool:
         values = values.mapped(functools.partial(np.ndarray.astype, dtype=np.uint8))
     if colours == _COLOURS.MINISWHITE and values.dtype.kind == "u" and not is_lookup_table:
@@ -232,17 +224,15 @@ def _part(file: _OpenFile, number: int, streamer: Streamer) -> Raster:
     attrs = {name: page.tags.valueof(name) for name in _TEXT_TAGS if name in page.tags}
     if page.description and not page.flags & {"shaped", "imagej", "ome", "svs"}:
         attrs["Description"] = page.description
+    is_packed = values.dtype.kind == "u" and isinstance(bits, int) and bits < 8 * values.dtype.itemsize
     raster = Raster(
         values,
         names,
         spacing=_spacing(page),
         colours=kind if page.samplesperpixel - len(page.extrasamples) == {"cmyk": 4}.get(kind, 3) else None,
         alpha=alpha,
-        # TIFF asks for 16-bit entries, but some programs write 8.
-        palette=None if palette is None else (palette >> 8 * int(palette.max() > 255)).astype(np.uint8),
-        bits=bits
-        if values.dtype.kind == "u" and isinstance(bits, int) and bits < 8 * values.dtype.itemsize
-        else None,
+        palette=palette,
+        bits=bits if is_packed else None,
         profile=page.tags.valueof("InterColorProfile"),
         attrs=attrs,
         native={"tiff": (page.compression.name, page.is_tiled and (page.tilelength, page.tilewidth))},

@@ -9,7 +9,8 @@ import re
 import struct
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +34,15 @@ _LARGEST_CHUNK = 16 << 20
 zarr.config.set({"async.concurrency": 1})
 
 
-@dataclass(frozen=True)
-class Stored:
-    """An array in a Zarr folder."""
+def lazy(array: Any) -> Lazy:
+    return Lazy.chunked(partial(_read, array), array.shape, array.dtype.newbyteorder("="), array.chunks)
 
-    array: Any
 
-    def lazy(self) -> Lazy:
-        dtype = self.array.dtype.newbyteorder("=")
-        return Lazy.chunked(self.read, self.array.shape, dtype, self.array.chunks)
-
-    def read(self, region: Region) -> Any:
-        try:
-            return self.array[region].astype(self.array.dtype.newbyteorder("="), copy=False)
-        except Exception as error:  # codecs raise all sorts of things at damaged chunks
-            raise ValueError(f"cannot read {self.array.store.root / self.array.path}: {error}") from error
+def _read(array: Any, region: Region) -> Any:
+    try:
+        return array[region].astype(array.dtype.newbyteorder("="), copy=False)
+    except Exception as error:  # codecs raise all sorts of things at damaged chunks
+        raise ValueError(f"cannot read {array.store.root / array.path}: {error}") from error
 
 
 class _CopyingStore(zarr.storage.LocalStore):
@@ -74,7 +69,7 @@ def copying(raster: Raster, target: Any) -> Lazy | None:
         return None
     store = _CopyingStore(source.store.root, read_only=True)
     store.target = target
-    return Stored(zarr.open_array(store, mode="r")).lazy()
+    return lazy(zarr.open_array(store, mode="r"))
 
 
 def opened(path: Path) -> Any:
@@ -96,11 +91,8 @@ def kind_of(path: Path) -> str:
     """The module that reads a Zarr folder."""
     if not is_group(path):
         return "zarr_arrays"
-    return (
-        "ome_zarr"
-        if opened(path).attrs.keys() & {"ome", "multiscales", "bioformats2raw.layout", "plate"}
-        else "datasets"
-    )
+    is_ome = opened(path).attrs.keys() & {"ome", "multiscales", "bioformats2raw.layout", "plate"}
+    return "ome_zarr" if is_ome else "datasets"
 
 
 def names_of(array: Any) -> tuple[str | None, ...]:
@@ -133,13 +125,9 @@ def _number(value: Any) -> Any:
 
 def read(path: Path, streamer: Streamer) -> Raster:
     array = opened(path)
-    attrs, values, names = dict(array.attrs), Stored(array).lazy(), names_of(array)
+    attrs, values, names = dict(array.attrs), lazy(array), names_of(array)
     declared = {name: attrs.pop(name) for name in ("_FillValue", "missing_value") if name in attrs}
-    sentinels = [
-        _number(each)
-        for value in declared.values()
-        for each in (value if isinstance(value, list) else [value])
-    ]
+    sentinels = [_number(each) for value in declared.values() for each in np.ravel(np.array(value, object))]
     is_xarrays = attrs.pop(_DIMENSIONS, None) is not None
     if pyramid := _pyramid_above(path):
         axes = [axis["name"] if isinstance(axis, dict) else axis for axis in pyramid.get("axes", ())]
@@ -155,13 +143,12 @@ def read(path: Path, streamer: Streamer) -> Raster:
         float(np.ravel(attrs.pop(name, usual))[0]) for name, usual in (("scale_factor", 1), ("add_offset", 0))
     )
     crs, transform = attrs.pop("proj:wkt2", None), attrs.pop("spatial:transform", None)
+    geo = Georeference(crs or attrs.get("proj:code"), transform and tuple(transform[:6]))
     raster = Raster(
         values,
         names,
         spacing={dim: Spacing(*each) for dim, each in attrs.pop("axis_spacing", {}).items()},
-        geo=Georeference(crs or attrs.get("proj:code"), transform and tuple(transform[:6]))
-        if crs or transform
-        else None,
+        geo=geo if crs or transform else None,
         packing=(scale, offset) if is_packed else None,
         colours=attrs.pop("sample_colours", None),
         alpha=attrs.pop("sample_alpha", None),
@@ -202,11 +189,8 @@ def version_of(raster: Raster) -> int:
 
 def _storage(raster: Raster, version: int, chunks: Shape) -> dict[str, Any]:
     old = raster.native.get("zarr")
-    if (
-        old is None
-        or old.ndim != raster.values.ndim
-        or (names_of(old) != raster.names and set(names_of(old)) == set(raster.names))
-    ):
+    is_reordered = old is not None and names_of(old) != raster.names and {*names_of(old)} == {*raster.names}
+    if old is None or old.ndim != raster.values.ndim or is_reordered:
         return {"chunks": chunks}
     storage = {"chunks": old.chunks}
     if version != old.metadata.zarr_format:
@@ -227,12 +211,9 @@ def create(
 ) -> Any:
     """An empty array for a filled raster. `chunks` serves if the raster is not from Zarr."""
     attrs, dtype, nodata = dict(raster.attrs), raster.values.dtype, raster.nodata
-    old = raster.native.get("zarr")
-    fill = (
-        old.fill_value
-        if old is not None and (old.dtype == dtype or holds(dtype, old.fill_value))
-        else dtype.type(0)
-    )
+    old: Any = raster.native.get("zarr")
+    keeps_fill = old is not None and (old.dtype == dtype or holds(dtype, old.fill_value))
+    fill = old.fill_value if keeps_fill else dtype.type(0)
     if raster.packing:
         attrs["scale_factor"], attrs["add_offset"] = map(float, raster.packing)
     declared = raster.native.get("missing") or ()
@@ -240,17 +221,14 @@ def create(
         nodata = dtype.type(nodata).item()
         if "missing_value" in declared:
             attrs["missing_value"] = nodata
-        if version == 3 and (
-            "_FillValue" in declared
-            or not (declared or (old is not None and nodata != nodata and not is_for_xarray))
-        ):
-            attrs["_FillValue"] = (
-                base64.b64encode(struct.pack("<d", nodata)).decode() if dtype.kind == "f" else nodata
-            )
-        elif version == 2 and (
-            "_FillValue" in declared or not (declared or is_for_xarray or nodata != nodata)
-        ):
-            attrs["_FillValue"] = nodata
+        # Where the array's own fill value will be read as missing, no attribute need say so.
+        is_nan = nodata != nodata
+        is_told = (
+            (is_for_xarray or is_nan) if version == 2 else (is_nan and not is_for_xarray and old is not None)
+        )
+        if "_FillValue" in declared or not (declared or is_told):
+            is_text = version == 3 and dtype.kind == "f"
+            attrs["_FillValue"] = base64.b64encode(struct.pack("<d", nodata)).decode() if is_text else nodata
     if version == 2 and is_for_xarray:
         attrs[_DIMENSIONS], fill = list(raster.dims), nodata
     elif nodata is not None and (old is None or not declared):
