@@ -102,8 +102,9 @@ def emit_bags(frame: Frame, formula: TableSignature) -> None:
         find = cursor(frame, "source", bag_start(frame, "target", lowest))
         with k.loop(lowest, highest) as bag:
             begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
-            with frame.prefetching({"target": bag} if frame.fills_lines else {}):
-                running.recent.begin(bag)
+            with k.when(k.parameter("streams").eq(0)):
+                frame.prefetch([{"target": bag}] * frame.fills_lines)
+            running.recent.begin(bag)
             # Looping over the head and the tail, rather than emitting both, halves the code.
             is_long = end - begin >= LONG_BAG_LINKS
             part = k.variable((begin, k.select(is_long, (begin + (PIECE_LINKS - 1)) & -PIECE_LINKS, end)))
@@ -116,4 +117,7 @@ def emit_bags(frame: Frame, formula: TableSignature) -> None:
                     lambda step: _piece(frame, formula, last // PIECE_LINKS + step),
                 )
                 part.set((end & -PIECE_LINKS, end))
-            running.finalize().finish(bag)
+            row = running.finalize()
+            for _ in frame.streaming():
+                row.finish(bag)
+    k.fence()

@@ -92,7 +92,10 @@ class Frame(TaskLoop):
         return [first + stride * lane for lane in range(self.signature.lanes)]
 
     def streaming(self) -> Iterator[bool]:
-        """Emit the loop's body twice: once storing "out" past the cache, for when the plan asks for that."""
+        """Emit the loop's body twice: once storing "out" past the cache, for when the plan asks for that.
+
+        The kernel must end with a fence.
+        """
         k, out = self.k, self.operands["out"]
         if (
             out.spacing != "dense"
@@ -103,11 +106,8 @@ class Frame(TaskLoop):
         bits = self._bases["out"].number() | self.width * out.dtype.size
         for axis in range(out.row_axes):
             bits |= k.parameter(f"out.stride{axis}")
-        for streams in k.branches(k.parameter("streams").ne(0) & (bits & 15).eq(0)):
-            self._streams = streams
-            yield streams
-            if streams:
-                k.fence()
+        for self._streams in k.branches(k.parameter("streams").ne(0) & (bits & 15).eq(0)):
+            yield self._streams
 
     def _stream(self, address: Pointer, value: Value, columns: Columns) -> None:
         # Sixteen bytes at a time, which is all the alignment that most rows have, and as fast as memory.

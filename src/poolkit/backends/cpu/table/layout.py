@@ -40,7 +40,9 @@ class LayoutSignature:
     plane_axes: int = 0
     width: int | None = 1  # of the run; None if it is taken a block at a time, and known only at run time
     lanes: int = 1
-    is_bulky: bool = False  # the code for one row is long, so that repeating it would slow the compile
+    is_bulky: bool = (
+        False  # the code for one row is long: repeating it would bunch up prefetches, and slow the compile
+    )
     head_width: int = 0  # if the run goes through several heads: the columns of each, in whole vectors
     head_axes: int = 0  # of inner products, whose planes and run then lie within one head
 
@@ -122,7 +124,7 @@ class TableLayout:
             block = run.size  # the rule needs the whole row's gradient
         blocks, runs = run.size // max(block, 1), math.prod(axis.size for axis in planes)
 
-        is_bulky = width is not None and (most_vectors <= 2 or width > lanes * most_vectors // 2)
+        is_bulky = width is not None and (most_vectors <= 2 or width > lanes * schedule.LINKS_TOGETHER)
         operands = tuple(
             each._replace(spacing=spacings[each.name], row_bytes=_packed(each, layout.arguments, width or 0))
             if each.has_columns

@@ -73,6 +73,7 @@ def emit_copy(frame: Frame) -> None:
                 with _prefetching_copy(frame, links, sides):
                     for link in links:
                         _copy_row(frame, link, *find(link))
+    k.fence()
 
 
 def _prefetching_copy(
@@ -105,6 +106,7 @@ def emit_fill(frame: Frame, formula: TableSignature) -> None:
                     for columns in frame.columns():
                         for name, value in empty.items():
                             frame.store(name, row, columns, value)
+    k.fence()
 
 
 def emit_dot(frame: Frame, product: Product) -> None:

@@ -16,7 +16,7 @@ BLOCK_COLUMNS = 1024  # of a wide row at a time: the state, at up to twice this,
 STRIDED_LANES = 8  # columns that lie far apart each hold cache lines of their own, so take few at a time
 FEWEST_HEAD_LANES = 4  # a head that does not divide into such vectors is a plane of its own
 
-PREFETCH_LINES = 64  # asked for ahead: enough to keep memory busy, and few enough to stay in the first cache
+PREFETCH_LINES = 128  # asked for ahead: they keep memory busy even if most hit, and fit the first cache
 
 # The processor's own prefetcher follows several streams at once, and one alone leaves half of memory idle.
 CACHED_BYTES = 512 << 10  # stay in the second cache, so a prefetch would cost more than it hides
@@ -75,7 +75,7 @@ def _clamp(number: int, bounds: tuple[int, int]) -> int:
 
 
 def prefetch_links(row_bytes: int) -> int:
-    return max(LINKS_TOGETHER, PREFETCH_LINES // ceil_div(row_bytes, CACHE_LINE))
+    return max(LINKS_TOGETHER, PREFETCH_LINES // (ceil_div(row_bytes, CACHE_LINE) + 1))  # if unaligned
 
 
 def task_links(row_bytes: int, links: int) -> int:
