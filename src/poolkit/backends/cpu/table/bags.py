@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.links import Cursor, bag_of, bag_start, cursor, first_bag, offset
-from poolkit.backends.cpu.table.prefetch import prefetching_source
+from poolkit.backends.cpu.table.prefetch import prefetching_ends
 from poolkit.backends.cpu.table.running import Record, RowState, Running
 from poolkit.backends.cpu.table.schedule import (
     CACHED_BYTES,
@@ -35,7 +35,7 @@ def _add_links(
     source = frame.signature.source
     may_skip = isinstance(source, Ids) and source.may_skip
     for links in groups(frame.k, *span, 1 if may_skip or frame.signature.is_bulky else LINKS_TOGETHER):
-        with prefetching_source(frame, links, cached_bytes):
+        with prefetching_ends(frame, links, "source", cached_bytes=cached_bytes):
             _add_group(frame, row, find, links, target)
 
 
@@ -55,7 +55,7 @@ def emit_single_links(frame: Frame, formula: TableSignature) -> None:
         find = cursor(frame, "source", begin)
         with k.loop(begin, end) as link:
             row.begin(link)
-            with prefetching_source(frame, [link], CACHED_BYTES):
+            with prefetching_ends(frame, [link], "source"):
                 _add_group(frame, row, find, [link], link)
             with k.when(row.count() > 0 if formula.accumulates else None):
                 row.finish(link)

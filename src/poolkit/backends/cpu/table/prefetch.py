@@ -13,14 +13,15 @@ from poolkit.formulas.table import named_row
 from poolkit.spec.index_map import Identity, Ids, Side
 
 
-def prefetching_source(
-    frame: Frame, links: Sequence[Value], cached_bytes: int
+def prefetching_ends(
+    frame: Frame, links: Sequence[Value], *sides: Side, cached_bytes: int = schedule.CACHED_BYTES
 ) -> contextlib.AbstractContextManager[None]:
-    """`prefetching` for the source's upcoming rows; narrow ones only if they miss the cache."""
+    """`prefetching` for the upcoming rows at these ends; unrolled ones only if they miss the cache."""
     if frame.signature.width is None:
-        return frame.prefetching(*upcoming(frame, links, "source"))
-    with if_uncached(frame, "source", cached_bytes):
-        frame.prefetch(upcoming(frame, links, "source"))
+        return frame.prefetching(*upcoming(frame, links, *sides))
+    for side in sides:
+        with if_uncached(frame, side, cached_bytes):
+            frame.prefetch(upcoming(frame, links, side))
     return contextlib.nullcontext()
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import get_args
 
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
 from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
-from poolkit.backends.cpu.table.prefetch import prefetching_source, upcoming
-from poolkit.backends.cpu.table.schedule import CACHED_BYTES, ELEMENTS_TOGETHER, STREAM_LINKS
+from poolkit.backends.cpu.table.prefetch import prefetching_ends, upcoming
+from poolkit.backends.cpu.table.schedule import ELEMENTS_TOGETHER, STREAM_LINKS
 from poolkit.formulas.convert import narrow
 from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
 from poolkit.formulas.table import Product, TableSignature, named_row
@@ -70,18 +69,10 @@ def emit_copy(frame: Frame) -> None:
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
             for links in groups(k, begin, end, ELEMENTS_TOGETHER if frame.signature.width == 1 else 1):
-                with _prefetching_copy(frame, links, sides):
+                with prefetching_ends(frame, links, *sides):
                     for link in links:
                         _copy_row(frame, link, *find(link))
     k.fence()
-
-
-def _prefetching_copy(
-    frame: Frame, links: list[Value], sides: tuple[Side, ...]
-) -> AbstractContextManager[None]:
-    if frame.fills_lines:
-        return frame.prefetching(*upcoming(frame, links, *sides))
-    return prefetching_source(frame, links, CACHED_BYTES)
 
 
 def _copy_row(frame: Frame, link: Value, row: Value, exists: Value | None) -> None:

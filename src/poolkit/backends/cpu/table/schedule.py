@@ -19,7 +19,7 @@ FEWEST_HEAD_LANES = 4  # a head that does not divide into such vectors is a plan
 PREFETCH_LINES = 128  # asked for ahead: they keep memory busy even if most hit, and fit the first cache
 
 # The processor's own prefetcher follows several streams at once, and one alone leaves half of memory idle.
-CACHED_BYTES = 512 << 10  # stay in the second cache, so a prefetch would cost more than it hides
+CACHED_BYTES = 256 << 10  # stay in the second cache, so a prefetch would cost more than it hides
 PIECES_CACHED_BYTES = 16 << 20  # a long loop runs far enough ahead by itself to hide the last cache
 STREAM_LINKS = 256  # how far ahead ids and narrow rows are asked for
 LINKS_TOGETHER = 4  # rows that are read side by side

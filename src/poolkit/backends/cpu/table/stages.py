@@ -49,13 +49,14 @@ class Stages:
         self.row_bytes = max(1, layout.widest_block * problem.source.size)
         shape, dtype = problem.outputs["out"]
         streams = math.prod(shape) * dtype.size >= schedule.STREAM_BYTES and has_fast_streaming_stores()
+        all_planes = self.row_bytes * layout.planes
         self.link_arguments = _counts(problem.index_map)
         self.arguments: dict[str, int] = {
             **{name: Varying(as_word(number), name) for name, number in problem.constants.items()},
             "planes": layout.planes,
             "streams": int(streams),
             "prefetch_links": schedule.prefetch_links(self.row_bytes),
-            "source.footprint": problem.index_map.rows("source") * self.row_bytes * layout.planes,
+            **{f"{side}.footprint": problem.index_map.rows(side) * all_planes for side in get_args(Side)},
         }
         self._temporaries: dict[str, Temporary | None] = {}
         self._takes_all_planes = isinstance(problem, Dot) or not problem.reduction.is_monoid
