@@ -98,7 +98,7 @@ def _emit(k: VectorEmitter, signature: UnpoolSignature) -> None:
     with k.loop(k.begin, k.end, entered=True) as number:
         task = _Task(k, signature, number)
         if cell_bytes := _scratch_per_cell(signature):
-            _clear(k, k.scratch, task.cells * task.lanes * cell_bytes)
+            k.fill(k.scratch, task.cells * task.lanes * cell_bytes, k.constant(0, U8))
         if not signature.places:
             _emit_gradient(k, task, signature)
         elif signature.reduce == "set":
@@ -142,16 +142,6 @@ def _emit_gradient(k: VectorEmitter, task: _Task, signature: UnpoolSignature) ->
         k.store(at, gradient.get())
 
 
-def _clear(k: VectorEmitter, address: Pointer, size: Value) -> None:
-    width = k.target.vector_bytes
-    for is_long in k.branches(size >= width):
-        with k.loop(0, size, width if is_long else 1) as offset:
-            if is_long:
-                k.store(address + k.minimum(offset, size - width), k.splat(k.constant(0, U8), width))
-            else:
-                k.store(address + offset, k.constant(0, U8))
-
-
 class _Task:
     """One task's planes, and the walks over them."""
 
@@ -180,10 +170,9 @@ class _Task:
         self, nest: str, depth: int, names: Sequence[str], backwards: bool = False
     ) -> Iterator[Addresses]:
         addresses = {name: self._bases[name] for name in names}
-        with contextlib.ExitStack() as loops:
-            for loop in (f"{nest}{number}" for number in range(depth)):
-                size = self._k.parameter(loop)
-                step = loops.enter_context(self._k.loop(0, size))
+        sizes = {f"{nest}{number}": self._k.parameter(f"{nest}{number}") for number in range(depth)}
+        with self._k.loops((0, size) for size in sizes.values()) as steps:
+            for (loop, size), step in zip(sizes.items(), steps, strict=True):
                 addresses = self._moved(addresses, loop, size - 1 - step if backwards else step)
             yield addresses
 
@@ -215,7 +204,7 @@ class _Task:
         with self._walk("clear", depth if has_lanes else depth - 1, ("full",)) as at:
             for is_dense in k.branches(stride.eq(dtype.size)):
                 if is_dense:
-                    _clear(k, at["full"], count * dtype.size)
+                    k.fill(at["full"], count, k.constant(0, storage(dtype)))
                     continue
                 with k.loop(0, count) as step:
                     k.store(at["full"] + step * stride, k.constant(0, storage(dtype)))

@@ -407,6 +407,14 @@ class VectorEmitter(Emitter):
             place = address + piece.start * value.type.size
             self.statement(f"store {typed(self.shuffle(value, piece))}, {typed(place)}, align 1")
 
+    def fill(self, address: Pointer, count: Value, value: Value) -> None:
+        """Store `count` copies of one element. The last vector overlaps its neighbour."""
+        size, widest = value.type.size, self.target.vector_bytes // value.type.size
+        for is_long in self.branches(count >= widest):
+            lanes = widest if is_long else 1
+            with self.loop(0, count, lanes) as first:
+                self.store(address + self.minimum(first, count - lanes) * size, self.splat(value, lanes))
+
     def load_parts(self, address: Pointer, types: Iterable[ScalarType], lanes: int) -> tuple[Value, ...]:
         """Vectors that lie one after another, such as the parts of a state."""
         parts, offset = [], 0

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from poolkit.backends.base import Declined, Kernel
+from poolkit.backends.cpu.program import as_word
 from poolkit.backends.cpu.table import bags, grouping, in_place, rows, scatter, schedule
 from poolkit.backends.cpu.table.layout import TableLayout
 from poolkit.backends.cpu.table.running import state_sizes
@@ -14,7 +15,9 @@ from poolkit.backends.cpu.target import Target
 from poolkit.formulas.table import Product, TableSignature
 from poolkit.spec.index_map import Bags, Ids
 from poolkit.spec.problem import Strides
+from poolkit.spec.sizes import CACHE_LINE, floor_log2, power_of_two_at_least, round_up
 from poolkit.spec.table import Dot, GatherScatter
+from poolkit.spec.update import Update
 
 
 def _reducing(
@@ -105,14 +108,50 @@ def add_grouping(stages: Stages, plan: schedule.LinkGrouping) -> int:
     return grouped
 
 
+def _suits_in_place(problem: GatherScatter) -> bool:
+    keeps_state = problem.selects or (problem.result.is_float and problem.result == problem.arithmetic)
+    is_sum = not (problem.selects or problem.is_statistic or problem.reduction.divides)
+    # A row of zeros must do both for an empty sum and for `fill`.
+    starts_at_zero = is_sum and problem.divisor == "count" and as_word(float(problem.fill)) == 0
+    is_plain = len(problem.outputs) == 1 and not (problem.index_map.batch or isinstance(problem, Update))
+    return (problem.accumulates or starts_at_zero) and keeps_state and is_plain
+
+
+def _add_in_place(stages: Stages, problem: GatherScatter) -> int:
+    """Gives the number of chunks. With none, the stages are idle and another method must do the work."""
+    layout, count, row_count = stages.layout, problem.index_map.count, problem.index_map.rows("target")
+    size, is_new, is_dense = problem.result.size, not problem.accumulates, layout.is_dense("out")
+    row_bytes, planes = layout.widest_block * size, layout.planes * (is_dense or not is_new)
+    may_copy = is_dense and not (problem.reduction.overwrites or problem.result.is_narrow_float)
+    chunks = schedule.in_place_chunks(count, row_count, row_bytes, planes, is_new=is_new, may_copy=may_copy)
+    # Old contents stay as they are until every id has been checked. Otherwise the first chunk needs no copy.
+    copies = max(chunks - 1, 0) if is_new or chunks == 1 else chunks
+    if problem.checks_first:
+        stages.check_links(rows.emit_check_ids, count * (copies < chunks))
+
+    chunk_links = round_up(count // max(chunks, 1) + 1, schedule.PIECE_LINKS)
+    samples, copy_bytes = chunk_links // schedule.SAMPLED_STRETCH, round_up(row_count * row_bytes, CACHE_LINE)
+    cell_bits = floor_log2(4 * min(samples, row_count + 1))
+    slots = power_of_two_at_least(2 * min(2 * samples // schedule.ASIDE_HITS, row_count))
+    stages.arguments |= {"cell_bits": cell_bits, "slots": slots, "copies": copies, "copy_bytes": copy_bytes}
+    stages.arguments["target.footprint"] = row_count * abs(layout.arguments["out.stride0"])
+    stages.reserve("copies", copies * planes * copy_bytes)
+    scratch = (2 + slots) * stages.arguments["record_bytes"] + 8 * slots + (1 << cell_bits)
+    # At half the usual cost of a link, no task that sets the caller's rows aside is long enough to interrupt.
+    stages.over_rows(in_place.emit_in_place, chunks, 1, links=count // 2, scratch=scratch)
+    merged, links = row_count * layout.widest_block * bool(copies), row_count * copies // 4
+    stages.over_rows(in_place.emit_merge_copies, merged, schedule.MERGED_ELEMENTS, links=links)
+    return chunks
+
+
 def prepare_scatter(problem: GatherScatter, strides: Mapping[str, Strides], target: Target) -> Kernel:
     if not isinstance(problem.index_map.target, Ids):
         raise Declined("no ids name the rows to write")
-    if not in_place.suits(problem):
+    if not _suits_in_place(problem):
         return _grouped(checked(_reducing(problem, strides, target)), problem)
     stages = checked(_reducing(problem, strides, target, joins_far_columns=False))
     grouping_stages = _reducing(problem, strides, target)
-    chunks = in_place.add_stages(stages, problem)
+    chunks = _add_in_place(stages, problem)
     # Both methods are compiled, and one is idle, so that other counts compile nothing new.
     if not chunks:
         grouping_stages.launches += stages.launches
@@ -129,15 +168,14 @@ def _grouped(stages: Stages, problem: GatherScatter) -> Kernel:
     plan = schedule.LinkGrouping.of(
         count, row_count, stages.row_bytes, state_bytes, planes, stages.layout.items
     )
-    stages.arguments["slots.footprint"] = plan.slots * state_bytes
+    stages.arguments["target.footprint"] = plan.slots * state_bytes
     grouped = add_grouping(stages, plan)
     stages.reserve_records("partials", plan.slots * plan.merged_chunks)
     chunks, slots = plan.merged_chunks, plan.slots
     frequent, direct = (0, plan.chunks) if plan.is_direct else (chunks, 0)
     stages.over_rows(scatter.emit_frequent_links, frequent, 1, links=count, records=slots)
-    stages.over_rows(
-        scatter.emit_direct_links, direct, 1, links=count, records=2 + slots * (1 + plan.is_alone)
-    )
+    records = 2 + slots * (1 + plan.is_alone)
+    stages.over_rows(scatter.emit_direct_links, direct, 1, links=count, records=records)
     # Every id has been checked by now, and only a task that was alone has written anything of the caller's.
     if len(problem.outputs) > 1 or not problem.accumulates:
         stages.over_rows(rows.emit_fill, 0 if plan.is_direct else row_count)

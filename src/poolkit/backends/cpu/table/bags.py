@@ -9,38 +9,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from poolkit.backends.cpu.table.frame import Frame, groups
-from poolkit.backends.cpu.table.links import Cursor, bag_of, bag_start, cursor, first_bag, offset
-from poolkit.backends.cpu.table.prefetch import prefetching_ends
-from poolkit.backends.cpu.table.running import Record, RowState, Running
-from poolkit.backends.cpu.table.schedule import (
-    CACHED_BYTES,
-    LINKS_TOGETHER,
-    LONG_BAG_LINKS,
-    PIECE_LINKS,
-    PIECES_CACHED_BYTES,
+from poolkit.backends.cpu.table.links import (
+    Cursor,
+    bag_of,
+    bag_start,
+    bags_of_unit,
+    cursor,
+    offset,
+    prefetch_ends,
 )
+from poolkit.backends.cpu.table.running import Record, RowState, Running
+from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, LONG_BAG_LINKS, PIECE_LINKS
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import TableSignature
 from poolkit.spec.index_map import Ids
 
 
-def _add_links(
-    frame: Frame,
-    row: RowState,
-    find: Cursor,
-    span: tuple[Value, Value],
-    target: Value,
-    cached_bytes: int = CACHED_BYTES,
-) -> None:
-    source = frame.signature.source
+def _add_links(frame: Frame, row: RowState, span: tuple[Value, Value], target: Value) -> None:
+    source, find = frame.signature.source, cursor(frame, "source", span[0])
     may_skip = isinstance(source, Ids) and source.may_skip
     for links in groups(frame.k, *span, 1 if may_skip or frame.signature.is_bulky else LINKS_TOGETHER):
-        with prefetching_ends(frame, links, "source", cached_bytes=cached_bytes):
-            _add_group(frame, row, find, links, target)
+        _add_group(frame, row, find, links, target)
 
 
 def _add_group(frame: Frame, row: RowState, find: Cursor, links: Sequence[Value], target: Value) -> None:
     """A link that may be skipped must come alone."""
+    prefetch_ends(frame, links, "source")
     sources, exist = zip(*map(find, links), strict=True)
     with frame.k.when(exist[0]):
         row.add_links(list(zip(links, sources, strict=True)), target)
@@ -55,8 +49,7 @@ def emit_single_links(frame: Frame, formula: TableSignature) -> None:
         find = cursor(frame, "source", begin)
         with k.loop(begin, end) as link:
             row.begin(link)
-            with prefetching_ends(frame, [link], "source"):
-                _add_group(frame, row, find, [link], link)
+            _add_group(frame, row, find, [link], link)
             with k.when(row.count() > 0 if formula.accumulates else None):
                 row.finish(link)
 
@@ -72,9 +65,8 @@ def emit_pieces(frame: Frame, formula: TableSignature) -> None:
             begin = k.maximum((bag_start(frame, "target", bag) + PIECE_LINKS - 1) // PIECE_LINKS, first_piece)
             end = k.minimum(bag_start(frame, "target", bag + 1) // PIECE_LINKS, last_piece)
             with k.loop(begin, end) as piece:
-                span = piece * PIECE_LINKS, (piece + 1) * PIECE_LINKS
                 row.clear()
-                _add_links(frame, row, cursor(frame, "source", span[0]), span, bag, PIECES_CACHED_BYTES)
+                _add_links(frame, row, (piece * PIECE_LINKS, (piece + 1) * PIECE_LINKS), bag)
                 _piece(frame, formula, piece).copy(row)
 
 
@@ -93,31 +85,22 @@ def _is_long(frame: Frame, bag: Value) -> Value:
 def emit_bags(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
     running = Running.of(frame, formula)
-    with frame.tasks() as unit:
-        # Units share out links plus bags, so that neither long bags nor empty ones upset the balance.
-        lowest, highest = (
-            first_bag(frame, "target", lambda bag, work=work: bag_start(frame, "target", bag) + bag >= work)  # type: ignore[misc]
-            for work in frame.span(unit, frame.links + frame.rows("target"))
-        )
-        find = cursor(frame, "source", bag_start(frame, "target", lowest))
-        with k.loop(lowest, highest) as bag:
-            begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
-            with k.when(k.parameter("streams").eq(0)):
-                frame.prefetch([{"target": bag}] * frame.fills_lines)
+    with frame.tasks() as unit, k.loop(*bags_of_unit(frame, unit)) as bag:
+        begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
+        for streams in frame.streaming():
+            frame.prefetch(*[{"target": bag}] * (frame.fills_lines and not streams))
             running.recent.begin(bag)
-            # Looping over the head and the tail, rather than emitting both, halves the code.
-            is_long = end - begin >= LONG_BAG_LINKS
-            part = k.variable((begin, k.select(is_long, (begin + (PIECE_LINKS - 1)) & -PIECE_LINKS, end)))
-            with k.forever():
-                first, last = part.get()
-                _add_links(frame, running.recent, find, (first, last), bag)
-                k.break_if(last >= end)
-                running.add_records(
-                    (end - last) // PIECE_LINKS,
-                    lambda step: _piece(frame, formula, last // PIECE_LINKS + step),
-                )
-                part.set((end & -PIECE_LINKS, end))
-            row = running.finalize()
-            for _ in frame.streaming():
-                row.finish(bag)
+        # Looping over the head and the tail, rather than emitting both, halves the code.
+        is_long = end - begin >= LONG_BAG_LINKS
+        part = k.variable((begin, k.select(is_long, (begin + (PIECE_LINKS - 1)) & -PIECE_LINKS, end)))
+        with k.forever():
+            first, last = part.get()
+            _add_links(frame, running.recent, (first, last), bag)
+            k.break_if(last >= end)
+            pieces = (end - last) // PIECE_LINKS
+            running.add_records(pieces, lambda step: _piece(frame, formula, last // PIECE_LINKS + step))
+            part.set((end & -PIECE_LINKS, end))
+        row = running.finalize()
+        for _ in frame.streaming():
+            row.finish(bag)
     k.fence()

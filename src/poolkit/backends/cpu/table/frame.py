@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
+from poolkit.backends.cpu.table.schedule import ELEMENTS_TOGETHER, LINKS_TOGETHER
 from poolkit.backends.cpu.table.task_loop import TaskLoop
-from poolkit.formulas.emitter import ScalarType, Value, storage
+from poolkit.formulas.emitter import I32, ScalarType, Value, storage
 from poolkit.spec.index_map import Side
 from poolkit.spec.sizes import CACHE_LINE, floor_log2
 
@@ -39,8 +39,8 @@ class Frame(TaskLoop):
     _streams = False
     _upcoming: Sequence[Rows] = ()
 
-    def row(self, name: str, number: Value) -> Pointer:
-        operand, address = self.operands[name], self._bases[name]
+    def row(self, name: str, number: Index) -> Pointer:
+        operand, address, number = self.operands[name], self._bases[name], self.k.index(number)
         if operand.row_bytes:
             return address + number * operand.row_bytes
         for axis, position in self._positions(number, operand.row_axes, f"{name}.size"):
@@ -57,9 +57,10 @@ class Frame(TaskLoop):
             for number, first in enumerate(range(0, width, lanes)):
                 yield Columns(number, min(first, width - lanes), max(0, first + lanes - width))
             return
+        upcoming, self._upcoming = self._upcoming, ()
         with k.loop(0, self.width, lanes, entered=True) as start:
             within = k.minimum(start, self.width - lanes)
-            self._prefetch(self._upcoming, within, lanes)
+            self._prefetch(upcoming, within, lanes)
             yield Columns(start >> floor_log2(lanes), within, start - within)
 
     def load(self, name: str, row: Value, columns: Columns) -> Value:
@@ -85,6 +86,18 @@ class Frame(TaskLoop):
             self._stream(address + k.index(columns.first) * value.type.size, value, columns)
         else:
             k.store(address + k.index(columns.first) * value.type.size, value)
+
+    def store_outputs(self, outputs: Mapping[str, Value], row: Value, columns: Columns) -> None:
+        """Those that the problem has."""
+        for name, value in outputs.items():
+            if name in self.operands:
+                self.store(name, row, columns, value)
+
+    def unless_repeated(self, columns: Columns, new: Value, old: Value) -> Value:
+        """`old` in the lanes that the vector before has too."""
+        k = self.k
+        is_new = k.vector(range(self.signature.lanes), I32) >= k.index(columns.repeats).to(I32)
+        return k.select(is_new, new, old)
 
     def _lane_addresses(self, name: str, row: Pointer, columns: Columns) -> list[Pointer]:
         stride = self.k.parameter(f"{name}.run")
@@ -117,22 +130,15 @@ class Frame(TaskLoop):
                 address + first * value.type.size, self.k.shuffle(value, range(first, first + lanes))
             )
 
-    @contextlib.contextmanager
-    def prefetching(self, *upcoming: Rows) -> Iterator[None]:
+    def prefetch(self, *upcoming: Rows) -> None:
         """Ask for rows that are needed soon. Any row is safe, even one outside its array.
 
-        Wide rows are asked for a vector at a time, by the block's own loop over columns.
+        Wide rows are asked for a vector at a time, by the next loop over columns.
         """
         if self.signature.width is None:
             self._upcoming = upcoming
         else:
-            self.prefetch(upcoming)
-        yield
-        self._upcoming = ()
-
-    def prefetch(self, upcoming: Sequence[Rows]) -> None:
-        """Ask at once for narrow rows, or for the start of wide ones."""
-        self._prefetch(upcoming, 0, self.signature.width or self.signature.lanes)
+            self._prefetch(upcoming, 0, self.signature.width)
 
     def _prefetch(self, upcoming: Sequence[Rows], first: Index, columns: int) -> None:
         for name, operand in self.operands.items():
@@ -156,6 +162,13 @@ class Frame(TaskLoop):
         if self.signature.width is None:
             return x.spacing == "dense"
         return self.signature.width * x.dtype.size >= CACHE_LINE
+
+    def links_together(self, vectors: int) -> int:
+        """How many to take in one pass of a loop, which pays only if a row has no more `vectors` than so."""
+        width = self.signature.width
+        if width == 1:
+            return ELEMENTS_TOGETHER
+        return LINKS_TOGETHER if width and width <= vectors * self.signature.lanes else 1
 
     def reader(self, rows: Rows, columns: Columns) -> Callable[[str], Value]:
         """Reads each operand at its own end of a link."""

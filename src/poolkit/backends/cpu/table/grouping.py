@@ -46,8 +46,7 @@ class IntegerArray(NamedTuple):
         return self.address + self.k.index(count) * self.type.size
 
     def fill(self, count: Value, value: int) -> None:
-        with self.k.loop(0, count) as position:
-            self.set(position, value)
+        self.k.fill(self.address, count, self.k.constant(value, self.type))
 
     def take(self, positions: Sequence[Value]) -> list[Value]:
         """Count one more at each position, and give the counts before."""
@@ -108,6 +107,11 @@ class Entries(NamedTuple):
             k.store(self.after(place), entry)
 
 
+def sorted_entries(frame: Frame) -> tuple[Entries, Value]:
+    """With their number."""
+    return Entries(frame, frame.temporary("sorted")), frame.k.load(frame.temporary("total"), I64)
+
+
 def temporary_bytes(signature: LayoutSignature, plan: LinkGrouping, links: int) -> dict[str, int]:
     entries = links * entry_bytes(signature)
     sizes = {
@@ -157,26 +161,16 @@ def sample_scratch_bytes(plan: LinkGrouping) -> int:
 
 def emit_sample(frame: Frame) -> None:
     k = frame.k
-    samples, slots, cells = (
-        k.parameter("samples"),
-        k.parameter("slots"),
-        k.index(1) << k.parameter("cell_bits"),
-    )
+    samples, slots = k.parameter("samples"), k.parameter("slots")
+    cells = k.index(1) << k.parameter("cell_bits")
     drawn = IntegerArray(k, k.scratch)
     leaders = IntegerArray(k, drawn.after(samples))
     leads = IntegerArray(k, leaders.after(cells))
     with frame.tasks(planes=False):
-        lookup, frequent = (
-            IntegerArray(k, frame.temporary("cells")),
-            IntegerArray(k, frame.temporary("frequent")),
-        )
-        for words, count, value in (
-            (lookup, cells, -1),
-            (frequent, slots, -1),
-            (leaders, cells, -1),
-            (leads, cells, 0),
-        ):
-            words.fill(count, value)
+        lookup, frequent = (IntegerArray(k, frame.temporary(name)) for name in ("cells", "frequent"))
+        lookup.fill(cells, -1)
+        frequent.fill(slots, -1)
+        leads.fill(cells, 0)
 
         stretch, find = frame.links // samples, cursor(frame, "target", k.index(0))
         with k.loop(0, samples) as number:
@@ -289,7 +283,7 @@ def emit_sort(frame: Frame) -> None:
             place.set((before + begin - frequent_part(frame, chunk)[1], within + end - begin))
         first, size = place.get()
         with k.when(bucket.eq(_buckets(k) - 1)):
-            IntegerArray(k, frame.temporary("total")).set(0, first + size)
+            k.store(frame.temporary("total"), first + size)
 
         # Passes alternate between two lists, and the last must end in the right one.
         home, spare = (Entries(frame, frame.temporary(name)).after(first) for name in ("sorted", "spare"))

@@ -46,10 +46,6 @@ class LayoutSignature:
     head_width: int = 0  # if the run goes through several heads: the columns of each, in whole vectors
     head_axes: int = 0  # of inner products, whose planes and run then lie within one head
 
-    @property
-    def is_one_vector(self) -> bool:
-        return self.width == self.lanes
-
     def end(self, side: Side) -> End:
         return self.source if side == "source" else self.target
 

@@ -15,9 +15,9 @@ from poolkit.backends.base import Declined, Kernel
 from poolkit.backends.cpu.codegen.emitter import Pointer
 from poolkit.backends.cpu.table import add_grouping, checked, schedule
 from poolkit.backends.cpu.table.frame import Columns, Frame
-from poolkit.backends.cpu.table.grouping import Entries, IntegerArray
+from poolkit.backends.cpu.table.grouping import IntegerArray, sorted_entries
 from poolkit.backends.cpu.table.layout import TableLayout
-from poolkit.backends.cpu.table.links import bag_start, cursor, first_bag
+from poolkit.backends.cpu.table.links import bag_start, bags_of_unit, cursor
 from poolkit.backends.cpu.table.selecting import HISTOGRAM_BYTES, select_in_lanes, select_in_list
 from poolkit.backends.cpu.table.stages import Stages
 from poolkit.backends.cpu.target import Target
@@ -61,16 +61,12 @@ def emit_empty_medians(frame: Frame, formula: MedianSignature) -> None:
         k.loop(*frame.span(unit, frame.rows("target"))) as row,
     ):
         for columns in frame.columns():
-            _store(frame, outputs, row, columns)
+            frame.store_outputs(outputs, row, columns)
 
 
 def emit_bag_medians(frame: Frame, formula: MedianSignature) -> None:
     k = frame.k
     with frame.tasks(planes=False) as unit:
-        lowest, highest = (
-            first_bag(frame, "target", lambda bag, work=work: bag_start(frame, "target", bag) + bag >= work)  # type: ignore[misc]
-            for work in frame.span(unit, frame.links + frame.rows("target"))
-        )
         find, source = cursor(frame, "source", k.index(0)), frame.signature.source
 
         def ahead(link: Value) -> Value:
@@ -78,7 +74,7 @@ def emit_bag_medians(frame: Frame, formula: MedianSignature) -> None:
                 return link
             return k.index(frame.scalar(source.name, k.minimum(link, frame.links - 1)))
 
-        with k.loop(lowest, highest) as bag:
+        with k.loop(*bags_of_unit(frame, unit)) as bag:
             begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
             _Run(
                 frame, formula, begin, k.maximum(end, begin), lambda link: (link, *find(link)), ahead
@@ -88,10 +84,7 @@ def emit_bag_medians(frame: Frame, formula: MedianSignature) -> None:
 def emit_segment_medians(frame: Frame, formula: MedianSignature) -> None:
     k = frame.k
     with frame.tasks(planes=False) as unit:
-        entries, total = (
-            Entries(frame, frame.temporary("sorted")),
-            IntegerArray(k, frame.temporary("total")).get(0),
-        )
+        entries, total = sorted_entries(frame)
         begin, end = frame.span(unit, total)
 
         def end_of_run(first: Value, limit: Value) -> Value:
@@ -121,12 +114,6 @@ def emit_segment_medians(frame: Frame, formula: MedianSignature) -> None:
             run.reduce(entries.key(first))
 
 
-def _store(frame: Frame, outputs: Mapping[str, Value], row: Value, columns: Columns) -> None:
-    for name, value in outputs.items():
-        if name in frame.operands:
-            frame.store(name, row, columns, value)
-
-
 @dataclass(frozen=True)
 class _Run:
     """The links of one target row, at consecutive places."""
@@ -148,7 +135,7 @@ class _Run:
                 )
                 if "lower" in frame.operands:
                     outputs["lower"], outputs["upper"] = self._links_of(columns, middles, count, has_nan)
-                _store(frame, outputs, target, columns)
+                frame.store_outputs(outputs, target, columns)
 
     @contextlib.contextmanager
     def _elements(self, columns: Columns) -> Iterator[tuple[Value, Value, Keyed]]:

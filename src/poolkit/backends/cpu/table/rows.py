@@ -7,11 +7,10 @@ from functools import partial
 from typing import get_args
 
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
-from poolkit.backends.cpu.table.links import BAD_LINKS, cursor
-from poolkit.backends.cpu.table.prefetch import prefetching_ends, upcoming
-from poolkit.backends.cpu.table.schedule import ELEMENTS_TOGETHER, STREAM_LINKS
+from poolkit.backends.cpu.table.links import BAD_LINKS, cursor, prefetch_ends, upcoming
+from poolkit.backends.cpu.table.schedule import STREAM_LINKS
 from poolkit.formulas.convert import narrow
-from poolkit.formulas.emitter import F64, I32, I64, TRUTH, Value, storage
+from poolkit.formulas.emitter import F64, I64, TRUTH, Value, storage
 from poolkit.formulas.table import Product, TableSignature, named_row
 from poolkit.formulas.windows import both
 from poolkit.spec.index_map import Bags, Ids, Side
@@ -68,10 +67,10 @@ def emit_copy(frame: Frame) -> None:
         find = cursor(frame, "source", begin)
         for streams in frame.streaming():
             sides: tuple[Side, ...] = ("source",) if streams else ("source", "target")
-            for links in groups(k, begin, end, ELEMENTS_TOGETHER if frame.signature.width == 1 else 1):
-                with prefetching_ends(frame, links, *sides):
-                    for link in links:
-                        _copy_row(frame, link, *find(link))
+            for links in groups(k, begin, end, frame.links_together(vectors=0)):
+                prefetch_ends(frame, links, *sides)
+                for link in links:
+                    _copy_row(frame, link, *find(link))
     k.fence()
 
 
@@ -86,17 +85,15 @@ def emit_fill(frame: Frame, formula: TableSignature) -> None:
     """Give every target row the outputs of a row without links. Old contents stay."""
     k = frame.k
     empty = formula.finish(k, frame.arguments(formula.argument_types), formula.start(k), k.index(0))
-    empty = {name: value for name, value in empty.items() if name in frame.operands}
     if formula.accumulates:
         del empty["out"]
     with frame.tasks() as unit:
         for streams in frame.streaming():
             with k.loop(*frame.span(unit, frame.rows("target"))) as row:
                 ahead = row + k.parameter("prefetch_links")
-                with frame.prefetching({"target": ahead} if frame.fills_lines and not streams else {}):
-                    for columns in frame.columns():
-                        for name, value in empty.items():
-                            frame.store(name, row, columns, value)
+                frame.prefetch(*[{"target": ahead}] * (frame.fills_lines and not streams))
+                for columns in frame.columns():
+                    frame.store_outputs(empty, row, columns)
     k.fence()
 
 
@@ -109,7 +106,8 @@ def emit_dot(frame: Frame, product: Product) -> None:
         with k.loop(begin, end) as link:
             ahead = upcoming(frame, [link], "source", "target")
             (source, has_source), (target, has_target) = find_source(link), find_target(link)
-            with frame.each_head(), frame.prefetching(*ahead):
+            with frame.each_head():
+                frame.prefetch(*ahead)
                 total = k.variable(k.constant(0, F64))
                 with k.when(both(has_source, has_target)):
                     total.set(_inner_product(frame, product, link, {"source": source, "target": target}))
@@ -122,9 +120,8 @@ def _inner_product(frame: Frame, product: Product, link: Value, rows: Rows) -> V
     with frame.each_plane():
         sums = k.variable(k.constant(0, product.type), lanes)
         for columns in frame.columns():
-            is_new = k.vector(range(lanes), I32) >= k.index(columns.repeats).to(I32)
             term = product.term(k, frame.reader(rows, columns), link)
-            sums.set(sums.get() + k.select(is_new, term, 0))
+            sums.set(sums.get() + frame.unless_repeated(columns, term, k.constant(0, term.type)))
         total.set(total.get() + sum_of_lanes(frame, sums.get()).to(F64))
     factor = product.factor(k, frame.arguments(product.argument_types), frame.link_reader(link, rows))
     return total.get() if factor is None else total.get() * factor.to(F64)

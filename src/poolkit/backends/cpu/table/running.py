@@ -122,9 +122,8 @@ class RowState:
             return
         arguments, count = frame.arguments(formula.argument_types), self.count()
         for columns in frame.columns():
-            for name, value in formula.finish(self.k, arguments, self.state(columns), count).items():
-                if name in frame.operands:
-                    frame.store(name, target, columns, value)
+            outputs = formula.finish(self.k, arguments, self.state(columns), count)
+            frame.store_outputs(outputs, target, columns)
 
 
 class Registers(RowState):
@@ -152,12 +151,12 @@ class Record(RowState):
 
     def __init__(self, frame: Frame, formula: TableSignature, origin: Pointer, position: Value | int) -> None:
         super().__init__(frame, formula)
-        self._address = origin + self.k.parameter("record_bytes") * position
+        self.address = origin + self.k.parameter("record_bytes") * position
 
     def _at(self, columns: Columns) -> Pointer:
         size, lanes = sum(state_sizes(self.formula)), self.frame.signature.lanes
         return (
-            self._address + _header_bytes(self.formula, lanes) + self.k.index(columns.number) * (lanes * size)
+            self.address + _header_bytes(self.formula, lanes) + self.k.index(columns.number) * (lanes * size)
         )
 
     def state(self, columns: Columns) -> State:
@@ -168,14 +167,10 @@ class Record(RowState):
         self.k.store_parts(self._at(columns), state, self.frame.signature.lanes)
 
     def count(self) -> Value:
-        return self.k.load(self._address, self.formula.number).to(I64)
+        return self.k.load(self.address, self.formula.number).to(I64)
 
     def set_count(self, count: Value) -> None:
-        self.k.store(self._address, count.to(self.formula.number))
-
-    def prefetch(self) -> None:
-        """Its first line."""
-        self.k.prefetch(self._address, write=True)
+        self.k.store(self.address, count.to(self.formula.number))
 
 
 class Running(NamedTuple):

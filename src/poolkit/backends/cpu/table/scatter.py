@@ -15,14 +15,12 @@ from typing import cast
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
 from poolkit.backends.cpu.table.frame import Frame, Rows, groups
-from poolkit.backends.cpu.table.grouping import Entries, IntegerArray, frequent_part
-from poolkit.backends.cpu.table.links import cursor
-from poolkit.backends.cpu.table.prefetch import if_uncached, prefetch_streams, upcoming
+from poolkit.backends.cpu.table.grouping import Entries, IntegerArray, frequent_part, sorted_entries
+from poolkit.backends.cpu.table.links import existing_links
 from poolkit.backends.cpu.table.running import Record, RowState, Running
 from poolkit.backends.cpu.table.schedule import LINKS_TOGETHER, PIECE_LINKS, STREAMS
 from poolkit.formulas.emitter import I64, U32, Value
 from poolkit.formulas.table import TableSignature
-from poolkit.formulas.windows import both
 
 
 def _upcoming(frame: Frame, entries: Entries, position: Value, end: Value, streams: int = 1) -> Value:
@@ -37,10 +35,7 @@ def emit_rare_rows(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
     running = Running.of(frame, formula)
     with frame.tasks() as unit:
-        entries, total = (
-            Entries(frame, frame.temporary("sorted")),
-            IntegerArray(k, frame.temporary("total")).get(0),
-        )
+        entries, total = sorted_entries(frame)
         begin, end = frame.span(unit, total)
         # A row belongs to the unit that has its first entry.
         position = k.variable(begin)
@@ -72,8 +67,8 @@ def _add_next_entries(
         places = [first + number for number in range(count)]
         ahead = [_upcoming(frame, entries, place, total) for place in places]
         rows: list[Rows] = [{"source": entries.source(at), "target": entries.key(at)} for at in ahead]
-        with frame.prefetching(*rows):
-            row.add_links([(entries.link(place), entries.source(place)) for place in places], target)
+        frame.prefetch(*rows)
+        row.add_links([(entries.link(place), entries.source(place)) for place in places], target)
         position.set(first + count)
 
     if frame.signature.width is not None:
@@ -158,8 +153,8 @@ def _add_listed_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
         position = begin + (turn & (streams - 1)) * length + turn // streams
         with k.when(position < end):
             slot, ahead = entries.key(position), _upcoming(frame, entries, position, end, streams)
-            with frame.prefetching({"source": entries.source(ahead)}):
-                slots.add_link(slot, entries.link(position), entries.source(position), _slot_row(frame, slot))
+            frame.prefetch({"source": entries.source(ahead)})
+            slots.add_link(slot, entries.link(position), entries.source(position), _slot_row(frame, slot))
 
 
 def emit_direct_links(frame: Frame, formula: TableSignature) -> None:
@@ -170,28 +165,13 @@ def emit_direct_links(frame: Frame, formula: TableSignature) -> None:
     with frame.tasks() as chunk:
         records = cast(Pointer, k.choose(is_alone, _after_slots(k, aside), _partials(frame, chunk)))
         slots = _Slots(frame, formula, frame.rows("target"), records, aside)
-        _add_all_links(frame, slots, chunk)
+        span, together = frame.chunk_span(chunk), min(frame.links_together(vectors=1), LINKS_TOGETHER)
+        links = existing_links(frame, *span, together, lambda row: slots.record(row).address)
+        for link, source, target in links:
+            slots.add_link(target, link, source, target)
         slots.close()
         with k.when(is_alone):  # then this task has checked every id
             _write_slots(frame, running, slots, IntegerArray(k, aside, U32))
-
-
-def _add_all_links(frame: Frame, slots: _Slots, chunk: Value) -> None:
-    k, signature = frame.k, frame.signature
-    size = (frame.links + k.parameter("chunks") - 1) // k.parameter("chunks")
-    begin, end = chunk * size, k.minimum(chunk * size + size, frame.links)
-    find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
-    # Ids are read ahead of the stores that they would otherwise wait for, where a link is little work.
-    for links in groups(k, begin, end, LINKS_TOGETHER if signature.is_one_vector else 1):
-        prefetch_streams(frame, links[0])
-        with if_uncached(frame, "slots"):
-            for rows in upcoming(frame, links, "target"):
-                slots.record(rows["target"]).prefetch()
-        with frame.prefetching(*upcoming(frame, links, "source")):
-            ends = [(link, *find_source(link), *find_target(link)) for link in links]
-            for link, source, has_source, target, has_target in ends:
-                with k.when(both(has_source, has_target)):
-                    slots.add_link(target, link, source, target)
 
 
 def _writes_every_row(formula: TableSignature) -> bool:

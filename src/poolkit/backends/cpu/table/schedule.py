@@ -18,10 +18,9 @@ FEWEST_HEAD_LANES = 4  # a head that does not divide into such vectors is a plan
 
 PREFETCH_LINES = 128  # asked for ahead: they keep memory busy even if most hit, and fit the first cache
 
-# The processor's own prefetcher follows several streams at once, and one alone leaves half of memory idle.
 CACHED_BYTES = 256 << 10  # stay in the second cache, so a prefetch would cost more than it hides
-PIECES_CACHED_BYTES = 16 << 20  # a long loop runs far enough ahead by itself to hide the last cache
 STREAM_LINKS = 256  # how far ahead ids and narrow rows are asked for
+# The processor's own prefetcher follows several streams at once, and one alone leaves half of memory idle.
 LINKS_TOGETHER = 4  # rows that are read side by side
 ELEMENTS_TOGETHER = 8  # the same for rows of one element: a cache line of ids
 STREAMS = 4  # places in a chunk that a sum of narrow rows reads by turns
@@ -63,9 +62,11 @@ DIRECT_LINKS_PER_ROW = (4, LINKS_PER_SLOT)  # in a chunk, to repay clearing and 
 IN_PLACE_BYTES = 256 << 10  # of rows, which other threads would save less on than grouping costs
 IN_PLACE_NARROW = 16  # bytes in a row, up to which grouping costs several times what folding does
 IN_PLACE_NARROW_LINKS = 1 << 22  # a few milliseconds, which is all that many threads could save
-COPY_BYTES = 4 << 20  # each thread's private copy of a plane stays in the last cache
+IN_PLACE_CHUNKS_FORGONE = 8  # from so many, a direct scatter's threads repay its records
+COPY_BYTES = 8 << 20  # each thread's private copy of a plane stays in the last cache
 COPY_LINKS = 16384  # the fewest in a chunk: fewer are folded before another thread has joined in
 COPY_LINKS_PER_ROW = (0.75, 4)  # in a chunk, to repay clearing and merging: for two chunks, and for more
+MERGED_ELEMENTS = 2048  # of every copy, in a task
 SAMPLED_STRETCH = 32  # links for each sample
 ASIDE_HITS = PIECE_LINKS // SAMPLED_STRETCH  # in the sample, each time that a sum is set aside
 
@@ -87,7 +88,9 @@ def task_pieces(row_bytes: int) -> int:
     return max(1, PIECES_TASK_BYTES // (PIECE_LINKS * (row_bytes + LINK_BYTES)))
 
 
-def in_place_chunks(links: int, rows: int, row_bytes: int, planes: int, *, is_new: bool) -> int:
+def in_place_chunks(
+    links: int, rows: int, row_bytes: int, planes: int, *, is_new: bool, may_copy: bool
+) -> int:
     """0 where another method is the quicker."""
     if not (planes and rows):  # no task would look at the ids
         return 0
@@ -95,9 +98,9 @@ def in_place_chunks(links: int, rows: int, row_bytes: int, planes: int, *, is_ne
         return int(max(links, rows * is_new) * row_bytes <= IN_PLACE_BYTES)
     pair, more = (int(links // max(rows * each, COPY_LINKS)) for each in COPY_LINKS_PER_ROW)
     chunks = min(max(min(pair, 2 // planes), more), PIECE_LINKS // planes)
-    if chunks > 1 and rows * row_bytes <= COPY_BYTES:
+    if chunks > 1 and may_copy and rows * row_bytes <= COPY_BYTES:
         return power_of_two_at_most(chunks)  # which most thread counts divide
-    return int(links <= IN_PLACE_NARROW_LINKS)
+    return int(links <= IN_PLACE_NARROW_LINKS and (planes > 1 or more < IN_PLACE_CHUNKS_FORGONE))
 
 
 def _direct_chunks(links: int, rows: int, state_bytes: int, planes: int, chunk_links: int) -> int:

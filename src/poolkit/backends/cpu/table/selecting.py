@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.table.frame import groups
 from poolkit.backends.cpu.table.grouping import IntegerArray
-from poolkit.formulas.emitter import I64, TRUTH, ScalarType, Value
+from poolkit.formulas.emitter import I64, TRUTH, Value
 from poolkit.formulas.ranks import highest_key
 
 COUNTED_KEYS = 40  # up to here, comparing every pair costs less than a histogram
@@ -122,11 +122,6 @@ def _extremes(k: VectorEmitter, keys: IntegerArray, count: Value, lanes: int) ->
     return _across(k, "smin", least), _across(k, "smax", most)
 
 
-def _bit_length(k: VectorEmitter, number: Value) -> Value:
-    ty: ScalarType = number.type
-    return ty.bits - k.intrinsic(f"ctlz.i{ty.bits}", ty, 1, number, k.constant(False, TRUTH)).to(I64)
-
-
 def _keep_bin(
     k: VectorEmitter,
     keys: IntegerArray,
@@ -141,15 +136,14 @@ def _keep_bin(
     Gives their number, the number in lower bins, and the least key in higher ones.
     """
     ty, bins = keys.type, IntegerArray(k, histogram, keys.type)
-    bits = k.clamp(_bit_length(k, count) - 1, *DIGIT_BITS)
-    shift = k.maximum(_bit_length(k, most - least) - bits, 0).to(ty.unsigned)
+    bits = k.clamp(63 - k.count_bits("leading", count), *DIGIT_BITS)
+    shift = k.maximum(ty.bits - k.count_bits("leading", most - least).to(I64) - bits, 0).to(ty.unsigned)
     last = (k.index(1) << bits) - 1
 
     def bin_of(key: Value) -> Value:
         return ((key - least).view(ty.unsigned) >> shift).to(I64) & last
 
-    with k.loop(0, last, 16, entered=True) as position:
-        k.store(bins.after(position), k.splat(k.constant(0, ty), 16))
+    bins.fill(last + 1, 0)
     for group in groups(k, 0, count, _TOGETHER):
         bins.take([bin_of(k.load(keys.after(position), ty)) for position in group])
     place = k.variable((k.index(0), k.index(0)))

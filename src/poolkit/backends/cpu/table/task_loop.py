@@ -117,10 +117,14 @@ class TaskLoop:
         if axes:
             yield 0, flat
 
-    def span(self, unit: Value, total: Value) -> tuple[Value, Value]:
-        """A unit's share of `total` things, at "unit_size" a unit. The last units may have none."""
-        size = self.k.parameter("unit_size")
+    def span(self, unit: Value, total: Value, size: Value | None = None) -> tuple[Value, Value]:
+        """A unit's share of `total` things: `size`, or else "unit_size". The last units may have none."""
+        size = self.k.parameter("unit_size") if size is None else size
         return self.k.minimum(unit * size, total), self.k.minimum(unit * size + size, total)
+
+    def chunk_span(self, chunk: Value, multiple: int = 1) -> tuple[Value, Value]:
+        """An even share of this launch's links, in multiples of a power of two."""
+        return self.span(chunk, self.links, (self.links // self.k.parameter("units") + multiple) & -multiple)
 
     def move_to(self, name: str, address: Value) -> None:
         """For the rest of the task, an operand's plane starts here."""

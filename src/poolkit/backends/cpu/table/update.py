@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from poolkit.backends.cpu.table.frame import Columns, Frame
 from poolkit.backends.cpu.table.rows import sum_of_lanes
-from poolkit.formulas.emitter import I32, Value
+from poolkit.formulas.emitter import Value
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.update import RuleFormula
 
@@ -22,19 +22,11 @@ def update_row(
         squares = k.variable(k.constant(0, formula.type), frame.signature.lanes)
         for columns in frame.columns():
             g = gradient(columns)
-            squares.set(squares.get() + _unless_repeated(frame, columns, g * g, k.constant(0, g.type)))
+            squares.set(squares.get() + frame.unless_repeated(columns, g * g, k.constant(0, g.type)))
         mean = sum_of_lanes(frame, squares.get()) / frame.width.to(formula.type)
         total, rate = rule.row_step(mean, lambda name: frame.scalar(name, target))
         k.store(frame.row("sum", target), total)
     for columns in frame.columns():
         g, read = gradient(columns), functools.cache(frame.reader({"target": target}, columns))
         for name, new in ({"out": rule.moved(g, rate, read)} if per_row else rule.step(g, read)).items():
-            frame.store(name, target, columns, _unless_repeated(frame, columns, new, read(name)))
-
-
-def _unless_repeated(frame: Frame, columns: Columns, new: Value, old: Value) -> Value:
-    """Lanes that the vector before has too have had their step."""
-    if isinstance(columns.repeats, int) and not columns.repeats:
-        return new
-    k = frame.k
-    return k.select(k.vector(range(frame.signature.lanes), I32) >= k.index(columns.repeats).to(I32), new, old)
+            frame.store(name, target, columns, frame.unless_repeated(columns, new, read(name)))
