@@ -88,7 +88,7 @@ def emit_bags(frame: Frame, formula: TableSignature) -> None:
     with frame.tasks() as unit, k.loop(*bags_of_unit(frame, unit)) as bag:
         begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
         for streams in frame.streaming():
-            frame.prefetch(*[{"target": bag}] * (frame.fills_lines and not streams))
+            frame.prefetch({"target": bag} if frame.fills_lines and not streams else {})
             running.recent.begin(bag)
         # Looping over the head and the tail, rather than emitting both, halves the code.
         is_long = end - begin >= LONG_BAG_LINKS

@@ -91,7 +91,7 @@ def emit_fill(frame: Frame, formula: TableSignature) -> None:
         for streams in frame.streaming():
             with k.loop(*frame.span(unit, frame.rows("target"))) as row:
                 ahead = row + k.parameter("prefetch_links")
-                frame.prefetch(*[{"target": ahead}] * (frame.fills_lines and not streams))
+                frame.prefetch({"target": ahead} if frame.fills_lines and not streams else {})
                 for columns in frame.columns():
                     frame.store_outputs(empty, row, columns)
     k.fence()
