@@ -29,12 +29,13 @@ def max_pool(
     dims: int,
     input: Tensor,
     kernel_size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    dilation: Sizes,
-    ceil_mode: bool,
-    return_indices: bool,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Any:
+    """Maxima of windows over the last `dims` axes."""
     window, stride, padding = _geometry(dims, kernel_size, stride, padding)
     return _pool(
         pk.max_pool,
@@ -53,12 +54,13 @@ def avg_pool(
     dims: int,
     input: Tensor,
     kernel_size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: int | None,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Any:
+    """Means of windows over the last `dims` axes."""
     window, stride, padding = _geometry(dims, kernel_size, stride, padding)
     divisor = "padded" if count_include_pad else "valid"
     run = _pool if input.is_floating_point() else _pooled
@@ -77,9 +79,15 @@ def avg_pool(
 
 
 def lp_pool(
-    dims: int, input: Tensor, p: float, kernel_size: Sizes, stride: Sizes | None, ceil_mode: bool
+    dims: int,
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    ceil_mode: bool = False,
 ) -> Any:
-    if p == 0:
+    """Power means of windows over the last `dims` axes, in PyTorch's sense: with no absolute value."""
+    if (p := norm_type) == 0:
         raise RefusedError("norm_type is 0, which makes no norm.")
     if p in (math.inf, -math.inf):
         pool = pk.max_pool if p > 0 else pk.min_pool
@@ -100,11 +108,15 @@ def lp_pool(
     return result
 
 
-def adaptive_max_pool(dims: int, input: Tensor, output_size: OutputSizes, return_indices: bool) -> Any:
+def adaptive_max_pool(
+    dims: int, input: Tensor, output_size: OutputSizes, return_indices: bool = False
+) -> Any:
+    """Maxima that shrink the last `dims` axes to `output_size`."""
     return _adaptive(pk.adaptive_max_pool, dims, input, output_size, return_indices=bool(return_indices))
 
 
 def adaptive_avg_pool(dims: int, input: Tensor, output_size: OutputSizes) -> Any:
+    """Means that shrink the last `dims` axes to `output_size`."""
     return _adaptive(pk.adaptive_avg_pool, dims, input, output_size)
 
 
@@ -125,10 +137,11 @@ def max_unpool(
     input: Tensor,
     indices: Tensor,
     kernel_size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    output_size: Sequence[int] | None,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    output_size: Sequence[int] | None = None,
 ) -> Tensor:
+    """Put the maxima over the last `dims` axes back where they came from, among zeros."""
     _check_input(dims, input)
     if indices.shape != input.shape or indices.dtype != torch.int64:
         raise RefusedError(f"indices must be int64, with the input's shape, {input.shape}.")

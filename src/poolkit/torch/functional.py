@@ -1,16 +1,25 @@
-"""Stand-ins for the pooling and embedding functions of `torch.nn.functional`, with the same signatures."""
+"""Stand-ins for the pooling and embedding functions of `torch.nn.functional`, with the same signatures.
+
+>>> import torch
+>>> maxima, indices = max_pool1d(torch.tensor([[1.0, 5.0, 2.0, 3.0]]), 2, return_indices=True)
+>>> max_unpool1d(maxima, indices, 2)
+tensor([[0., 5., 0., 3.]])
+>>> adaptive_avg_pool2d(torch.ones(3, 5, 5), 2).shape
+torch.Size([3, 2, 2])
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
 
 from torch import Tensor
 
 from poolkit.torch import _windows
 from poolkit.torch._drop_in import drop_in
 from poolkit.torch._embedding import embedding, embedding_bag
-from poolkit.torch._windows import OutputSizes, Sizes
+from poolkit.torch._windows import Sizes
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -35,62 +44,16 @@ __all__ = [
     "max_unpool3d",
 ]
 
-
-@drop_in
-def max_pool1d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """Maxima of windows over the last axis.
-
-    >>> import torch
-    >>> max_pool1d(torch.ones(3, 4), 2).shape
-    torch.Size([3, 2])
-    """
-    return _windows.max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+P = ParamSpec("P")
+_AXES = {1: "the last axis", 2: "the last two axes", 3: "the last three axes"}
 
 
-@drop_in
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """Maxima of windows over the last two axes.
-
-    >>> import torch
-    >>> max_pool2d(torch.ones(3, 4, 4), 2).shape
-    torch.Size([3, 2, 2])
-    """
-    return _windows.max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-
-
-@drop_in
-def max_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """Maxima of windows over the last three axes.
-
-    >>> import torch
-    >>> max_pool3d(torch.ones(3, 4, 4, 4), 2).shape
-    torch.Size([3, 2, 2, 2])
-    """
-    return _windows.max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+def _over(dims: int, function: Callable[Concatenate[int, P], Any]) -> Callable[P, Any]:
+    """The stand-in for so many axes, with its name and its docstring."""
+    bound, name = functools.partial(function, dims), f"{function.__name__}{dims}d"
+    summary = (function.__doc__ or "").replace("the last `dims` axes", _AXES[dims])
+    vars(bound).update(__name__=name, __qualname__=name, __module__=__name__, __doc__=summary)
+    return drop_in(bound)
 
 
 @drop_in
@@ -102,211 +65,24 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Any:
-    """Means of windows over the last axis.
-
-    >>> import torch
-    >>> avg_pool1d(torch.ones(3, 4), 2).shape
-    torch.Size([3, 2])
-    """
+    """Means of windows over the last axis."""
     return _windows.avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
 
 
-@drop_in
-def avg_pool2d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Any:
-    """Means of windows over the last two axes.
-
-    >>> import torch
-    >>> avg_pool2d(torch.ones(3, 4, 4), 2).shape
-    torch.Size([3, 2, 2])
-    """
-    return _windows.avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
-
-
-@drop_in
-def avg_pool3d(
-    input: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Any:
-    """Means of windows over the last three axes.
-
-    >>> import torch
-    >>> avg_pool3d(torch.ones(3, 4, 4, 4), 2).shape
-    torch.Size([3, 2, 2, 2])
-    """
-    return _windows.avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    )
-
-
-@drop_in
-def lp_pool1d(
-    input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Any:
-    """Power means of windows over the last axis, in PyTorch's sense: with no absolute value.
-
-    >>> import torch
-    >>> lp_pool1d(torch.ones(3, 4), 2.0, 2).shape
-    torch.Size([3, 2])
-    """
-    return _windows.lp_pool(1, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@drop_in
-def lp_pool2d(
-    input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Any:
-    """Power means of windows over the last two axes, in PyTorch's sense: with no absolute value.
-
-    >>> import torch
-    >>> lp_pool2d(torch.ones(3, 4, 4), 2.0, 2).shape
-    torch.Size([3, 2, 2])
-    """
-    return _windows.lp_pool(2, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@drop_in
-def lp_pool3d(
-    input: Tensor, norm_type: float, kernel_size: Sizes, stride: Sizes | None = None, ceil_mode: bool = False
-) -> Any:
-    """Power means of windows over the last three axes, in PyTorch's sense: with no absolute value.
-
-    >>> import torch
-    >>> lp_pool3d(torch.ones(3, 4, 4, 4), 2.0, 2).shape
-    torch.Size([3, 2, 2, 2])
-    """
-    return _windows.lp_pool(3, input, norm_type, kernel_size, stride, ceil_mode)
-
-
-@drop_in
-def adaptive_max_pool1d(input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Any:
-    """Maxima that shrink the last axis to `output_size`.
-
-    >>> import torch
-    >>> adaptive_max_pool1d(torch.ones(3, 5), 2).shape
-    torch.Size([3, 2])
-    """
-    return _windows.adaptive_max_pool(1, input, output_size, return_indices)
-
-
-@drop_in
-def adaptive_max_pool2d(input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Any:
-    """Maxima that shrink the last two axes to `output_size`.
-
-    >>> import torch
-    >>> adaptive_max_pool2d(torch.ones(3, 5, 5), 2).shape
-    torch.Size([3, 2, 2])
-    """
-    return _windows.adaptive_max_pool(2, input, output_size, return_indices)
-
-
-@drop_in
-def adaptive_max_pool3d(input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Any:
-    """Maxima that shrink the last three axes to `output_size`.
-
-    >>> import torch
-    >>> adaptive_max_pool3d(torch.ones(3, 5, 5, 5), 2).shape
-    torch.Size([3, 2, 2, 2])
-    """
-    return _windows.adaptive_max_pool(3, input, output_size, return_indices)
-
-
-@drop_in
-def adaptive_avg_pool1d(input: Tensor, output_size: OutputSizes) -> Any:
-    """Means that shrink the last axis to `output_size`.
-
-    >>> import torch
-    >>> adaptive_avg_pool1d(torch.ones(3, 5), 2).shape
-    torch.Size([3, 2])
-    """
-    return _windows.adaptive_avg_pool(1, input, output_size)
-
-
-@drop_in
-def adaptive_avg_pool2d(input: Tensor, output_size: OutputSizes) -> Any:
-    """Means that shrink the last two axes to `output_size`.
-
-    >>> import torch
-    >>> adaptive_avg_pool2d(torch.ones(3, 5, 5), 2).shape
-    torch.Size([3, 2, 2])
-    """
-    return _windows.adaptive_avg_pool(2, input, output_size)
-
-
-@drop_in
-def adaptive_avg_pool3d(input: Tensor, output_size: OutputSizes) -> Any:
-    """Means that shrink the last three axes to `output_size`.
-
-    >>> import torch
-    >>> adaptive_avg_pool3d(torch.ones(3, 5, 5, 5), 2).shape
-    torch.Size([3, 2, 2, 2])
-    """
-    return _windows.adaptive_avg_pool(3, input, output_size)
-
-
-@drop_in
-def max_unpool1d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima of `max_pool1d` back where they came from, among zeros.
-
-    >>> import torch
-    >>> max_unpool1d(*max_pool1d(torch.ones(3, 4), 2, return_indices=True), 2).shape
-    torch.Size([3, 4])
-    """
-    return _windows.max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
-
-
-@drop_in
-def max_unpool2d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima of `max_pool2d` back where they came from, among zeros.
-
-    >>> import torch
-    >>> max_unpool2d(*max_pool2d(torch.ones(3, 4, 4), 2, return_indices=True), 2).shape
-    torch.Size([3, 4, 4])
-    """
-    return _windows.max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
-
-
-@drop_in
-def max_unpool3d(
-    input: Tensor,
-    indices: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    output_size: Sequence[int] | None = None,
-) -> Tensor:
-    """Put the maxima of `max_pool3d` back where they came from, among zeros.
-
-    >>> import torch
-    >>> max_unpool3d(*max_pool3d(torch.ones(3, 4, 4, 4), 2, return_indices=True), 2).shape
-    torch.Size([3, 4, 4, 4])
-    """
-    return _windows.max_unpool(3, input, indices, kernel_size, stride, padding, output_size)
+max_pool1d = _over(1, _windows.max_pool)
+max_pool2d = _over(2, _windows.max_pool)
+max_pool3d = _over(3, _windows.max_pool)
+avg_pool2d = _over(2, _windows.avg_pool)
+avg_pool3d = _over(3, _windows.avg_pool)
+lp_pool1d = _over(1, _windows.lp_pool)
+lp_pool2d = _over(2, _windows.lp_pool)
+lp_pool3d = _over(3, _windows.lp_pool)
+adaptive_max_pool1d = _over(1, _windows.adaptive_max_pool)
+adaptive_max_pool2d = _over(2, _windows.adaptive_max_pool)
+adaptive_max_pool3d = _over(3, _windows.adaptive_max_pool)
+adaptive_avg_pool1d = _over(1, _windows.adaptive_avg_pool)
+adaptive_avg_pool2d = _over(2, _windows.adaptive_avg_pool)
+adaptive_avg_pool3d = _over(3, _windows.adaptive_avg_pool)
+max_unpool1d = _over(1, _windows.max_unpool)
+max_unpool2d = _over(2, _windows.max_unpool)
+max_unpool3d = _over(3, _windows.max_unpool)
