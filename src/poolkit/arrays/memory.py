@@ -38,7 +38,7 @@ class Memory:
         return out.flags.writeable  # type: ignore[no-any-return]
 
     def launcher(self, launch: Callable[..., int]) -> Callable[..., int]:
-        """A program's launch, as the framework wants it run."""
+        """A program's launch, on the framework's threads."""
         return launch
 
     def download(self, array: Any) -> np.ndarray[Any, Any]:

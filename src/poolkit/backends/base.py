@@ -20,6 +20,7 @@ class Program(NamedTuple):
     # For callers without Python, on the CPU: the program's record, and the memory to pass after the outputs.
     address: int = 0
     temporary_bytes: int = 0
+    is_serial: bool = False  # on the CPU: too short to share between threads
 
 
 @dataclass(frozen=True)

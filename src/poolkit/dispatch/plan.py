@@ -48,7 +48,8 @@ class Plan:
     def binding(self) -> Binding:
         """No input may overlap `out`; see `guarded`."""
         if self._run is None:
-            outputs, launch = list(self.problem.outputs), self.memory.launcher(self.load().launch)
+            outputs, program = list(self.problem.outputs), self.load()
+            launch = program.launch if program.is_serial else self.memory.launcher(program.launch)
             allocators = tuple(map(self._allocator, outputs[self._has_out :]))
             self._run = native.builtin("run", (allocators, launch, self._report, self._has_out))
         return Binding(self._run, self.fixed)

@@ -170,4 +170,5 @@ def link(arguments: Mapping[str, float], arrays: int, *steps: JobStep) -> Progra
     def with_temporaries(*operands: Any) -> int:
         return launch(*operands, empty((size,), _BYTE))
 
-    return Program(with_temporaries if allocates else launch, address, size)
+    is_serial = all(step.job.threads == 1 for step in steps)
+    return Program(with_temporaries if allocates else launch, address, size, is_serial)

@@ -78,14 +78,19 @@ def bind(
             raise
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
     forward = bind_forward(recorded, tensors, None, order)
-    orders, count = [*map(order_of, tensors)], len(problem.outputs)
-    returned = len(recorded.outputs) if is_transformed() else count  # torch.func saves only what it sees
-    node = _Node(recorded, forward.run, returned, order, orders, compute, derive or TensorDerivative.of)
-    if is_transformed():
-        return Binding(lambda *operands: PoolkitInTransform.apply(node, *operands)[:count], forward.fixed)
-    # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
-    apply = super(torch.autograd.Function, Poolkit).apply
-    return Binding(functools.partial(apply, node), forward.fixed)
+    derive, first, count = derive or TensorDerivative.of, len(problem.arguments), len(problem.outputs)
+    orders, passed = [*map(order_of, tensors)], range(len(tensors))
+    if is_transformed():  # torch.func saves only what it sees
+        node = _Node(recorded, forward.run, passed, len(recorded.outputs), order, orders, compute, derive)
+        apply = PoolkitInTransform.apply
+        return Binding(
+            lambda *operands: apply((node, operands[:first]), *operands[first:])[:count], forward.fixed
+        )
+    # Autograd spends a microsecond on each input and output, and `Function.apply` on looking for transforms.
+    needed = [at for at in passed if tensors[at].requires_grad or _is_forward_mode()]
+    node = _Node(recorded, forward.run, needed, count, order, orders, compute, derive)
+    apply, pick = super(torch.autograd.Function, Poolkit).apply, _picker([first + at for at in needed])
+    return Binding(lambda *operands: apply((node, operands), *pick(operands)), forward.fixed)
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -105,9 +110,10 @@ class _Node:
 
     problem: Problem
     forward: Callable[..., Sequence[Tensor]]
+    passed: Sequence[int]  # which of the tensors are the node's inputs
     returned: int  # how many of the outputs; the rest are only saved
     order: Order | None
-    input_orders: Sequence[Order | None]  # of the tensors that are passed
+    input_orders: Sequence[Order | None]  # of all the tensors
     compute: Compute
     derive: Callable[..., Derivative]
     backward: _Backward | None = None
@@ -132,24 +138,25 @@ class _Backward:
     """The wanted gradients and what they read: max pooling keeps a byte an output, and not its input."""
 
     def __init__(self, node: _Node, wanted: Sequence[bool], result_order: Order | None) -> None:
-        self.nothing, self.refusal, self.result_order = [None] * len(wanted), "", result_order
-        given = enumerate(zip(node.names, node.input_orders, strict=False), 1 + node.first)
+        self.result_order, self.refusal = result_order, ""
         try:
-            derivatives = {
-                at: node.derive(node.problem, "gradient", name, order, result_order)
-                for at, (name, order) in given
-                if wanted[at]
-            }
+            derivatives = [
+                is_wanted
+                and node.derive(node.problem, "gradient", node.names[at], node.input_orders[at], result_order)
+                for at, is_wanted in zip(node.passed, wanted[1:], strict=True)
+            ]
         except TypeError as error:  # left for `backward` to raise, if it ever runs
-            derivatives, self.refusal = {}, str(error)
-        read = [SEED, *(n for n in node.names if any(n in each.sources for each in derivatives.values()))]
+            derivatives, self.refusal = [False] * len(node.passed), str(error)
+        sources = [each.sources if each else () for each in derivatives]
+        read = [SEED, *(name for name in node.names if any(name in each for each in sources))]
         places = {name: at for at, name in enumerate(node.problem.inputs, node.first)}
-        places |= {name: at for at, name in enumerate(node.problem.outputs, len(wanted) - 1)}
+        places |= {
+            name: at for at, name in enumerate(node.problem.outputs, node.first + len(node.input_orders))
+        }
         self.pick_saved = _picker([places[name] for name in read[1:]])  # from the operands and outputs
         self.steps = [
-            (at, each.take, _picker([*map(read.index, each.sources)]))
-            for at, each in derivatives.items()
-            if each.sources
+            (each.take if each and each.sources else None, _picker([*map(read.index, names)]))
+            for each, names in zip(derivatives, sources, strict=True)
         ]
 
 
@@ -198,21 +205,23 @@ class Poolkit(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, node: _Node, *operands: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[_Node, Any], *_: Tensor) -> tuple[Tensor, ...]:
+        node, operands = call
         node.remember(ctx, operands, outputs := tuple(node.forward(*operands)))
         return outputs[: node.returned]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *others: Any) -> tuple[Tensor | None, ...]:
         _, backward, arguments = ctx.call
-        gradients: list[Tensor | None] = [*backward.nothing]
-        if grad is not None:
-            if backward.refusal:
-                raise TypeError(backward.refusal)
-            tensors = (grad, *ctx.saved_tensors)
-            for at, take, pick in backward.steps:
-                gradients[at] = take(arguments, pick(tensors))
-        return tuple(gradients)
+        if grad is None:
+            return (None,) * (1 + len(backward.steps))
+        if backward.refusal:
+            raise TypeError(backward.refusal)
+        gradients: tuple[Tensor | None, ...] = (None,)
+        tensors = (grad,) + ctx.saved_tensors  # noqa: RUF005 (a star would make a list first)
+        for take, pick in backward.steps:
+            gradients += (take and take(arguments, pick(tensors)),)
+        return gradients
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -221,7 +230,7 @@ class Poolkit(torch.autograd.Function):
         if not result.is_floating_point():
             return None, *others
         terms = []
-        for name, tangent in zip(node.names, tangents[1 + node.first :], strict=False):
+        for name, tangent in zip(node.names, tangents[1:], strict=False):
             if tangent is not None:
                 derivative = TensorDerivative.of(node.problem, "tangent", name, backward.result_order)
                 operands = dict(zip([SEED, *node.names], (tangent, *saved), strict=True))
@@ -236,21 +245,24 @@ Poolkit._backward_cls.apply = Poolkit.backward  # type: ignore[attr-defined]
 
 class PoolkitInTransform(Poolkit):
     @staticmethod
-    def forward(node: _Node, *operands: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return tuple(node.forward(*operands))
+    def forward(call: tuple[_Node, Any], *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        node, arguments = call
+        return tuple(node.forward(*arguments, *tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        replace(inputs[0]).remember(ctx, inputs[1:], output)  # a copy: each level wants its own gradients
+        (node, arguments), *tensors = inputs
+        replace(node).remember(ctx, (*arguments, *tensors), output)  # each level wants its own gradients
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Sequence[Any], node: _Node, *operands: Any
+        info: Any, in_dims: Sequence[Any], call: tuple[_Node, Any], *tensors: Tensor
     ) -> tuple[tuple[Tensor, ...], int]:
+        node, arguments = call
         batched = [
             tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(operands[node.first :], in_dims[1 + node.first :], strict=True)
+            for tensor, dim in zip(tensors, in_dims[1:], strict=True)
         ]
-        problem = node.problem.given(operands[: node.first]).batched(info.batch_size)
+        problem = node.problem.given(arguments).batched(info.batch_size)
         order = node.order and (0, *(axis + 1 for axis in node.order))
         return tuple(differentiate(problem, order, batched, node.compute)), 0

@@ -69,17 +69,16 @@ class ThreadPool:
         run[_JOB], run[_OPERANDS], run[_PYTHON] = job, operands, python
         run[_STATUS] = run[_NEXT_CHECK] = 0
 
-        threads = p.minimum(job[JobField.THREADS], p.external("poolkit_thread_limit").atomic().get())
-        for limit in (self._caller_limit.get(), self.openmp_threads.get()):
-            threads = p.select(limit > 0, p.minimum(threads, limit), threads)
-        # A second caller works alone: the cores are taken, and waiting for them would gain nothing.
-        with p.when(threads > 1), p.when(self._busy.atomic().replace(0, 1)):
-            self._run_together(run, threads)
-            self._busy.atomic().set(0)
-            p.leave(run[_STATUS])
-        everything = p.local(2)
-        everything[_NEXT], everything[_END] = 0, job[JobField.TASKS]
-        run[_THREADS], run[_SHARES] = 1, everything
+        with p.when(job[JobField.THREADS] > 1):
+            threads = p.minimum(job[JobField.THREADS], p.external("poolkit_thread_limit").atomic().get())
+            for limit in (self._caller_limit.get(), self.openmp_threads.get()):
+                threads = p.select(limit > 0, p.minimum(threads, limit), threads)
+            # A second caller works alone: the cores are taken, and waiting for them would gain nothing.
+            with p.when(threads > 1), p.when(self._busy.atomic().replace(0, 1)):
+                self._run_together(run, threads)
+                self._busy.atomic().set(0)
+                p.leave(run[_STATUS])
+        run[_THREADS], run[_SHARES] = 1, p.row(0, job[JobField.TASKS])  # _NEXT and _END
         p.call(self._work, run, 0)
         return run[_STATUS]
 
@@ -156,9 +155,7 @@ class ThreadPool:
             p.break_if(kept.replace(old, status))
 
     def _poller(self, run: Word, thread: Word | int) -> Word:
-        poller = self._p.local(3)
-        poller[0], poller[1], poller[2] = self._poll, run, thread
-        return poller
+        return self._p.row(self._poll, run, thread)
 
     def poll(self, poller: Word) -> Word:
         """INTERRUPTED if the job is to stop, and else 0."""
