@@ -69,7 +69,8 @@ class ScatterSignature:
 def scatter_launch(nest: Nest, target: Target) -> KernelLaunch:
     *axes, channels = (dim.axis for dim in nest.dims)
     row, bundle = len(axes) - 1, bundle_of(nest)
-    lanes = lanes_for(min(axes[row].size, axes[row].outputs) * channels.size, target.vector_bytes // 4, 2)
+    # One register, or LLVM would pack and unpack the truth values of several.
+    lanes = lanes_for(min(axes[row].size, axes[row].outputs) * channels.size, target.vector_bytes // 4, 1)
     least = ceil_div(lanes, channels.size)
     across = [dim.axis for dim in nest.dims[:row] if dim.rank is not None]
     accumulator = AccumulatorSignature(lanes, nest.sum_type(across or axes), nest.sum_type(axes))
