@@ -18,6 +18,7 @@ from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
+from poolkit.backends.cpu.window.separable.shuffles import SECTION_BYTES
 from poolkit.backends.cpu.window.separable.tiles import CellRuns, Tile
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout, TileSignature, Tiling
 from poolkit.formulas.axes import AxisSignature, AxisValues
@@ -28,7 +29,6 @@ from poolkit.spec.sizes import CACHE_LINE, ceil_div, power_of_two_at_most, round
 
 LONGEST_LINE = 64  # beyond it, rows fill vectors well enough
 MOST_CELLS = 4096
-STRIP_BYTES = 16  # shuffles are cheapest within this much of a register
 MOST_PIECES = 4  # of a vector, from different planes: each costs a load and a store
 CELL_BYTES = 512  # of channels in a group: a run long enough for memory to deliver at full speed
 HELD_BYTES = 256 << 10  # well within the second cache
@@ -65,7 +65,7 @@ class PlaneGrouping:
                 members *= 2
         else:
             shortest = min(math.prod(axis.size for axis in outer), row.size, row.outputs)
-            channels, side = 1, min(STRIP_BYTES // max(sizes), power_of_two_at_most(shortest))
+            channels, side = 1, min(SECTION_BYTES // max(sizes), power_of_two_at_most(shortest))
             members = min(lanes // side, MOST_PIECES)
             lanes = members * side
         tile = TileSignature.of(across, WindowSignature.of(nest.pool), members, None)

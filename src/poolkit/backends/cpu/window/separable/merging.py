@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -21,10 +20,12 @@ class Merger:
         self.empty = tuple(k.splat(part, lanes) for part in reduction.start(k))
         self.types = [part.type for part in self.empty]
         self.vector_bytes = lanes * sum(ty.size for ty in self.types)
-        inner = reduction.inner if isinstance(reduction, Counted) else reduction
+        inner = self.inner = reduction.inner if isinstance(reduction, Counted) else reduction
         self._fast: FastMax | None = None
+        self._speculative: Monoid = reduction
         if has_fast_max(inner):
             self._fast = FastMax(inner.dtype, inner.largest, inner.position, compares_bits=True)
+            self._speculative = self._fast if inner is reduction else Counted(self._fast, self.types[0])
         self._needs_exact = k.variable(k.index(0))
 
     def relax(self) -> None:
@@ -54,9 +55,8 @@ class Merger:
         if self._fast is None:
             yield self.reduction
             return
-        fast = Counted(self._fast, self.types[0]) if isinstance(self.reduction, Counted) else self._fast
         for exact in self.k.branches(self._needs_exact.get().ne(0), rarely=True):
-            yield self.reduction if exact else fast
+            yield self.reduction if exact else self._speculative
 
     def attempts(self) -> Iterator[tuple[Monoid, Callable[[Sequence[Value]], None]]]:
         """Emits work that may be repeated: by `FastMax`, with what is to watch its elements, then exactly."""
@@ -66,16 +66,10 @@ class Merger:
             return
         with k.when(self._needs_exact.get().eq(0)):
             watcher = WideWatcher(k, self._fast, self.lanes)
-            yield self._fast, watcher.watch
+            yield self._speculative, watcher.watch
             self._needs_exact.set(watcher.needs_exact().to(I64))
         with k.when(self._needs_exact.get().ne(0), rarely=True):
             yield self.reduction, lambda _: None
-
-    def merge(self, earlier: State, later: State, *, in_order: bool) -> State:
-        merged = self.k.variable(self.empty)
-        for reduction in self.variants():
-            merged.set((reduction.merge if in_order else reduction.merge_any_order)(self.k, earlier, later))
-        return merged.get()
 
     def load(self, address: Pointer) -> State:
         """A vector of states whose parts lie one after another."""
@@ -88,26 +82,19 @@ class Merger:
 class RowBuffer:
     """States in scratch, from the `first` on. Each part has its own plane, so a vector may start at any."""
 
-    def __init__(self, merger: Merger, first: Value) -> None:
-        k = self._k = merger.k
-        self._lanes = merger.lanes
-        self.unread: Container[int] = ()  # parts that need not be stored
-        self._planes = [
-            (k.scratch + k.parameter(f"states{n}.at") + first * ty.size, ty)
-            for n, ty in enumerate(merger.types)
+    def __init__(self, merger: Merger, first: Value, skipped: int = 0) -> None:
+        self._k, self._lanes, self._types = merger.k, merger.lanes, merger.types
+        planes = (merger.k.scratch + merger.k.parameter(f"states{n}.at") for n in range(len(merger.types)))
+        self._starts = [
+            at + first * ty.size + skipped * ty.size for at, ty in zip(planes, merger.types, strict=True)
         ]
-
-    def at(self, first: int) -> RowBuffer:
-        moved = copy.copy(self)
-        moved._planes = [(at + first * ty.size, ty) for at, ty in self._planes]
-        return moved
+        self.unread: Container[int] = ()  # parts that need not be stored
 
     def load(self, element: Value, lanes: int | None = None) -> State:
-        return tuple(
-            self._k.load(at + element * ty.size, ty, lanes or self._lanes) for at, ty in self._planes
-        )
+        planes = zip(self._starts, self._types, strict=True)
+        return tuple(self._k.load(at + element * ty.size, ty, lanes or self._lanes) for at, ty in planes)
 
     def store(self, element: Value, state: State) -> None:
-        for number, ((at, ty), part) in enumerate(zip(self._planes, state, strict=True)):
+        for number, (at, part) in enumerate(zip(self._starts, state, strict=True)):
             if number not in self.unread:
-                self._k.store(at + element * ty.size, part)
+                self._k.store(at + element * part.type.size, part)

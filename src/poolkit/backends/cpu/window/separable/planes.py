@@ -28,7 +28,7 @@ from poolkit.backends.cpu.window.separable.groups import (
     line_length,
 )
 from poolkit.backends.cpu.window.separable.merging import Merger
-from poolkit.backends.cpu.window.separable.polyphase import zipped
+from poolkit.backends.cpu.window.separable.shuffles import by_part, transposed
 from poolkit.backends.cpu.window.separable.tiles import Tile
 from poolkit.backends.cpu.window.separable.tiling import ScratchLayout
 from poolkit.formulas.emitter import I32, Value
@@ -72,11 +72,6 @@ def _reduction(signature: WindowSignature, arguments: Arguments) -> Monoid:
     if signature.indices:
         signature = replace(signature, most_taps=MOST_CELLS)
     return signature.reduction(arguments, gaps=False, chain=LONGEST_LINE)
-
-
-def transposed(k: VectorEmitter, vectors: Sequence[Value]) -> Sequence[Value]:
-    """Transposes each square that the vectors' lanes form side by side."""
-    return zipped(k, vectors, len(vectors), len(vectors))
 
 
 def line_windows(
@@ -156,8 +151,7 @@ class Planes:
                 windows.append(tuple(k.splat(part, self.lanes) for part in state))
                 if len(windows) % side and len(windows) < axis.outputs:
                     continue
-                square = [transposed(k, parts) for parts in zip(*windows[-side:], strict=True)]
-                for n, parts in enumerate(zip(*square, strict=True)):
+                for n, parts in enumerate(by_part(functools.partial(transposed, k), windows[-side:])):
                     skipped = n * self.strips + (len(windows) - 1) // side
                     self.merger.store(self._state(number, row * self.strips, vector, skipped), parts)
 

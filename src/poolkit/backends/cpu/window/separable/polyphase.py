@@ -11,15 +11,14 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
 from poolkit.backends.cpu.window.separable.row_passes import Doubling
+from poolkit.backends.cpu.window.separable.shuffles import SECTION_BYTES, by_part, deinterleaved, interleaved
 from poolkit.backends.cpu.window.separable.source_sink import Lift, SourceSink
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Spot, is_below
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.monoids import State
 
-SECTION_BYTES = 16  # shuffles are cheapest within this much of a register
 PHASE_BYTES = (128 + 7) * 64  # constant, which spares registers; the phases spread over the cache's sets
 
 
@@ -29,9 +28,9 @@ class Polyphase(Doubling):
     A step takes a register of each phase. The last doubling pass gives the middles.
     """
 
-    def __init__(self, source_sink: SourceSink, merger: Merger, phases: int) -> None:
+    def __init__(self, source_sink: SourceSink, merger: Merger) -> None:
         super().__init__(source_sink, merger)
-        widest = max(ty.size for ty in merger.types)
+        phases, widest = source_sink.sliding.phases, max(ty.size for ty in merger.types)
         self.phases, self.shift = phases, phases.bit_length() - 1
         self.width, self.section = self.k.target.vector_bytes // widest, SECTION_BYTES // widest
         self.step, self.phase_pitch = phases * self.width, PHASE_BYTES // widest
@@ -57,18 +56,15 @@ class Polyphase(Doubling):
         with k.when((count & lanes - 1).ne(0)):  # the last spot moves back
             target.store(count & -lanes, target.load(count - lanes))
 
-    def _buffer(self, name: str) -> RowBuffer:
-        return RowBuffer(self.merger, self.k.parameter(f"{name}.at"))
-
     def _phase(self, number: int) -> RowBuffer:
         """After the last come the totals."""
-        return self._buffer("phases").at(number * self.phase_pitch)
+        return self._buffer("phases", number * self.phase_pitch)
 
     def _prepare(self, place: OuterIndex) -> Value:
         """Make the phases and the middles, and return the number of blocks that windows begin in."""
         k, phases, shift = self.k, self.phases, self.shift
-        (_, cells), take = self._span(), self._source(place)
-        with k.loop(0, (cells + phases - 1) >> shift, self.width, entered=True) as block:
+        take = self._source(place)
+        with k.loop(0, (self._span()[1] + phases - 1) >> shift, self.width, entered=True) as block:
             self._tick()
             taps = take(block << shift)
             for phase, state in enumerate(taps):
@@ -93,7 +89,8 @@ class Polyphase(Doubling):
             leads = (self._buffer(f"lead{phase}").load(block, width) for phase in inner)
             for phase, prefix in enumerate(itertools.accumulate(leads, merge), 1):
                 windows[phase].set(merge(suffixes[phase], prefix))
-        for number, state in enumerate(_by_part(self._interleaved, [each.get() for each in windows])):
+        in_order = by_part(lambda part: interleaved(k, part, self.section), [each.get() for each in windows])
+        for number, state in enumerate(in_order):
             target.store((block << self.shift) + number * width, state)
 
     def _tick(self) -> None:
@@ -103,6 +100,7 @@ class Polyphase(Doubling):
     def _source(self, place: OuterIndex) -> Callable[[Value], list[State]]:
         """Gives the phases of a step. Only steps that reach off the data go through the row buffer."""
         k, tile, lanes, zero = self.k, self.tile, self.tile.lanes, self.k.index(0)
+        spot = functools.partial(Spot, zero, number=zero, repeated=zero)
         (start, _), (first, last), (low, high) = self._span(), self._pad(), self.axis.bounds()
         run_first, cells = tile.widened(first, k.minimum(last, high), low, high)
         shift = run_first - start
@@ -113,60 +111,20 @@ class Polyphase(Doubling):
             ends = k.select(side.eq(0), first, start + end), k.select(side.eq(0), start + begin, last)
             with k.loop(ends[0], k.minimum(ends[1], last), lanes) as position:
                 element = k.minimum(position - run_first, cells - lanes)
-                self.taps.store(element + shift, self._watched(lift, Spot(zero, element, zero, zero)))
+                self.taps.store(element + shift, self._watched(lift, spot(element)))
 
         def take(at: Value) -> list[State]:
             taps = [k.variable(self.merger.empty) for _ in range(0, self.step, lanes)]
             for inside in k.branches(is_below(at - begin, end - begin)):
                 for number, variable in enumerate(taps):
                     element = at + number * lanes
-                    variable.set(
-                        lift(Spot(zero, element - shift, zero, zero)) if inside else self.taps.load(element)
-                    )
+                    variable.set(lift(spot(element - shift)) if inside else self.taps.load(element))
                 if inside:
                     self.merger.watch(*(variable.get() for variable in taps))
-            return _by_part(self._split, [variable.get() for variable in taps])
+            states = [variable.get() for variable in taps]
+            return by_part(lambda part: deinterleaved(k, part, self.width, self.section), states)
 
         return take
-
-    def _split(self, vectors: Sequence[Value]) -> Sequence[Value]:
-        """Each section of the registers takes consecutive blocks, and is then unzipped on its own."""
-        k, width = self.k, self.width
-        registers = [
-            k.shuffle(each, range(n, n + width)) for each in vectors for n in range(0, each.lanes, width)
-        ]
-        sections = zipped(k, registers, width, width // self.section, self.section)
-        return zipped(k, sections, self.section, self.section)
-
-    def _interleaved(self, phases: Sequence[Value]) -> Sequence[Value]:
-        """The inverse of `_split`."""
-        k, section, side = self.k, self.section, min(self.section, self.phases)
-        squares = [zipped(k, phases[n : n + side], section, side) for n in range(0, self.phases, side)]
-        registers = list(itertools.chain(*zip(*squares, strict=True)))
-        picks = [[lane for lane in range(2 * self.width) if lane // section % 2 == odd] for odd in (0, 1)]
-        for _ in range((self.width // section).bit_length() - 1):
-            pairs = list(zip(registers[::2], registers[1::2], strict=True))
-            registers = [k.shuffle(pair, half) for half in picks for pair in pairs]
-        return registers
-
-
-def zipped(
-    k: VectorEmitter, vectors: Sequence[Value], span: int, ways: int, unit: int = 1
-) -> Sequence[Value]:
-    """Perfect shuffles within each `span` of lanes, until `ways` parts of the list alternate by `unit`s."""
-    middle, lanes = len(vectors) // 2, vectors[0].lanes
-    order = [
-        lane % span // (2 * unit) * unit + lane % unit + lane // unit % 2 * lanes for lane in range(lanes)
-    ]
-    picks = [[lane - lane % span + half + pick for lane, pick in enumerate(order)] for half in (0, span // 2)]
-    for _ in range(ways.bit_length() - 1):
-        pairs = zip(vectors[:middle], vectors[middle:], strict=True)
-        vectors = [k.shuffle(pair, half) for pair in pairs for half in picks]
-    return vectors
-
-
-def _by_part(rearrange: Callable[[Sequence[Value]], Sequence[Value]], states: Sequence[State]) -> list[State]:
-    return list(zip(*map(rearrange, zip(*states, strict=True)), strict=True))
 
 
 def _tree(merge: Callable[[State, State], State], states: Sequence[State]) -> State:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from poolkit.backends.cpu.window.footprint import read_row
 from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
@@ -14,18 +14,18 @@ from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.monoids import State
 
 
-class RowPass(ABC):
-    def __init__(self, source_sink: SourceSink, merger: Merger) -> None:
-        self.k, self.tile, self.source_sink, self.merger = (
-            source_sink.k,
-            source_sink.tile,
-            source_sink,
-            merger,
-        )
+class RowPass:
+    """Along a row that is not pooled, whose windows are its elements."""
 
-    @abstractmethod
+    def __init__(self, source_sink: SourceSink, merger: Merger) -> None:
+        self.k, self.tile = source_sink.k, source_sink.tile
+        self.source_sink, self.merger = source_sink, merger
+
     def slide(self, place: OuterIndex) -> Lift:
         """Prepare one bundle of rows, and return what gives its windows."""
+        tile = self.tile
+        lift = self.source_sink.open(place, tile.first[tile.row], tile.count[tile.row], self.k.index(0))
+        return functools.partial(self._watched, lift)
 
     def fill(self, place: OuterIndex, target: RowBuffer) -> None:
         """Store the windows, spot after spot."""
@@ -39,13 +39,6 @@ class RowPass(ABC):
         return state
 
 
-class UnpooledRow(RowPass):
-    def slide(self, place: OuterIndex) -> Lift:
-        tile = self.tile
-        lift = self.source_sink.open(place, tile.first[tile.row], tile.count[tile.row], self.k.index(0))
-        return functools.partial(self._watched, lift)
-
-
 class BufferedPass(RowPass):
     """A pass from `taps` to `windows`. The data lie at every `spread`-th position of the axis."""
 
@@ -53,10 +46,11 @@ class BufferedPass(RowPass):
         super().__init__(source_sink, merger)
         k, row = self.k, self.tile.row
         self.axis, self.spread = source_sink.axes[row], source_sink.spreads[row]
-        self.taps, self.windows = (
-            RowBuffer(merger, k.parameter(f"{name}.at")) for name in ("taps", "windows")
-        )
+        self.taps, self.windows = self._buffer("taps"), self._buffer("windows")
         self.pitch = k.parameter("row buffer pitch")
+
+    def _buffer(self, name: str, skipped: int = 0) -> RowBuffer:
+        return RowBuffer(self.merger, self.k.parameter(f"{name}.at"), skipped)
 
     def _element(self, spot: Spot) -> Value:
         return spot.member * self.pitch + spot.element
@@ -102,25 +96,15 @@ class BufferedPass(RowPass):
                 state = self._watched(lift, spot)
                 (self.windows if is_spread else self.taps).store(self._element(spot) + shift, state)
             if is_spread:
-                self._move_cells(
-                    self.windows,
-                    self.taps,
-                    last - first,
-                    lambda cell: (first - run_first + cell, (first + cell) * spread - start),
-                )
+                with self._each_element(last - first) as (cell, element):
+                    state = self.windows.load(element + (first - run_first + cell) * tile.channels, 1)
+                    self.taps.store(element + ((first + cell) * spread - start) * tile.channels, state)
 
-    def _move_cells(
-        self,
-        source: RowBuffer,
-        target: RowBuffer,
-        count: Value,
-        cells: Callable[[Value], tuple[Value, Value]],
-    ) -> None:
-        tile = self.tile
-        with tile.members() as member, self.k.loop(0, count) as number:
-            old, new = (member * self.pitch + cell * tile.channels for cell in cells(number))
-            with each_channel(tile) as channel:
-                target.store(new + channel, source.load(old + channel, 1))
+    @contextlib.contextmanager
+    def _each_element(self, cells: Value) -> Iterator[tuple[Value, Value]]:
+        """A cell's number, and where the element would lie if that were 0."""
+        with self.tile.members() as member, self.k.loop(0, cells) as cell, each_channel(self.tile) as channel:
+            yield cell, member * self.pitch + channel
 
 
 class Doubling(BufferedPass):
@@ -143,7 +127,9 @@ class Doubling(BufferedPass):
                 return lambda spot: last(self._element(spot))
             top = self.windows
         if is_strided:
-            self._move_cells(top, top, tile.count[tile.row], lambda cell: (cell * axis.stride, cell))
+            with self._each_element(tile.count[tile.row]) as (cell, element):
+                state = top.load(element + cell * axis.stride * tile.channels, 1)
+                top.store(element + cell * tile.channels, state)
         return lambda spot: top.load(self._element(spot))
 
     def _double(self, passes: Value, length: Value, target: RowBuffer) -> None:

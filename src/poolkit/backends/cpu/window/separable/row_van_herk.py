@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from poolkit.backends.cpu.window.separable.row_passes import BufferedPass
+from poolkit.backends.cpu.window.separable.shuffles import by_part, deinterleaved
 from poolkit.backends.cpu.window.separable.source_sink import Lift
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex
 from poolkit.formulas.emitter import Value
@@ -62,12 +63,4 @@ class RowVanHerk(BufferedPass):
         return [tuple(shared.get(number, part) for number, part in enumerate(taps)) for taps in square]
 
     def _transposed(self, states: Sequence[State]) -> list[State]:
-        def of_part(rows: Sequence[Value]) -> list[Value]:
-            pairs = [
-                self.k.shuffle(rows[r : r + 2], [c, c + 4, c + 2, c + 6]) for c in (0, 1) for r in (0, 2)
-            ]
-            return [
-                self.k.shuffle(pairs[c : c + 2], [h, h + 1, h + 4, h + 5]) for h in (0, 2) for c in (0, 2)
-            ]
-
-        return list(zip(*map(of_part, zip(*states, strict=True)), strict=True))
+        return by_part(lambda rows: deinterleaved(self.k, rows, BLOCKS, BLOCKS // 2), states)

@@ -62,6 +62,8 @@ MOST_LANES = 256
 # Estimates in cycles: for a register of states in a van Herk pass, for a term of a doubling pass, and to
 # start a loop.
 VAN_HERK_CYCLES, TERM_CYCLES, LOOP_CYCLES = 4.0, 0.6, 25.0
+# For a register in each pass along the row, less its doublings; and its penalty beyond the first cache.
+ROW_CYCLES = {None: (2.0, 0.3), "doubling": (2.0, 0.3), "polyphase": (7.0, 0.1), "van Herk": (8.0, 0.05)}
 BREAK_CYCLES = 120.0  # lost wherever a stream of addresses breaks off, and its hardware prefetch with it
 
 
@@ -100,9 +102,7 @@ class Schedule:
         self.slides = [(transposed(dim.axis) if self.is_gradient else dim.axis).trimmed() for dim in dims]
         self.spreads = [dim.axis.stride if self.is_gradient else 1 for dim in dims]
         self.van_herk_axes = [number for number, dim in enumerate(dims[:-1]) if dim.rank is not None]
-        if any(
-            self.spreads[number] > 1 and self.slides[number].dilation > 1 for number in self.van_herk_axes
-        ):
+        if any(self.spreads[n] > 1 and self.slides[n].dilation > 1 for n in self.van_herk_axes):
             raise Declined("under both stride and dilation, the outputs over an element are not neighbours")
         check_scratch(self.slides[-1].extent * self.channels, nest.bytes_moved)
         self.bundle = bundle_of(nest)
@@ -123,9 +123,8 @@ class Schedule:
     def _choose_state(self) -> None:
         signature, dtypes = self.signature, self.nest.dtypes
         # A doubling pass adds a few terms, but a van Herk pass adds up to a window of them one after another.
-        chain = (
-            sum(self.slides[n].window for n in self.van_herk_axes) + 2 * self.slides[-1].window.bit_length()
-        )
+        chain = sum(self.slides[n].window for n in self.van_herk_axes)
+        chain += 2 * self.slides[-1].window.bit_length()
         self.chain = 1 if chain <= LONGEST_FLOAT32_SUM else LONGEST_FLOAT32_SUM + 1
         ranks = [dim.rank for dim in self.nest.dims if dim.rank is not None]
         needs_order = signature.selects and signature.source.is_float and ranks != sorted(ranks)
@@ -196,18 +195,18 @@ class Schedule:
             self.grain, self.largest[-1] = phases * self.width, min(self.largest[-1], fitting)
         most_terms = 3 if self.is_heavy else MOST_TERMS
         self.doublings = doublings_for(terms, may_overlap=self.may_overlap, most_terms=most_terms)
+        self.keeps_taps = any(doubling.taps for doubling in self.doublings)
 
     def _choose_tiling(self, threads: int) -> Tiling:
-        lengths = tuple(axis.outputs for axis in self.slides)
-        row = len(lengths) - 1
-        row_grain = (
-            lengths[-1] if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
-        )
-        whole, elapsed = (
-            Tiling(lengths, tuple(self.largest), self.least),
-            functools.partial(self.elapsed, threads),
-        )
-        return cheapest_tiling(whole, [*[1] * row, math.lcm(row_grain, self.grain)], elapsed)
+        *outer, row = lengths = tuple(axis.outputs for axis in self.slides)
+        grain = row if self.bundle is not None else self.lanes // math.gcd(self.lanes, self.channels)
+
+        def elapsed(tiling: Tiling) -> float:
+            cycles = self.cycles(tiling)
+            return cycles * imbalance_factor(cycles, tiling.tasks, threads)
+
+        whole = Tiling(lengths, tuple(self.largest), self.least)
+        return cheapest_tiling(whole, [*[1] * len(outer), math.lcm(grain, self.grain)], elapsed)
 
     def _check_worthwhile(self) -> None:
         taps = math.prod(min(axis.window, axis.present[1] - axis.present[0]) for axis in self.slides)
@@ -222,17 +221,10 @@ class Schedule:
     def _row_buffer_cells(self, tiling: Tiling) -> int:
         return (tiling.longest_row - 1) * self.slides[-1].stride + self.slides[-1].extent
 
-    def _slice_bytes(self, tiling: Tiling) -> list[int]:
-        """For each van Herk pass."""
-        row = (
-            round_up(tiling.longest_row * self.channels, self.lanes)
-            * self._members(tiling)
-            * self.state_bytes
-        )
-        return [
-            row * math.prod(tiling.sizes[n] for n in self.van_herk_axes[at + 1 :])
-            for at in range(len(self.van_herk_axes))
-        ]
+    def _slice_states(self, tiling: Tiling, number: int) -> int:
+        """In a slice of the van Herk pass along an axis."""
+        rows = self._members(tiling) * math.prod(tiling.sizes[n] for n in self.van_herk_axes if n > number)
+        return rows * round_up(tiling.longest_row * self.channels, self.lanes)
 
     def _slots(self, number: int) -> int:
         axis, spread = self.slides[number], self.spreads[number]
@@ -250,43 +242,25 @@ class Schedule:
         registers = self.state_bytes / self.target.vector_bytes * self.channels * self._members(tiling)
         row = self.slides[-1]
         cells = (tiling.sizes[-1] - 1) * row.stride + row.extent
-        row_buffer = (
-            cells
-            * registers
-            * self.target.vector_bytes
-            * (1 + any(doubling.taps for doubling in self.doublings))
-        )
-        if self.row_pass == "van Herk":
-            steps, passes = 2 * VAN_HERK_CYCLES * spill_factor(row_buffer, ROW_BUFFER_BYTES, 0.05), 4
-        elif self.row_pass == "polyphase":
-            steps = 7 + doubling_cost(self.doublings) * TERM_CYCLES / self.block
-            steps, passes = steps * spill_factor(row_buffer, ROW_BUFFER_BYTES, 0.1), len(self.doublings) + 4
-        else:
-            steps = (2 + doubling_cost(self.doublings) * TERM_CYCLES) * spill_factor(
-                row_buffer, ROW_BUFFER_BYTES, 0.3
-            )
-            passes = len(self.doublings) + 2
-        work = cells * registers * steps + LOOP_CYCLES * passes
+        row_buffer = cells * registers * self.target.vector_bytes * (1 + self.keeps_taps)
+        steps, penalty = ROW_CYCLES[self.row_pass]
+        steps += doubling_cost(self.doublings) * TERM_CYCLES / self.block
+        steps *= spill_factor(row_buffer, ROW_BUFFER_BYTES, penalty)
+        work = cells * registers * steps + LOOP_CYCLES * (len(self.doublings) + 3)
         if tiling.counts[-1] > 1 and self.van_herk_axes:
             work += 2 * BREAK_CYCLES * self._members(tiling)
         outputs = tiling.sizes[-1] * registers
-        held: float = sum(
-            size * (self._slots(n) + 2)
-            for n, size in zip(self.van_herk_axes, self._slice_bytes(tiling), strict=True)
-        )
+        held = 0.0
         for number in reversed(self.van_herk_axes):
             work += outputs * VAN_HERK_CYCLES + LOOP_CYCLES * 2
             work *= self._slices_read(number, tiling.sizes[number])
             outputs *= tiling.sizes[number]
+            held += self._slice_states(tiling, number) * self.state_bytes * (self._slots(number) + 2)
         work += outputs * VAN_HERK_CYCLES + LOOP_CYCLES * 8
         tiles = math.prod(length / size for length, size in zip(tiling.lengths, tiling.sizes, strict=True))
         if self.bundle is not None:
             held += 2 * self.nest.bytes_moved / tiles  # this bundle, and the next one on its way in
         return tiles * work * spill_factor(held, VAN_HERK_BYTES, 0.15)
-
-    def elapsed(self, threads: int, tiling: Tiling) -> float:
-        cycles = self.cycles(tiling)
-        return cycles * imbalance_factor(cycles, tiling.tasks, threads)
 
     # The launch
 
@@ -331,10 +305,9 @@ class Schedule:
 
     def _passes(self, places: Mapping[str, int]) -> list[list[int]]:
         row, block = self.slides[-1], self.block
+        step = row.dilation * self.channels
         if self.row_pass != "polyphase":
-            return pass_terms(
-                self.doublings, places["taps.at"], places["windows.at"], row.dilation * self.channels
-            )
+            return pass_terms(self.doublings, places["taps.at"], places["windows.at"], step)
         # A middle is the last tap of its own block, the whole blocks after that, and the taps left over.
         totals = places["phases.at"] + block * self.phase_pitch + 1
         passes = pass_terms(self.doublings, totals, places["middles.at"], 1)
@@ -353,15 +326,14 @@ class Schedule:
         length = (pitch * self._members(self.tiling) + self.grain) * bool(self.row_pass)
         states.add("taps", length, margin)
         places |= {"row buffer pitch": pitch, "windows.at": places["taps.at"]}
-        keeps_taps = any(doubling.taps for doubling in self.doublings)
         if self.row_pass == "polyphase":
             states.add("phases", (self.block + 1) * self.phase_pitch)
             states.add("middles", self.phase_pitch)
             window = self.slides[-1].window
             places |= {f"lead{n}.at": self._tap(places, window + n) for n in range(self.block - 1)}
-        elif keeps_taps or self.spreads[-1] > 1 or self.row_pass == "van Herk":
+        elif self.keeps_taps or self.spreads[-1] > 1 or self.row_pass == "van Herk":
             states.add("windows", length, margin)
-        slices = [size // self.state_bytes for size in self._slice_bytes(self.tiling)]
+        slices = [self._slice_states(self.tiling, number) for number in self.van_herk_axes]
         line = CACHE_LINE * self.width // self.target.vector_bytes
         for number, size in zip(self.van_herk_axes, slices, strict=True):
             # An odd number of lines, so that slices do not compete for the same sets of the cache.
@@ -387,9 +359,7 @@ class Schedule:
             tables |= dict.fromkeys(("positions", "origins", "cells"), self.position)
         for name, ty in tables.items():
             scratch.add(name, run * ty.size, margin * ty.size)
-        scratch.add_stages(
-            self.nest, [name for name in self.nest.dtypes if tile.is_staged(name)], run, members
-        )
+        scratch.add_stages(self.nest, list(filter(tile.is_staged, self.nest.dtypes)), run, members)
         if "accumulate" in self.signature.post:
             scratch.parameters["out.pitch"] = run * self.signature.result.size
             scratch.add("old out", run * self.signature.result.size * members)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
-from poolkit.backends.cpu.window.fast_max import FastMax, WideWatcher, has_fast_max
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_parameters
-from poolkit.backends.cpu.window.separable.tiles import divide
+from poolkit.backends.cpu.window.separable.merging import Merger
+from poolkit.backends.cpu.window.separable.tiles import divide, store_result
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import I32, ScalarType, Value, storage
 from poolkit.formulas.monoids import State
@@ -46,22 +46,15 @@ class Series:
         self.nest = NestValues(k, signature.nest, signature.pooling)
         self.axis = self.nest.axes[-1]
         self.reduction = self.exact = self.pooling.reduction(self.nest.arguments, chain=signature.chain)
-        self.watcher: WideWatcher | None = None  # while `reduction` is a `FastMax`
         self.types = [part.type for part in self.reduction.start(k)]
         self.block = k.parameter("block")
         self.rows: dict[str, Pointer] = {}
 
     def emit(self) -> None:
-        k, exact = self.k, self.exact
+        k, merger = self.k, Merger(self.k, self.exact, self.lanes)
         with k.loop(k.begin, k.end, entered=True) as task:
-            first, needs_exact = self._enter(task) * k.parameter("tile"), None
-            if has_fast_max(exact):
-                self.reduction = FastMax(exact.dtype, exact.largest)
-                self.watcher = WideWatcher(k, self.reduction, self.lanes)
-                self._tile(first)
-                needs_exact = self.watcher.needs_exact()
-            self.reduction, self.watcher = exact, None
-            with k.when(needs_exact):
+            first = self._enter(task) * k.parameter("tile")
+            for self.reduction, self.watch in merger.attempts():
                 self._tile(first)
         if self.is_streamed:
             k.fence()
@@ -72,10 +65,7 @@ class Series:
         wide = lanes * (TOTAL_REGISTERS if self.reduction.commutes else 1)
         last = k.minimum(first + k.parameter("tile"), k.parameter("blocks"))
         # It begins early, to gather the totals of the first middle.
-        with (
-            k.loop(first - k.maximum(whole - 1, 0), last, entered=True) as number,
-            k.when(~self.watcher.needs_exact() if self.watcher else None),
-        ):
+        with k.loop(first - k.maximum(whole - 1, 0), last, entered=True) as number:
             start, slot = k.parameter("origin") + number * block, number - first
             with k.when(whole > 0):
                 total = self._fold(self._taps, start + whole * block, block, wide)
@@ -140,25 +130,13 @@ class Series:
         state = with_padding(*settings, state, taps)
         for name, value in finish_window(*settings, state, read=unread, taps=taps, locate=unread).items():
             address, vector = self.rows[name] + output * value.type.size, k.splat(value, lanes)
-            if inside:
-                self._store(name, address, vector)
-                continue
             left = self.axis.outputs - output
-            for is_last in k.branches(left < lanes, rarely=True):
+            for is_last in [False] if inside else k.branches(left < lanes, rarely=True):
                 if not is_last:
-                    self._store(name, address, vector)
+                    store_result(k, address, vector, is_streamed=self.is_streamed and name == "out")
                     continue
                 with k.loop(0, left, entered=True) as lane:
                     k.store(address + lane * value.type.size, k.lane(vector, lane))
-
-    def _store(self, name: str, address: Pointer, vector: Value) -> None:
-        k = self.k
-        if not (self.is_streamed and name == "out"):
-            k.store(address, vector)
-            return
-        alignment = min(vector.lanes * vector.type.size, k.target.vector_bytes)
-        for is_aligned in k.branches((self.rows[name].number() & alignment - 1).eq(0)):
-            (k.stream if is_aligned else k.store)(address, vector)
 
     # Reading
 
@@ -174,8 +152,7 @@ class Series:
                 return read(self.rows[name], storage(self.nest.dtypes[name]))
 
             state = lift_tap(k, self.pooling, self.nest.arguments, self.exact, operand, None)
-            if self.watcher:
-                self.watcher.watch(state)
+            self.watch(state[-1:])
             return tuple(k.splat(part, lanes) for part in state)
 
         def at_once(row: Pointer, ty: ScalarType) -> Value:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
 from poolkit.backends.cpu.window.separable.polyphase import Polyphase
-from poolkit.backends.cpu.window.separable.row_passes import Doubling, RowPass, UnpooledRow
+from poolkit.backends.cpu.window.separable.row_passes import Doubling, RowPass
 from poolkit.backends.cpu.window.separable.row_van_herk import RowVanHerk
 from poolkit.backends.cpu.window.separable.source_sink import (
     GradientSourceSink,
     PoolSourceSink,
     SlidingSignature,
-    SourceSink,
 )
 from poolkit.backends.cpu.window.separable.tiles import OuterIndex, Tile
 from poolkit.backends.cpu.window.separable.van_herk import Get, VanHerkPass
 from poolkit.formulas.emitter import Value
+
+_ROW_PASSES = {None: RowPass, "doubling": Doubling, "polyphase": Polyphase, "van Herk": RowVanHerk}
 
 
 def emit_sliding(k: VectorEmitter, signature: SlidingSignature) -> None:
@@ -30,31 +30,13 @@ class Sliding:
     def __init__(self, k: VectorEmitter, signature: SlidingSignature) -> None:
         self.k = k
         tile = self.tile = Tile(k, signature.tile)
-        shares = signature.shares
-        self.source_sink = (
-            GradientSourceSink(tile, signature, shares) if shares else PoolSourceSink(tile, signature)
-        )
+        self.source_sink = (GradientSourceSink if signature.shares else PoolSourceSink)(tile, signature)
         axes, spreads = self.source_sink.axes, self.source_sink.spreads
-        merger = self.merger = Merger(
-            k, self.source_sink.reduction, tile.lanes, masked=signature.tile.pooling.is_masked
-        )
-        methods: dict[str | None, Callable[[SourceSink, Merger], RowPass]] = {
-            None: UnpooledRow,
-            "doubling": Doubling,
-            "polyphase": functools.partial(Polyphase, phases=signature.phases),
-            "van Herk": RowVanHerk,
-        }
-        self.row_pass = methods[signature.row_pass](self.source_sink, merger)
-        self.outer_passes = []
-        ranks = signature.tile.nest.ranks
-        for number, rank in enumerate(ranks[: tile.row]):
-            if rank is not None:
-                # Ties go by row-major order, which need not be the order of memory.
-                in_order = all(inner is None or inner > rank for inner in ranks[number + 1 :])
-                in_order |= signature.position is None
-                self.outer_passes.append(
-                    VanHerkPass(tile, merger, number, axes[number], spreads[number], in_order=in_order)
-                )
+        is_masked = signature.tile.pooling.is_masked
+        merger = self.merger = Merger(k, self.source_sink.reduction, tile.lanes, masked=is_masked)
+        self.row_pass = _ROW_PASSES[signature.row_pass](self.source_sink, merger)
+        outer = sorted(number for number in tile.nest.pooled if number != tile.row)
+        self.outer_passes = [VanHerkPass(tile, merger, n, axes[n], spreads[n]) for n in outer]
 
     def emit(self) -> None:
         k, tile, merger = self.k, self.tile, self.merger
@@ -65,9 +47,8 @@ class Sliding:
             merger.relax()
             self.source_sink.begin_tile()
             if self.outer_passes:
-                self.outer_passes[0].sweep(
-                    self._vectors(0), functools.partial(self._produce, 1, {}), self._finish
-                )
+                produce = functools.partial(self._produce, 1, {})
+                self.outer_passes[0].sweep(self._vectors(0), produce, self._finish)
             else:
                 self.source_sink.close({}, self.row_pass.slide({}))
         if tile.signature.streamed:

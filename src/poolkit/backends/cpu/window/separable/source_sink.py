@@ -16,7 +16,6 @@ from poolkit.backends.cpu.window.nest import axis_parameters
 from poolkit.backends.cpu.window.separable.tiles import (
     CellRuns,
     CellTable,
-    Lookahead,
     OuterIndex,
     Spot,
     Tile,
@@ -38,6 +37,7 @@ from poolkit.formulas.windows import (
     tap_numbers,
     with_padding,
 )
+from poolkit.spec.sizes import CACHE_LINE
 from poolkit.spec.window import WindowProblem
 
 Lift = Callable[[Spot], State]
@@ -49,8 +49,8 @@ class SlidingSignature:
     tile: TileSignature
     slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
     row_pass: RowMethod
-    phases: int
-    paced: tuple[tuple[str, int], ...]  # operands with a `Lookahead`, and the lines that it takes at a step
+    phases: int  # of a polyphase pass
+    paced: tuple[tuple[str, int], ...]  # operands that `tick` prefetches, and the lines that it takes of each
     chain: int  # stands for the most additions that a term goes through
     position: ScalarType | None
     coordinate: ScalarType  # what indices are worked out in
@@ -92,7 +92,8 @@ class SourceSink(ABC):
             for number, axis in enumerate(sliding.slides)
         ]
         self.spreads = [axis.stride if sliding.shares else self.k.index(1) for axis in tile.nest.axes]
-        self._lookaheads = {name: Lookahead(self.k, name, lines) for name, lines in sliding.paced}
+        self.sliding = sliding
+        self._cursors = {name: self.k.variable(self.k.scratch) for name, _ in sliding.paced}
         counted = tap_counts_needed(self.signature) if self.nest.axes[tile.row].signature.clipped else []
         self._row_counts = {name: CellTable(tile, name, self.signature.count_type) for name in counted}
 
@@ -108,16 +109,20 @@ class SourceSink(ABC):
         """Turn the windows of the tile's run at `place` into results."""
 
     def tick(self) -> None:
-        for lookahead in self._lookaheads.values():
-            lookahead.tick()
+        """Prefetch a little of each operand's next run, so that memory is busy during every pass."""
+        for name, lines in self.sliding.paced:
+            cursor = self._cursors[name].get()
+            for line in range(lines):
+                self.k.prefetch(cursor + CACHE_LINE * line, level=2)
+            self._cursors[name].set(cursor + self.k.parameter(f"{name}.pace"))
 
     def _runs(
         self, place: OuterIndex, first: Value, cells: Value, read: Sequence[str], written: Sequence[str]
     ) -> CellRuns:
         runs = CellRuns(self.tile, place, first, cells)
         runs.fetch(read, written)
-        for name in {*read, *written} & set(self._lookaheads):
-            self._lookaheads[name].aim(runs)
+        for name in {*read, *written} & set(self._cursors):
+            self._cursors[name].set(runs.origin(name) + self.k.parameter(f"{name}.ahead"))
         return runs
 
     def _count_row_taps(self, first: Value, cells: Value) -> None:
@@ -159,7 +164,6 @@ class PoolSourceSink(SourceSink):
         super().__init__(tile, sliding)
         position = self._position = sliding.position
         self.reduction = sliding_reduction(self.signature, self.nest.arguments, sliding.chain, position)
-        self._coordinate = sliding.coordinate
         names = ("positions", "origins", "cells") if position and tile.row in self.nest.pooled else ()
         self._tables = {name: CellTable(tile, name, position or I32) for name in names}
 
@@ -239,7 +243,7 @@ class PoolSourceSink(SourceSink):
         runs.flush(written)
 
     def _locate(self, place: OuterIndex, spot: Spot, tap_number: Value) -> Value:
-        tile, ty = self.tile, self._coordinate
+        tile, ty = self.tile, self.sliding.coordinate
         axes = {number: narrowed(tile, number, ty) for number in self.nest.pooled}
         origins = {number: self.nest.axes[number].start(output).to(ty) for number, output in place.items()}
         if self._tables:
@@ -282,10 +286,11 @@ def tap_positions(
 
 
 class GradientSourceSink(SourceSink):
-    def __init__(self, tile: Tile, sliding: SlidingSignature, ty: ScalarType) -> None:
+    def __init__(self, tile: Tile, sliding: SlidingSignature) -> None:
         super().__init__(tile, sliding)
-        self._type = ty
-        self.reduction = Total(self.nest.dtypes["dy"], ty)
+        assert sliding.shares
+        self._type = sliding.shares
+        self.reduction = Total(self.nest.dtypes["dy"], sliding.shares)
 
     def _first_tabulated(self) -> Value:
         k, row = self.k, self.tile.row

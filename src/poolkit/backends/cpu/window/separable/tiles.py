@@ -39,6 +39,13 @@ def is_below(number: Value, limit: Value) -> Value:
     return number.view(number.type.unsigned) < limit.view(limit.type.unsigned)
 
 
+def store_result(k: VectorEmitter, address: Pointer, vector: Value, *, is_streamed: bool) -> None:
+    """Only what is aligned can be streamed."""
+    mask = min(vector.lanes * vector.type.size, k.target.vector_bytes) - 1
+    for streams in k.branches((address.number() & mask).eq(0)) if is_streamed else [False]:
+        (k.stream if streams else k.store)(address, vector)
+
+
 class Tile:
     """Make one at the top of the kernel. Within `each`, `first` and `count` are the task's bounds."""
 
@@ -160,15 +167,9 @@ class CellRuns:
         return k.load(self.address(held, spot), ty, self.tile.lanes)
 
     def write(self, name: str, spot: Spot, value: Value) -> None:
-        k = self.tile.k
+        k, is_streamed = self.tile.k, name == self.tile.signature.streamed
         self._prefetch(name, spot)
-        address, value = self.address(name, spot), k.splat(value, self.tile.lanes)
-        if name != self.tile.signature.streamed:
-            k.store(address, value)
-            return
-        alignment = min(value.lanes * value.type.size, k.target.vector_bytes)
-        for is_aligned in k.branches((address.number() & alignment - 1).eq(0)):
-            (k.stream if is_aligned else k.store)(address, value)
+        store_result(k, self.address(name, spot), k.splat(value, self.tile.lanes), is_streamed=is_streamed)
 
     def _prefetch(self, name: str, spot: Spot) -> None:
         k, tile = self.tile.k, self.tile
@@ -192,12 +193,8 @@ class CellRuns:
         return address
 
     def _member_stride(self, name: str) -> Value:
-        tile = self.tile
-        return (
-            tile.k.index(0)
-            if tile.signature.bundle is None
-            else tile.nest.stride(name, tile.signature.bundle)
-        )
+        bundle = self.tile.signature.bundle
+        return self.tile.k.index(0) if bundle is None else self.tile.nest.stride(name, bundle)
 
     def _copy(self, name: str, stage: str, *, inward: bool) -> None:
         k, tile, ty = self.tile.k, self.tile, self._type(name)
@@ -266,22 +263,3 @@ class CellTable:
 
     def _address(self, element: Value) -> Pointer:
         return self._tile.region(self._name) + element * self._type.size
-
-
-class Lookahead:
-    """Prefetches an operand's next long run a little at a time, so that memory is busy during every pass."""
-
-    def __init__(self, k: VectorEmitter, name: str, lines: int) -> None:
-        self._k = k
-        self._name = name
-        self._lines = lines
-        self._cursor = k.variable(k.scratch)
-
-    def aim(self, runs: CellRuns) -> None:
-        self._cursor.set(runs.origin(self._name) + self._k.parameter(f"{self._name}.ahead"))
-
-    def tick(self) -> None:
-        cursor = self._cursor.get()
-        for line in range(self._lines):
-            self._k.prefetch(cursor + CACHE_LINE * line, level=2)
-        self._cursor.set(cursor + self._k.parameter(f"{self._name}.pace"))

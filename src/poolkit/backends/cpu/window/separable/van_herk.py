@@ -12,12 +12,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from poolkit.backends.cpu.codegen.emitter import Variable
 from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
 from poolkit.backends.cpu.window.separable.tiles import Tile, divide_up
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import I64, Value
-from poolkit.formulas.monoids import State
+from poolkit.formulas.monoids import Extremum, State
 
 Get = Callable[[Value], State]  # gives one vector of a slice, by its number. Each must be got exactly once.
 Produce = Callable[[Value, RowBuffer], None]  # stores the slice at a position
@@ -27,15 +26,13 @@ Consume = Callable[[Value, Get], None]  # takes the slice of an output
 class VanHerkPass:
     """The data lie at every `spread`-th position of the axis, which then has no dilation."""
 
-    def __init__(
-        self, tile: Tile, merger: Merger, number: int, axis: AxisValues, spread: Value, *, in_order: bool
-    ) -> None:
-        self.k, self.tile = tile.k, tile
-        self.merger = merger
-        self.number = number
-        self.axis = axis
-        self.spread = spread
-        self.in_order = in_order
+    def __init__(self, tile: Tile, merger: Merger, number: int, axis: AxisValues, spread: Value) -> None:
+        self.k, self.tile, self.merger = tile.k, tile, merger
+        self.number, self.axis, self.spread = number, axis, spread
+        # Ties go by row-major order, which need not be the order of memory.
+        ranks = [rank for rank in tile.signature.nest.ranks[number:] if rank is not None]
+        has_position = isinstance(merger.inner, Extremum) and merger.inner.position is not None
+        self.in_order = ranks[0] == min(ranks) or not has_position
         self.pitch = self.k.parameter(f"van_herk{number}.pitch")
         self.prefix, self.empty = (self.k.parameter(f"{name}.at") for name in (f"van_herk{number}", "empty"))
         self.length = divide_up(axis.window, spread)  # of a block, in slices
@@ -80,44 +77,43 @@ class VanHerkPass:
             fresh = k.maximum(arrived.get(), lowest)
             arrived.set(highest)
             with k.loop(fresh, highest) as index:
-                produce(origin + index * axis.dilation, self._slice(self._slot(index, cut)))
+                slot, earlier = self._slot(index, cut), self._or_empty(index > cut, self.prefix)
+                produce(origin + index * axis.dilation, RowBuffer(self.merger, slot))
                 # The last to arrive joins the prefix in the consumer's loop.
-                with (
-                    k.when((index >= cut) & (index + 1 < highest)),
-                    k.loop(0, vectors, entered=True) as vector,
-                ):
-                    self._extend_prefix(
-                        vector, self._or_empty(index > cut, self.prefix), self._slot(index, cut)
-                    )
+                with k.when((index >= cut) & (index + 1 < highest)):
+                    self._merge_slices(earlier, slot, self.prefix, vectors)
             is_pending = highest > k.maximum(fresh, cut)
             earlier = self._or_empty(highest - is_pending.to(I64) > cut, self.prefix)
-            pending = self._or_empty(is_pending, self._slot(highest - 1, cut))
-            suffix = self._suffix(lowest, k.minimum(cut, highest), cut, reversed_to, vectors)
+            pending, suffix = self._or_empty(is_pending, self._slot(highest - 1, cut)), None
+            if axis.signature.overlaps:
+                end = k.minimum(cut, highest)
+                with k.when(reversed_to.get() < cut):
+                    reversed_to.set(cut)
+                    with k.loop(1, end - lowest) as back:
+                        slot = self._slot(end - 1 - back, cut)
+                        self._merge_slices(slot, slot + self.pitch, slot, vectors)
+                suffix = self._or_empty(lowest < end, self._slot(lowest, cut))
             consume(output, functools.partial(self._window, suffix, earlier, pending))
 
-    def _suffix(
-        self, lowest: Value, end: Value, cut: Value, reversed_to: Variable[Value], vectors: Value
-    ) -> Value | None:
-        """Where the merge of slices [lowest, end) is. The first window in a block makes all its suffixes."""
-        k = self.k
-        if not self.axis.signature.overlaps:
-            return None
-        with k.when(reversed_to.get() < cut):
-            reversed_to.set(cut)
-            with k.loop(1, end - lowest) as back, k.loop(0, vectors, entered=True) as vector:
-                slot = self._slot(end - 1 - back, cut)
-                later = self._load(slot + self.pitch, vector)
-                self._store(slot, vector, self._merge(self._load(slot, vector), later))
-        return self._or_empty(lowest < end, self._slot(lowest, cut))
-
-    def _extend_prefix(self, vector: Value, earlier: Value, later: Value) -> State:
-        prefix = self._merge(self._load(earlier, vector), self._load(later, vector))
-        self._store(self.prefix, vector, prefix)
-        return prefix
+    def _merge_slices(self, earlier: Value, later: Value, target: Value, vectors: Value) -> None:
+        with self.k.loop(0, vectors, entered=True) as vector:
+            self._merge_into(earlier, later, target, vector * self.tile.lanes)
 
     def _window(self, suffix: Value | None, earlier: Value, pending: Value, vector: Value) -> State:
-        prefix = self._extend_prefix(vector, earlier, pending)
-        return prefix if suffix is None else self._merge(self._load(suffix, vector), prefix)
+        element = vector * self.tile.lanes
+        prefix = self._merge_into(earlier, pending, self.prefix, element)
+        return prefix if suffix is None else self._merge(RowBuffer(self.merger, suffix).load(element), prefix)
+
+    def _merge_into(self, earlier: Value, later: Value, target: Value, element: Value) -> State:
+        merged = self._merge(*(RowBuffer(self.merger, first).load(element) for first in (earlier, later)))
+        RowBuffer(self.merger, target).store(element, merged)
+        return merged
+
+    def _merge(self, earlier: State, later: State) -> State:
+        merged = self.k.variable(self.merger.empty)
+        for monoid in self.merger.variants():
+            merged.set((monoid.merge if self.in_order else monoid.merge_any_order)(self.k, earlier, later))
+        return merged.get()
 
     def _or_empty(self, condition: Value, first: Value) -> Value:
         return self.k.select(condition, first, self.empty)
@@ -127,15 +123,3 @@ class VanHerkPass:
         if not self.axis.signature.overlaps:
             return self.prefix + self.pitch
         return self.prefix + (index - cut + self.k.select(index < cut, self.length, 0) + 1) * self.pitch
-
-    def _slice(self, first: Value) -> RowBuffer:
-        return RowBuffer(self.merger, first)
-
-    def _load(self, first: Value, vector: Value) -> State:
-        return self._slice(first).load(vector * self.tile.lanes)
-
-    def _store(self, first: Value, vector: Value, state: State) -> None:
-        self._slice(first).store(vector * self.tile.lanes, state)
-
-    def _merge(self, earlier: State, later: State) -> State:
-        return self.merger.merge(earlier, later, in_order=self.in_order)

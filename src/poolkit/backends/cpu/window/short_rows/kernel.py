@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues
-from poolkit.backends.cpu.window.separable.groups import STRIP_BYTES, constant_axis
-from poolkit.backends.cpu.window.separable.planes import transposed
+from poolkit.backends.cpu.window.separable.groups import constant_axis
+from poolkit.backends.cpu.window.separable.shuffles import SECTION_BYTES, transposed
 from poolkit.formulas.convert import narrow, widen
 from poolkit.formulas.emitter import I32, TRUTH, U32, ScalarType, Value, storage
 from poolkit.formulas.signature import WindowSignature
@@ -69,7 +69,7 @@ class ShortRowsKernel:
         self.nest = NestValues(k, plan.nest, plan.signature)
         self.is_gradient = "dy" in self.nest.dtypes
         self.cells = math.prod(axis.size for axis in plan.axes)
-        self.side = STRIP_BYTES // plan.sum_type.size
+        self.side = SECTION_BYTES // plan.sum_type.size
 
     def emit(self) -> None:
         k, lanes, planes = self.k, self.plan.lanes, self.nest.axes[0].size
