@@ -133,6 +133,7 @@ def _add_in_place(stages: Stages, problem: GatherScatter) -> int:
     samples, copy_bytes = chunk_links // schedule.SAMPLED_STRETCH, round_up(row_count * row_bytes, CACHE_LINE)
     cell_bits = floor_log2(4 * min(samples, row_count + 1))
     slots = power_of_two_at_least(2 * min(2 * samples // schedule.ASIDE_HITS, row_count))
+    slots *= count > schedule.PIECE_LINKS  # fewer make no long sum
     stages.arguments |= {"cell_bits": cell_bits, "slots": slots, "copies": copies, "copy_bytes": copy_bytes}
     stages.arguments["target.footprint"] = row_count * abs(layout.arguments["out.stride0"])
     stages.reserve("copies", copies * planes * copy_bytes)

@@ -25,7 +25,7 @@ from poolkit.formulas.table import TableSignature
 def emit_in_place(frame: Frame, formula: TableSignature) -> None:
     k, folding = frame.k, replace(formula, accumulates=True)
     row, together = Running.of(frame, folding).recent, frame.links_together(vectors=2)
-    kept_at = functools.partial(frame.row, "out")
+    size, kept_at = frame.chunk_links(PIECE_LINKS), functools.partial(frame.row, "out")
     with frame.tasks() as chunk:
         copy = chunk - (k.parameter("units") - k.parameter("copies"))
         frame.move_to("out", k.choose(copy < 0, frame.row("out", 0), _copy(frame, copy)))
@@ -33,7 +33,7 @@ def emit_in_place(frame: Frame, formula: TableSignature) -> None:
             empty = folding.finish(k, {}, formula.start(k), k.index(0))["out"]
             k.fill(frame.row("out", 0), frame.rows("target") * frame.width, empty)
         aside = _Aside(frame, row) if formula.rounds else None
-        begin, end = frame.chunk_span(chunk, PIECE_LINKS)
+        begin, end = frame.span(chunk, frame.links, size)
         with k.loop(begin, end, PIECE_LINKS) as first:
             last = k.minimum(first + PIECE_LINKS, end)
             for link, source, target in existing_links(frame, first, last, together, kept_at):
@@ -56,14 +56,15 @@ class _Aside:
         self._record = functools.partial(Record, frame, row.formula, records)
         self._owners = IntegerArray(k, records + self._slots * k.parameter("record_bytes"))
         self._hits = IntegerArray(k, self._owners.after(self._slots), U8)
-        self._owners.fill(self._slots, -1)
-        # Counters start half way, since a row's old contents may already dwarf its terms.
-        self._hits.fill(k.index(1) << k.parameter("cell_bits"), ASIDE_HITS // 2)
+        with k.when(self._slots > 0):
+            self._owners.fill(self._slots, -1)
+            # Counters start half way, since a row's old contents may already dwarf its terms.
+            self._hits.fill(k.index(1) << k.parameter("cell_bits"), ASIDE_HITS // 2)
 
     def sample(self, begin: Value, end: Value) -> None:
         """Rows that share a counter are only set aside more often."""
         k = self.k
-        with k.loop(begin // SAMPLED_STRETCH, end // SAMPLED_STRETCH) as number:
+        with k.when(self._slots > 0), k.loop(begin // SAMPLED_STRETCH, end // SAMPLED_STRETCH) as number:
             target, exists = self._find(sampled_link(number, k.index(SAMPLED_STRETCH)))
             with k.when(exists):
                 (hits,) = self._hits.take([cell := cell_of(k, target)])

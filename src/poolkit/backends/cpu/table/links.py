@@ -137,12 +137,13 @@ def existing_links(
     streams += ["x"] * (isinstance(ends[0], Identity) and not frame.fills_lines)
     find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
     for links in groups(k, begin, end, together):
-        for name in streams:  # the processor's own prefetcher would fall behind
-            k.prefetch(frame.row(name, links[0] + STREAM_LINKS))
-        prefetch_ends(frame, links, "source")
-        with k.when(k.parameter("target.footprint") > CACHED_BYTES):
-            for rows in upcoming(frame, links, "target"):
-                k.prefetch(kept_at(rows["target"]), write=True)
+        if len(links) == together:
+            for name in streams:  # the processor's own prefetcher would fall behind
+                k.prefetch(frame.row(name, links[0] + STREAM_LINKS))
+            prefetch_ends(frame, links, "source")
+            with k.when(k.parameter("target.footprint") > CACHED_BYTES):
+                for rows in upcoming(frame, links, "target"):
+                    k.prefetch(kept_at(rows["target"]), write=True)
         # Ids are read ahead of the stores that they would otherwise wait for.
         found = [(link, *find_source(link), *find_target(link)) for link in links]
         for link, source, has_source, target, has_target in found:

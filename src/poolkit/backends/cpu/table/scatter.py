@@ -162,10 +162,11 @@ def emit_direct_links(frame: Frame, formula: TableSignature) -> None:
     k = frame.k
     running, is_alone = Running.of(frame, formula), k.parameter("is_alone").ne(0)
     aside = k.scratch + 2 * k.parameter("record_bytes")
+    size, together = frame.chunk_links(), min(frame.links_together(vectors=1), LINKS_TOGETHER)
     with frame.tasks() as chunk:
         records = cast(Pointer, k.choose(is_alone, _after_slots(k, aside), _partials(frame, chunk)))
         slots = _Slots(frame, formula, frame.rows("target"), records, aside)
-        span, together = frame.chunk_span(chunk), min(frame.links_together(vectors=1), LINKS_TOGETHER)
+        span = frame.span(chunk, frame.links, size)
         links = existing_links(frame, *span, together, lambda row: slots.record(row).address)
         for link, source, target in links:
             slots.add_link(target, link, source, target)

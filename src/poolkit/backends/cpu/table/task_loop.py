@@ -122,9 +122,9 @@ class TaskLoop:
         size = self.k.parameter("unit_size") if size is None else size
         return self.k.minimum(unit * size, total), self.k.minimum(unit * size + size, total)
 
-    def chunk_span(self, chunk: Value, multiple: int = 1) -> tuple[Value, Value]:
-        """An even share of this launch's links, in multiples of a power of two."""
-        return self.span(chunk, self.links, (self.links // self.k.parameter("units") + multiple) & -multiple)
+    def chunk_links(self, multiple: int = 1) -> Value:
+        """Each unit's even share of this launch's links, in multiples of a power of two."""
+        return (self.links // self.k.parameter("units") + multiple) & -multiple
 
     def move_to(self, name: str, address: Value) -> None:
         """For the rest of the task, an operand's plane starts here."""
