@@ -86,6 +86,9 @@ def test_streamed_results(monkeypatch, scheduled, dtype, width):
     for start in range(17):  # one of these is aligned
         out = memory[start : start + expected.size].reshape(expected.shape)
         np.testing.assert_array_equal(pk.gather(table, ids, invalid="skip", out=out), expected)
+        out[...] = 1
+        pk.gather_pool(table, ids[:, None], reduce="max", invalid="skip", out=out)
+        np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize(

@@ -109,11 +109,8 @@ class Frame(TaskLoop):
 
         The kernel must end with a fence.
         """
-        k, out = self.k, self.operands["out"]
-        if (
-            out.spacing != "dense"
-            or ((self.signature.width or 0) | self.signature.lanes) * out.dtype.size % 16
-        ):
+        k, out, width = self.k, self.operands["out"], self.signature.width or 0
+        if out.spacing != "dense" or (width | self.signature.lanes) * out.dtype.size % 16:
             yield False
             return
         bits = self._bases["out"].number() | self.width * out.dtype.size
@@ -126,9 +123,8 @@ class Frame(TaskLoop):
         # Sixteen bytes at a time, which is all the alignment that most rows have, and as fast as memory.
         lanes = 16 // value.type.size
         for first in range(columns.repeats if isinstance(columns.repeats, int) else 0, value.lanes, lanes):
-            self.k.stream(
-                address + first * value.type.size, self.k.shuffle(value, range(first, first + lanes))
-            )
+            part = self.k.shuffle(value, range(first, first + lanes))
+            self.k.stream(address + first * value.type.size, part)
 
     def prefetch(self, *upcoming: Rows) -> None:
         """Ask for rows that are needed soon. Any row is safe, even one outside its array.
@@ -164,7 +160,7 @@ class Frame(TaskLoop):
         return self.signature.width * x.dtype.size >= CACHE_LINE
 
     def links_together(self, vectors: int) -> int:
-        """How many to take in one pass of a loop, which pays only if a row has no more `vectors` than so."""
+        """How many to take in one pass of a loop, which pays only for rows of up to so many `vectors`."""
         width = self.signature.width
         if width == 1:
             return ELEMENTS_TOGETHER

@@ -25,7 +25,7 @@ from poolkit.formulas.table import TableSignature
 def emit_in_place(frame: Frame, formula: TableSignature) -> None:
     k, folding = frame.k, replace(formula, accumulates=True)
     row, together = Running.of(frame, folding).recent, frame.links_together(vectors=2)
-    size, kept_at = frame.chunk_links(PIECE_LINKS), functools.partial(frame.row, "out")
+    size = frame.chunk_links(PIECE_LINKS)
     with frame.tasks() as chunk:
         copy = chunk - (k.parameter("units") - k.parameter("copies"))
         frame.move_to("out", k.choose(copy < 0, frame.row("out", 0), _copy(frame, copy)))
@@ -36,7 +36,7 @@ def emit_in_place(frame: Frame, formula: TableSignature) -> None:
         begin, end = frame.span(chunk, frame.links, size)
         with k.loop(begin, end, PIECE_LINKS) as first:
             last = k.minimum(first + PIECE_LINKS, end)
-            for link, source, target in existing_links(frame, first, last, together, kept_at):
+            for link, source, target in existing_links(frame, first, last, together):
                 row.begin(target)
                 row.add_links([(link, source)], target)
                 row.finish(target)

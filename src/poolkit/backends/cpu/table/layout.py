@@ -68,11 +68,6 @@ class TableLayout:
         return is_run and self.arguments[f"{name}.stride0"] == self.widest_block * size
 
     @classmethod
-    def of_links(cls, problem: TableProblem, strides: Mapping[str, Strides]) -> TableLayout:
-        """For kernels that read only ids and offsets, and so serve every width and element type."""
-        return cls._without_columns(problem, strides, problem.index_map.inputs)
-
-    @classmethod
     def of(
         cls,
         problem: TableProblem,
@@ -88,7 +83,7 @@ class TableLayout:
         by joining them.
         """
         specs = {**problem.inputs, **problem.outputs}
-        layout = cls._without_columns(problem, strides, specs)
+        layout = cls.without_columns(problem, strides, specs)
         heads, planes = _column_axes(problem, strides, specs)
         run = min(planes, key=_distance, default=None)
         is_far = (
@@ -157,9 +152,10 @@ class TableLayout:
         )
 
     @classmethod
-    def _without_columns(
+    def without_columns(
         cls, problem: TableProblem, strides: Mapping[str, Strides], specs: Mapping[str, ArraySpec]
     ) -> TableLayout:
+        """Enough for kernels that read only ids and offsets, which so serve every width and element type."""
         index_map, sides = problem.index_map, problem.sides
         batch = merged_loops(
             StridedLoop(size, {name: strides[name][axis] for name in specs})

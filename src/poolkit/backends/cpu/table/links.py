@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from poolkit.backends.cpu.codegen.emitter import Pointer
 from poolkit.backends.cpu.table.frame import Frame, groups
 from poolkit.backends.cpu.table.schedule import CACHED_BYTES, STREAM_LINKS
-from poolkit.formulas.emitter import I64, TRUTH, Value
+from poolkit.formulas.emitter import I64, Value
 from poolkit.formulas.table import named_row
 from poolkit.formulas.windows import both
 from poolkit.spec.index_map import Bags, Identity, Ids, Side
@@ -94,11 +94,7 @@ def _named_row(frame: Frame, side: Side, end: Ids, link: Value) -> tuple[Value, 
     exists = is_inside if end.invalid == "skip" else None
     if exists is None:
         k.fail_if(~is_inside, BAD_LINKS)
-    if end.ignored is None:
-        return row, exists
-    return row, row.ne(k.parameter(f"{side}.ignored")) & (
-        k.constant(True, TRUTH) if exists is None else exists
-    )
+    return row, both(exists, None if end.ignored is None else row.ne(k.parameter(f"{side}.ignored")))
 
 
 def upcoming(frame: Frame, links: Sequence[Value], *sides: Side) -> list[dict[Side, Value]]:
@@ -126,24 +122,26 @@ def prefetch_ends(frame: Frame, links: Sequence[Value], *sides: Side) -> None:
 
 
 def existing_links(
-    frame: Frame, begin: Value, end: Value, together: int, kept_at: Callable[[Value], Pointer]
+    frame: Frame, begin: Value, end: Value, together: int, record_at: Callable[[Value], Pointer] | None = None
 ) -> Iterator[tuple[Value, Value, Value]]:
     """Loop over a scatter's links as they lie, and yield each one's number, source and target.
 
-    A target's state is `kept_at` some address, whose first line is prefetched.
+    If targets are folded in records, the first lines of those are prefetched instead of the rows.
     """
     k, ends = frame.k, (frame.signature.source, frame.signature.target)
     streams = [each.name for each in ends if isinstance(each, Ids)]
     streams += ["x"] * (isinstance(ends[0], Identity) and not frame.fills_lines)
     find_source, find_target = cursor(frame, "source", begin), cursor(frame, "target", begin)
+    sides: tuple[Side, ...] = ("source",) if record_at else ("source", "target")
     for links in groups(k, begin, end, together):
         if len(links) == together:
             for name in streams:  # the processor's own prefetcher would fall behind
                 k.prefetch(frame.row(name, links[0] + STREAM_LINKS))
-            prefetch_ends(frame, links, "source")
-            with k.when(k.parameter("target.footprint") > CACHED_BYTES):
-                for rows in upcoming(frame, links, "target"):
-                    k.prefetch(kept_at(rows["target"]), write=True)
+            prefetch_ends(frame, links, *sides)
+            if record_at:
+                with k.when(k.parameter("target.footprint") > CACHED_BYTES):
+                    for rows in upcoming(frame, links, "target"):
+                        k.prefetch(record_at(rows["target"]), write=True)
         # Ids are read ahead of the stores that they would otherwise wait for.
         found = [(link, *find_source(link), *find_target(link)) for link in links]
         for link, source, has_source, target, has_target in found:

@@ -155,9 +155,8 @@ class Record(RowState):
 
     def _at(self, columns: Columns) -> Pointer:
         size, lanes = sum(state_sizes(self.formula)), self.frame.signature.lanes
-        return (
-            self.address + _header_bytes(self.formula, lanes) + self.k.index(columns.number) * (lanes * size)
-        )
+        first = self.address + _header_bytes(self.formula, lanes)
+        return first + self.k.index(columns.number) * (lanes * size)
 
     def state(self, columns: Columns) -> State:
         types = (part.type for part in self.formula.start(self.k))

@@ -66,7 +66,7 @@ class Stages:
 
     @functools.cached_property
     def link_layout(self) -> TableLayout:
-        return TableLayout.of_links(self.problem, self.strides)
+        return TableLayout.without_columns(self.problem, self.strides, self.problem.index_map.inputs)
 
     def reserve(self, name: str, size: int) -> None:
         """`size` bytes for each item of the batch."""
