@@ -7,7 +7,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 from cases.targets import use_target
-from cases.windows import Case, assert_same_bits, channels_last, on_reference, random_case, random_values
+from cases.windows import (
+    Case,
+    assert_same_bits,
+    channels_last,
+    on_reference,
+    pick,
+    random_case,
+    random_values,
+)
 from safety.guards import Guards
 
 import poolkit as pk
@@ -203,6 +211,30 @@ def test_random_small_planes(seed, used, guards):
     with use_target(rng.choice([target.name for target in host_targets()])):
         guards.use(("front", "back")[seed // 2 % 2])
         case.check_forward()
+        case.check_backward()
+    assert used
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))]
+)
+def test_random_long_rows_in_registers_of_any_width(seed, used, random_tiles, guards, monkeypatch):
+    rng = np.random.default_rng(seed)
+    target = replace(host_targets()[0], vector_bytes=(16, 32, 64)[seed % 3])
+    monkeypatch.setattr("poolkit.backends.cpu.current_target", lambda: target)
+    monkeypatch.setattr(schedule, "LEAST_POLYPHASE", 1)
+    outer = rng.integers(2, 5, rng.integers(3)).tolist()
+    window = (*outer, int(rng.integers(5, (16, 70)[seed % 2])))
+    op, dtype = pick(rng, ["max", "min", "sum", "avg"]), pick(rng, ["float32", "float64", "float16", "uint8"])
+    options = pick(
+        rng, [{}, {"skipna": True}, {"edge": "wrap"}, {"return_indices": True} if op == "max" else {}]
+    )
+    padding = [tuple(rng.integers(0, 2 * length, 2).tolist()) for length in window]
+    shape = (*(length + 1 for length in outer), int(rng.integers(130, 600)))
+    case = case_of(op, shape, window, dtype, padding=padding, **options)
+    guards.use(("front", "back")[seed // 2 % 2])
+    case.check_forward()
+    if op in ("sum", "avg") and dtype != "uint8":
         case.check_backward()
     assert used
 
