@@ -121,7 +121,9 @@ def _bind(
                     "backward: an array's shape or type changed in place after vjp. Change a view."
                 )
             sources = saved | {SEED: grad}
-            gradients = [each.take(arguments, [sources[n] for n in each.sources]) for each in derivatives]
+            gradients = [
+                each.take(arguments, tuple(sources[n] for n in each.sources)) for each in derivatives
+            ]
             gradients = [_unbroadcast(*pair) for pair in zip(gradients, shapes, strict=True)]
             return gradients[0] if is_single else tuple(gradients)
 

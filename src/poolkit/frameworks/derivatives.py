@@ -8,14 +8,13 @@ from typing import Any, Literal, Self
 from poolkit.dispatch.cache import cached
 from poolkit.dispatch.call import Call, dispatch
 from poolkit.dispatch.frameworks import Framework, framework_of
-from poolkit.dispatch.key import Token
 from poolkit.spec.dtypes import FLOAT32, dtype_of
 from poolkit.spec.problem import SEED, Order, Problem, Step
 
 Mode = Literal["gradient", "tangent"]
 
 
-class Derivative(Token):
+class Derivative:
     """For one operand of a recording problem, and of any that differs from it only in its arguments.
 
     `sources` are the operands that it reads: none if it is zero. TypeError if there is no rule. The result is
@@ -28,6 +27,7 @@ class Derivative(Token):
         problem.recording([name])
         self._problem, self._mode, self._name = problem, mode, name
         self._order, self._framework, self._lengths = order, framework, len(problem.lengths)
+        self._describe = self.describe  # one object, which a key compares at a glance
         is_zero = name not in problem.differentiable
         self.sources: tuple[str, ...] = () if is_zero else getattr(problem, mode)(name, FLOAT32).sources
 
@@ -35,12 +35,14 @@ class Derivative(Token):
     def of(cls, *arguments: Any) -> Self:
         return cached((cls, *arguments), lambda: cls(*arguments))
 
-    def take(self, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    def take(self, arguments: Sequence[Any], arrays: tuple[Any, ...]) -> Any:
         """From the problem's arguments, and an array for each of `sources`."""
-        lengths, constants = arguments[: self._lengths], arguments[self._lengths :]
-        return dispatch(type(self).describe, (self, constants, *arrays), {"count": lengths})
+        lengths = self._lengths
+        return dispatch(
+            self._describe, arrays, {"count": arguments[:lengths], "constants": arguments[lengths:]}
+        )
 
-    def describe(self, constants: Sequence[Any], *arrays: Any, count: Sequence[Any]) -> Any:
+    def describe(self, *arrays: Any, count: Sequence[Any], constants: Sequence[Any]) -> Any:
         problem = self._problem.given([*count, *constants])
         seed = arrays[self.sources.index(SEED)]
         step: Step = getattr(problem, self._mode)(self._name, dtype_of(seed.dtype))

@@ -205,8 +205,8 @@ class _SparseGradient(autograd.TensorDerivative):
         self._padding = next(row for row in (ids.ignored, ids.frozen, -1) if row is not None)
         self.sources = (*self.sources, ids.name)
 
-    def take(self, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
-        others, (*sources, ids) = [*arguments], arrays
+    def take(self, arguments: Sequence[Any], arrays: tuple[Any, ...]) -> Any:
+        others, sources, ids = [*arguments], arrays[:-1], arrays[-1]
         rows = others.pop(self._table_rows)
         values = super().take(others, sources) if self._is_bags else sources[0]
         return _sparse_rows(values, ids, rows, self._padding, False)

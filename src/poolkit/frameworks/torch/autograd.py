@@ -176,19 +176,18 @@ class TensorDerivative(Derivative):
         super().__init__(problem, mode, name, order)
         self._seed_order = seed_order
 
-    def describe(self, constants: Sequence[Any], *arrays: Tensor, count: Sequence[Any]) -> Any:
-        at = self.sources.index(SEED)
+    def describe(self, *arrays: Tensor, **arguments: Any) -> Any:
+        at, plain = self.sources.index(SEED), super().describe
 
         def take(seed: Tensor) -> Any:
-            given = (self, constants, *arrays[:at], seed, *arrays[at + 1 :])
-            return dispatch(Derivative.describe, given, {"count": count})
+            return dispatch(plain, (*arrays[:at], seed, *arrays[at + 1 :]), arguments)
 
         if _is_batched_gradient(seed := arrays[at]):
             # `is_grads_batched` predates torch.func, and its batches do not reach a Function's `vmap` rule.
             results = torch.vmap(take)(torch._remove_batch_dim(seed, _OUTERMOST, 1, 0))
             return torch._add_batch_dim(results, 0, _OUTERMOST)
         ordered = _in_order(seed, self._seed_order)
-        return super().describe(constants, *arrays, count=count) if ordered is seed else take(ordered)
+        return plain(*arrays, **arguments) if ordered is seed else take(ordered)
 
 
 def _in_order(tensor: Tensor, order: Order | None) -> Tensor:
@@ -235,12 +234,18 @@ class Poolkit(torch.autograd.Function):
                 derivative = TensorDerivative.of(node.problem, "tangent", name, backward.result_order)
                 operands = dict(zip([SEED, *node.names], (tangent, *saved), strict=True))
                 if derivative.sources:
-                    terms.append(derivative.take(arguments, [operands[n] for n in derivative.sources]))
+                    terms.append(derivative.take(arguments, tuple(operands[n] for n in derivative.sources)))
         return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *others
 
 
-# What the engine calls. The inherited one spends some microseconds on choosing between `backward` and `vjp`.
-Poolkit._backward_cls.apply = Poolkit.backward  # type: ignore[attr-defined]
+class PoolkitBackward(Poolkit._backward_cls):  # type: ignore[name-defined,misc]
+    """The class of `ctx`, less some microseconds: for a dictionary, and to choose `backward` over `vjp`."""
+
+    __slots__ = ("call",)
+    apply = Poolkit.backward
+
+
+Poolkit._backward_cls = PoolkitBackward  # type: ignore[attr-defined]
 
 
 class PoolkitInTransform(Poolkit):
