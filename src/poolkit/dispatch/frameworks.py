@@ -31,9 +31,9 @@ class Framework(Protocol):
     def layout_reader(self, kind: type) -> Callable[[Any], tuple[Any, ...] | None] | None:
         """For arrays of one class: what gives the shape, and then all else that `bind` depends on.
 
-        Either may give None, and the call is then checked and bound afresh. What `bind` depends on beside
-        the arrays comes likewise from the module's `current_mode()`, if it has one: once for each call.
-        With `beyond_dlpack`, getters for what a DLTensor does not say, arrays are read natively.
+        Either may give None, and the call is then checked and bound afresh. So may the module's
+        `current_mode()`, if it has one, which is asked once for each call. Otherwise that gives a constant
+        tuple of getters for all that a DLTensor does not say, so that arrays can be read natively.
         """
 
     def order_of(self, array: Any) -> Order | None:

@@ -31,9 +31,8 @@ Key = tuple[int, bytes, tuple[Any, ...]]  # its hash, its words and its objects
 class Reader(NamedTuple):
     role: Role
     read: Callable[[Any], Any] | None = None
-    mode: Callable[[], Any] | None = None  # see `Framework` for this and `getters`
+    mode: Callable[[], Any] | None = None  # see `Framework.layout_reader`
     view: int | None = None  # a C function that fills a DLTensor, ten times quicker than `read`
-    getters: tuple[Callable[[Any], Any], ...] | None = None
 
 
 class Token:
@@ -61,8 +60,8 @@ def _reader(kind: type) -> Reader | None:
     read = framework and framework.layout_reader(kind)
     if not read:
         return None
-    mode, getters = (getattr(framework, name, None) for name in ("current_mode", "beyond_dlpack"))
-    return Reader(Role.ARRAY, read, mode, getters and _dlpack_view(kind), getters)
+    mode = getattr(framework, "current_mode", None)
+    return Reader(Role.ARRAY, read, mode, mode and _dlpack_view(kind))
 
 
 def _dlpack_view(kind: type) -> int | None:

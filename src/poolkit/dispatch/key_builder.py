@@ -31,9 +31,9 @@ class Role(IntEnum):
     CONSTANT = 3  # the float that stands for its class
 
 
-# The state of a call: the readers, the last mode asked, the hash, and five lists, each a count and its items.
-# OWNED has the references to release when the call ends. The others borrow from it or from the arguments.
-READERS, _MODE, HASH, _LENGTHS = range(4)
+# The state of a call: the readers, the last mode asked and its getters, the hash, and five lists, each a
+# count and its items. OWNED has the references to release when the call ends. The others borrow theirs.
+READERS, _MODE, _GETTERS, HASH, _LENGTHS = range(5)
 OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
 VALUES = OBJECTS + 1 + MOST_OBJECTS
 OWNED = VALUES + 1 + MOST_OBJECTS
@@ -144,17 +144,13 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
         check(p.call(walk_items, state, py.items(shape) + 8, py.size(shape) - 1, False))
         return p.call(walk_items, state, py.items(reading) + 8, py.size(reading) - 1, False)
 
-    def walk_answer(state: Word, answer: Word) -> None:
-        """From a function that gives None where there is no key."""
-        check(own(state, answer) == py.builtin(None))
-        check(p.call("walk", state, answer, False))
-
     @p.function
     def walk_with_reader(state: Word, reader: Word, value: Word, is_length: Word) -> Word:
-        role, read, mode, view, getters = (py.items(reader)[at] for at in range(5))
+        role, read, mode, view = (py.items(reader)[at] for at in range(4))
         with p.when((mode != py.builtin(None)) & (mode != state[_MODE])):
-            state[_MODE] = mode
-            walk_answer(state, py.call(mode))
+            state[_MODE], state[_GETTERS] = mode, own(state, py.call(mode))
+            check(state[_GETTERS] == py.builtin(None))
+            push(state, state[_GETTERS])
         with p.when(view != py.builtin(None)):
             tensor = p.local(_DL_TENSOR_WORDS)
             with p.when(p.call(p.call("PyLong_AsLongLong", view), value, tensor).as_c_int()):
@@ -165,8 +161,9 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
                 for word in (py.type_of(value), device, rank_and_dtype):
                     push(state, word)
                 check(p.call(walk_layout, state, value, rank_and_dtype.as_c_int(), sizes, strides))
-                with p.loop(0, py.size(getters)) as i:
-                    walk_answer(state, py.call(py.items(getters)[i], value))
+                with p.loop(0, py.size(state[_GETTERS])) as i:
+                    answer = own(state, py.call(py.items(state[_GETTERS])[i], value))
+                    check(p.call("walk", state, answer, False))
                 p.leave()
         reading, role = own(state, py.call(read, value)), p.call("PyLong_AsLongLong", role)
         with p.when(role == Role.SETTING):

@@ -7,7 +7,6 @@ operators.py  one custom operator for every problem, for tracers and for tensors
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,9 +21,8 @@ from poolkit.frameworks.torch.autograd import differentiate, needs_derivative
 from poolkit.frameworks.torch.direct import current_mode, is_transformed, order_of
 from poolkit.spec.problem import Order, Problem
 
-__all__ = ["beyond_dlpack", "bind", "copy", "current_mode", "layout_reader", "order_of"]
+__all__ = ["bind", "copy", "current_mode", "layout_reader", "order_of"]
 
-beyond_dlpack = (Tensor.is_neg, operator.attrgetter("requires_grad"))
 elementwise = Elementwise(
     torch.exp, lambda tensor, dtype: tensor.to(direct.TORCH_TYPES[dtype]), Tensor.detach
 )

@@ -123,16 +123,6 @@ class _Node:
         self.names = [*self.problem.inputs, *self.problem.outputs]
         self.is_forward_mode = _is_forward_mode()
 
-    def remember(self, ctx: Any, operands: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
-        if not (backward := self.backward):
-            backward = self.backward = _Backward(self, ctx.needs_input_grad, order_of(outputs[0]))
-        ctx.call, ctx.materialize_grads = (self, backward, operands[: self.first]), False
-        ctx.to_save = backward.pick_saved(operands + outputs)  # as `save_for_backward` does
-        if self.returned > 1:
-            ctx.mark_non_differentiable(*outputs[1 : self.returned])
-        if self.is_forward_mode:
-            ctx.save_for_forward(*operands[self.first :][: len(self.problem.inputs)], *outputs)
-
 
 class _Backward:
     """The wanted gradients and what they read: max pooling keeps a byte an output, and not its input."""
@@ -206,7 +196,15 @@ class Poolkit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[_Node, Any], *_: Tensor) -> tuple[Tensor, ...]:
         node, operands = call
-        node.remember(ctx, operands, outputs := tuple(node.forward(*operands)))
+        outputs = tuple(node.forward(*operands))
+        if not (backward := node.backward):
+            backward = node.backward = _Backward(node, ctx.needs_input_grad, order_of(outputs[0]))
+        ctx.call, ctx.materialize_grads = (node, backward, operands[: node.first]), False
+        ctx.to_save = backward.pick_saved(operands + outputs)  # as `save_for_backward` does
+        if node.is_forward_mode:
+            ctx.save_for_forward(*operands[node.first :][: len(node.problem.inputs)], *outputs)
+        if node.returned > 1:
+            ctx.mark_non_differentiable(*outputs[1 : node.returned])
         return outputs[: node.returned]
 
     @staticmethod
@@ -257,7 +255,9 @@ class PoolkitInTransform(Poolkit):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         (node, arguments), *tensors = inputs
-        replace(node).remember(ctx, (*arguments, *tensors), output)  # each level wants its own gradients
+        done = replace(node, forward=lambda *_: output)  # a node of its own: each level wants other gradients
+        Poolkit.forward(ctx, (done, (*arguments, *tensors)))
+        done.forward = node.forward  # or `ctx` would hold its own outputs
 
     @staticmethod
     def vmap(

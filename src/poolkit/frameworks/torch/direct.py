@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _function_modes, _has_storage = torch._C._len_torch_function_stack, torch._C._has_storage
 is_transformed = torch._C._are_functorch_transforms_active
+_WITHOUT, _WITH_GRADIENTS = (Tensor.is_neg,), (Tensor.is_neg, operator.attrgetter("requires_grad"))
 _memory_order = functools.lru_cache(maxsize=4096)(memory_order)
 
 # `Tensor.numpy` would forbid resizing the tensor's storage for good, which sharded training relies on. So a
@@ -42,13 +44,13 @@ _START = 1
 _MEMORY: Any = (ctypes.c_char * 2**62).from_address(_START)
 
 
-def current_mode() -> bool | None:
-    """Whether gradients are on; but None if a tracer, mode or transform expects to see what is called."""
+def current_mode() -> tuple[Callable[[Tensor], bool], ...] | None:
+    """What matters of a tensor beside its layout; None if a tracer, mode or transform must see the call."""
     if _dispatch_modes() or _is_tracing() or is_transformed() or forward_ad._current_level >= 0:
         return None
     if _function_modes() and not _only_sets_the_default_device():
         return None
-    return is_grad_enabled()
+    return _WITH_GRADIENTS if is_grad_enabled() else _WITHOUT
 
 
 def _only_sets_the_default_device() -> bool:
