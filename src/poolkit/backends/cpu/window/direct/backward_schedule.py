@@ -16,6 +16,7 @@ from poolkit.backends.cpu.window.direct.layout import (
     has_short_rows,
     is_small,
     lane_axis,
+    prefers_memory_order,
     step_cells,
 )
 from poolkit.backends.cpu.window.direct.plans import Backward
@@ -108,7 +109,11 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
 
 def _band_axis(nest: Nest, dim: int) -> int | None:
     """A band reads each row of outputs once for all the rows under it, and spares them their own set-up."""
-    axes = {number: each.axis for number, each in enumerate(nest.dims[:dim]) if can_roll(each.axis)}
+    axes = {
+        number: each.axis
+        for number, each in enumerate(nest.dims[:dim])
+        if can_roll(each.axis) and not prefers_memory_order(nest, "dx", each.axis)
+    }
     short = dim - 1 if dim - 1 in axes and has_short_rows(nest, "dx", dim - 1) else None
     overlapping = [number for number, axis in axes.items() if axis.overlaps]
     if short is not None and (short in overlapping or not overlapping):

@@ -19,6 +19,7 @@ from poolkit.backends.cpu.window.direct.layout import (
     has_short_rows,
     is_small,
     lane_axis,
+    prefers_memory_order,
     step_cells,
     widest_step,
 )
@@ -229,6 +230,8 @@ class _Schedule:
             return False
         first = self.axes[self.pooled[0]]
         if not (first.overlaps and can_roll(first)) or (signature.is_masked and signature.reports_winner):
+            return False
+        if prefers_memory_order(self.nest, self.lead, first):
             return False
         # A band of long rows has more streams of addresses, which only a large saving makes up for.
         return 2 * first.stride <= first.window or has_short_rows(self.nest, self.lead, self.pooled[0])

@@ -12,7 +12,7 @@ from poolkit.backends.cpu.target import has_fast_streaming_stores
 from poolkit.backends.cpu.window.direct.plans import Fit, Lanes
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.spec.axis import Axis
-from poolkit.spec.sizes import CACHE_LINE, ceil_div, round_up
+from poolkit.spec.sizes import CACHE_LINE, ceil_div
 
 LARGEST_KNOWN = 12  # windows, strides and dilations up to this are constants in the code
 LARGEST_SHUFFLED_STRIDE = 8  # beyond it a vector of outputs takes more shuffles than it saves
@@ -21,6 +21,7 @@ ENOUGH_TASKS = 512  # eight for each of 64 threads
 SEGMENT_BYTES = (2048, 65536)  # of a row's source: enough to pay for a task, and little enough for L2
 GROUP_BYTES = 32 << 10  # what is done again after `needs_exact`, while it is still in the cache
 SHORT_ROW_BYTES = 2048  # a band of such rows is a tile that L1 holds, along with the next one
+WIDE_ROW_BYTES = 1024  # of channels; a walk down such rows falls in few of the cache's sets
 TILE_BYTES = 8192
 LONG_BAND = 4  # each long row is a stream of addresses, and the hardware follows few
 SWEPT_LANES = 2048  # whose states stay in L1 between sweeps
@@ -75,6 +76,13 @@ def can_roll(axis: Axis) -> bool:
 
 def has_short_rows(nest: Nest, lead: str, number: int) -> bool:
     return number >= 0 and 0 < abs(nest.dims[number].strides[lead]) <= SHORT_ROW_BYTES
+
+
+def prefers_memory_order(nest: Nest, lead: str, band: Axis) -> bool:
+    """Whether rows of channels pay for their own set-up, and a band would save too few loads."""
+    row = nest.dims[-1].axis
+    is_wide = row.is_identity and row.size * nest.dtypes[lead].size >= WIDE_ROW_BYTES
+    return is_wide and band.window <= 2 * band.stride + 1
 
 
 @dataclass(frozen=True)
@@ -294,16 +302,17 @@ class TaskLayout:
         nest, number, whole = self.nest, self._band_axis, self.nest.bytes_of(self._lead)
         if nest.bytes_moved < PREFETCHED_FROM or not whole:
             return {}
-        distance = PREFETCH_BYTES
-        if number is not None and has_short_rows(nest, self._lead, number):
-            # Steps cross a tile in any order, so each asks for its own place in a later tile.
-            rows = min(self._levels[number].size * self._spans[number], nest.dims[number].axis.size)
-            tile = max(rows, 1) * abs(nest.dims[number].strides[self._lead])
-            distance = round_up(2 * distance, tile)
-        sizes = {name: nest.bytes_of(name) for name in names}
-        return {
-            name: max(distance * size // whole, 512) for name, size in sizes.items() if 32 * size >= whole
-        }
+        names = [name for name in names if 32 * nest.bytes_of(name) >= whole]
+        if number is None or not has_short_rows(nest, self._lead, number):
+            return {name: max(PREFETCH_BYTES * nest.bytes_of(name) // whole, 512) for name in names}
+        dim = nest.dims[number]
+
+        def tile(name: str) -> int:
+            rows = self._levels[number].size * (1 if nest.problem.is_pooled(name) else self._spans[number])
+            return max(min(rows, nest.length(name, dim)), 1) * abs(dim.strides[name])
+
+        # Steps cross a tile in any order, so each asks for its own place in a later tile.
+        return {name: ceil_div(2 * PREFETCH_BYTES, tile(self._lead)) * tile(name) for name in names}
 
     def _readahead(self, names: list[str]) -> dict[str, int]:
         """The large sources that tasks read whole, a thin slab at a time, and the bytes of that slab."""
