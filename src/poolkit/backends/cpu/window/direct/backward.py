@@ -54,8 +54,8 @@ class BackwardKernel(DirectKernel):
         ]
         lengths += [k.parameter("segments")] if self.lanes.fit == "segments" else []
         with (
-            walk(begin, end, lengths, GradientRow(nest.addresses), self._descend) as (place, _),
-            self.steps(place.segment, k.parameter("cells")) as step,
+            walk(begin, end, lengths, GradientRow(nest.addresses), self._descend) as (place, task),
+            self.steps(rows, task, place.segment, k.parameter("cells")) as step,
         ):
             for inside in method.cases(nest, plan, step.first, careful=careful):
                 shares = method(nest, plan, rows, step.first, inside)
@@ -97,8 +97,16 @@ class BackwardKernel(DirectKernel):
     def _gather(
         self, place: GradientRow, shares: RowGradient, windows: WindowRow, targets: Sequence[TargetRow]
     ) -> None:
-        with self._windows(place, sorted(place.positions), windows, shares) as row:
-            shares.add(row, targets)
+        newest = windows.pointers
+        for number, (_, end) in place.covering.items():
+            newest = self._moved(newest, number, self.k.index(0), end - 1)
+        shares.prefetch(newest)
+        for row in self._windows(place, sorted(place.positions), windows, shares):
+            if self.plan.readers:  # the sum is made once for a task, and spares each vector a subtraction
+                sums = [each._replace(tap_number=row.tap_number + each.tap_number) for each in targets]
+                shares.add(replace(row, tap_number=self.k.index(0)), sums)
+            else:
+                shares.add(row, targets)
 
     def _moved(self, pointers: Pointers, number: int, position: Value, output: Value) -> dict[str, Pointer]:
         return {
@@ -124,11 +132,10 @@ class BackwardKernel(DirectKernel):
             place, pointers=pointers, positions={**place.positions, number: coordinate}, covering=covering
         )
 
-    @contextlib.contextmanager
     def _windows(
         self, place: GradientRow, axes: Sequence[int], outer: WindowRow, shares: RowGradient
     ) -> Iterator[WindowRow]:
-        """Loop over each row of outputs that has a tap on this row."""
+        """Emits a loop over each row of outputs that has a tap on this row."""
         if not axes:
             yield outer
             return
@@ -139,19 +146,26 @@ class BackwardKernel(DirectKernel):
             if axis.signature.repeats:
                 position, _ = nested.enter_context(images(k, axis, position, 1))
                 covering = axis.covering(position, position)
-            output = covering[0]
-            if axis.signature.overlaps:
-                output = nested.enter_context(k.loop(*covering))
-            elif not axis.signature.whole:
-                nested.enter_context(k.when(output < covering[1]))
-            distance, dilation = (position - axis.start(output)).to(U64), axis.dilation.to(U64)
-            if axis.signature.dilation != 1:
-                nested.enter_context(k.when((distance % dilation).eq(0)))
-            pointers = self._moved(outer.pointers, number, axis.zero, output)
-            tap_number = outer.tap_number + k.index(distance // dilation) * nest.tap_weight(number)
-            weight = shares.weighed(outer.weight, number, output)
-            inner = WindowRow(pointers, tap_number, {**outer.outputs, number: output}, weight)
-            yield nested.enter_context(self._windows(place, axes[1:], inner, shares))
+            for output in self._outputs(number, *covering):
+                distance, dilation = (position - axis.start(output)).to(U64), axis.dilation.to(U64)
+                with k.when(None if axis.signature.dilation == 1 else (distance % dilation).eq(0)):
+                    pointers = self._moved(outer.pointers, number, axis.zero, output)
+                    tap_number = outer.tap_number + k.index(distance // dilation) * nest.tap_weight(number)
+                    weight = shares.weighed(outer.weight, number, output)
+                    inner = WindowRow(pointers, tap_number, {**outer.outputs, number: output}, weight)
+                    yield from self._windows(place, axes[1:], inner, shares)
+
+    def _outputs(self, number: int, first: Value, end: Value) -> Iterator[Value]:
+        k, signature = self.k, self.plan.nest.axes[number]
+        if signature.overlaps and not self.plan.readers:
+            with k.loop(first, end) as output:
+                yield output
+            return
+        for output in (
+            first + step for step in range(self.plan.readers[number] if signature.overlaps else 1)
+        ):
+            with k.when(None if signature.whole else output < end):
+                yield output
 
     def _store(self, pointers: Pointers, shares: RowGradient, totals: Variable[State]) -> None:
         k, lanes, signature = self.k, self.lanes, self.plan.signature

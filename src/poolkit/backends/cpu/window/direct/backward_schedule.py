@@ -28,6 +28,8 @@ from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64
 from poolkit.spec.sizes import ceil_div
 
+UNROLLED_READERS = 9
+
 
 def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
     signature, geometry = WindowSignature.of(nest.pool), nest.pool.geometry
@@ -85,6 +87,7 @@ def schedule_backward(nest: Nest, target: Target) -> KernelLaunch:
         ragged=axis.size % phases > 0 or cells > length,
         always_inside=always_inside,
         divides_last=is_plain_average and is_regular and any(each.overlaps for each in geometry.windows),
+        readers=_unrolled_readers(axes, band_axis) if not signature.formula.shares_vary else (),
         sum_type=sum_type,
         offset_type=I32 if axis.extent < 2**30 else I64,
     )
@@ -119,6 +122,13 @@ def _band_axis(nest: Nest, dim: int) -> int | None:
     if short is not None and (short in overlapping or not overlapping):
         return short
     return overlapping[0] if overlapping else None
+
+
+def _unrolled_readers(axes: list[Axis], band_axis: int | None) -> tuple[int, ...]:
+    """Along rows of channels a window is little code, and a loop over a few would double it."""
+    readers = tuple(1 if number == band_axis else axis.most_readers for number, axis in enumerate(axes))
+    is_regular = all(can_roll(axis) for axis in axes)
+    return readers if axes[-1].is_identity and is_regular and math.prod(readers) <= UNROLLED_READERS else ()
 
 
 def _overrun(nest: Nest, axes: list[Axis], spans: list[int], cells: int) -> Overrun:

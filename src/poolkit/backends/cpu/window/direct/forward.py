@@ -57,14 +57,11 @@ class ForwardKernel(DirectKernel):
         plan, nest, rows = self.plan, self.nest, self.rows(careful=careful)
         method = _METHODS[plan.method]
         lengths = [self._length(level) for level in self.levels]
-        with contextlib.ExitStack() as nested:
-            whole, task = nested.enter_context(
-                walk(begin, end, lengths, OutputRow(nest.addresses), self._descend)
-            )
-            for readahead in filter(None, (row.readahead for row in rows.values())):
-                readahead.keep_pace(task)
-            sweep = nested.enter_context(self._sweeps(whole))
-            step = nested.enter_context(self.steps(whole.segment, nest.axes[self.lanes.dim].outputs))
+        with (
+            walk(begin, end, lengths, OutputRow(nest.addresses), self._descend) as (whole, task),
+            self._sweeps(whole) as sweep,
+            self.steps(rows, task, whole.segment, nest.axes[self.lanes.dim].outputs) as step,
+        ):
             for inside in method.cases(nest, plan, step.first, careful=careful):
                 with self._band(sweep, rolls=plan.rolls and not careful) as place:
                     taps = method(nest, plan, rows, step.first, inside, place)

@@ -104,5 +104,6 @@ class Backward(Direct):
     ragged: bool  # the last step of a row has more elements than the row has left
     always_inside: bool  # for "phases": cells and outputs correspond, so that no step reads off the row
     divides_last: bool  # overlapping averages: add first, and divide each element once
+    readers: tuple[int, ...]  # if loops over windows are unrolled: the most over an element, by axis
     sum_type: ScalarType
     offset_type: ScalarType  # for "spread": holds a position relative to a window

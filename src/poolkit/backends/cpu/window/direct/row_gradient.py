@@ -74,6 +74,9 @@ class RowGradient(StepCode[Backward]):
     @abstractmethod
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None: ...
 
+    def prefetch(self, pointers: Mapping[str, Pointer]) -> None:
+        """Takes the one row of outputs, among those that the step reads, that no earlier row has read."""
+
     def new_totals(self) -> Variable[State]:
         return self.k.variable(self.zeros, self.lanes.count)
 
@@ -98,16 +101,20 @@ class RowGradient(StepCode[Backward]):
 
     def weighed(self, weight: Value | None, number: int, output: Value) -> Value | None:
         """`weight`, with the factor of one more axis. Away from the ends that is 1, and costs no division."""
-        k, axis = self.k, self.nest.axes[number]
+        k, axis, counted = self.k, self.nest.axes[number], self.signature.divisor or ""
         if not self._is_weighed(axis):
             return weight
-        product = k.variable(k.constant(1, self.type) if weight is None else weight)
-        with k.when(
-            (output - k.parameter(f"interior{number}")).to(U64) >= k.parameter(f"interiors{number}", U64)
-        ):
-            count = axis.count(output, self.signature.divisor or "")
-            product.set(product.get() * (axis.window.to(self.type) / count.to(self.type)))
-        return product.get()
+        product = k.constant(1, self.type) if weight is None else weight
+
+        def times_factor() -> Value:
+            return product * (axis.window.to(self.type) / axis.count(output, counted).to(self.type))
+
+        if self.plan.readers and number != self.lanes.band_axis:  # which is then made once for a task
+            return times_factor()
+        held, interior = k.variable(product), k.parameter(f"interior{number}")
+        with k.when((output - interior).to(U64) >= k.parameter(f"interiors{number}", U64)):
+            held.set(times_factor())
+        return held.get()
 
     def _float(self, name: str, stored: Value) -> Value:
         return widen(self.k, stored, self.nest.dtypes[name], self.type)
@@ -204,6 +211,10 @@ class Phases(RowGradient):
         reach = plan.lanes.cells + max(shifts) - min(shifts)
         yield from k.branches((offset >= 0) & (offset + reach <= k.parameter(f"interiors{number}")))
 
+    def prefetch(self, pointers: Mapping[str, Pointer]) -> None:
+        for name in filter(WindowProblem.is_pooled, self.rows):
+            self.rows[name].prefetch(pointers[name], self.first, self.lanes.cells)
+
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None:
         k, lanes, shifts = self.k, self.lanes, self._shifts(self.plan)
         lowest = self._lowest_output(self.nest, self.plan, self.first)
@@ -213,8 +224,6 @@ class Phases(RowGradient):
             for name, row in self.rows.items()
             if WindowProblem.is_pooled(name)
         }
-        for name in spans:
-            self.rows[name].prefetch(windows.pointers[name], lowest, lanes.cells)
         shares: list[list[tuple[int, Value]]] = [[] for _ in targets]
         for shift, taps in shifts.items():
             offset = shift - min(shifts)

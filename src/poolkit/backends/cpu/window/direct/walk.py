@@ -129,9 +129,13 @@ class DirectKernel(ABC):
         return low, self.k.minimum(low + self.k.parameter("band"), length)
 
     @contextlib.contextmanager
-    def steps(self, segment: Value | None, length: Value) -> Iterator[VectorStep]:
+    def steps(
+        self, rows: Mapping[str, Row], task: Value, segment: Value | None, length: Value
+    ) -> Iterator[VectorStep]:
         """Cover a task's cells in whole steps. The last is moved back to end with them, and needs no mask."""
         k, cells = self.k, self.lanes.cells
+        for readahead in filter(None, (row.readahead for row in rows.values())):
+            readahead.keep_pace(task)
         low, high = k.index(0), length
         if self.lanes.is_one_step:
             yield VectorStep(low, low, low)
