@@ -31,7 +31,7 @@ READAHEAD_FROM = 24 << 20  # bytes moved; less is in the last cache, from which 
 LARGEST_SLAB = 256 << 10  # of a source that is in use at once, for L2 to hold it and the next
 STREAMED_FROM = 32 << 20  # bytes moved; a result's start then leaves the cache before anything reads it
 STREAMED_SHARE = 8  # a result that is less of the bytes moved than one in this gains nothing
-STAGED_BYTES = (4096, 32 << 10)  # of a result: what a group aims at, and the most that a task may have
+STAGED_BYTES = (8192, 32 << 10)  # of a result: what a group aims at, and the most that a task may have
 
 
 def lane_axis(nest: Nest, lead: str) -> tuple[int, int]:
@@ -198,7 +198,8 @@ class TaskLayout:
                 streamed = [result]
             elif is_plain and (staging := self._staging(result)):
                 group = max(STAGED_BYTES[0] // staging["staged.part"], 1)
-                self.scratch_bytes = 2 * group * staging["staged.part"]  # a row's last segment is longer
+                # A row's last segment is longer, and a run has part of a line at either end.
+                self.scratch_bytes = 2 * (group * staging["staged.part"] + CACHE_LINE)
         staged = result if staging else None
         ahead = self._prefetches([name for name in dense if name not in (*streamed, staged)])
         readahead = self._readahead(list(ahead)) if is_plain else {}

@@ -6,7 +6,6 @@ streamed from there. A plain store would first read each line from memory.
 
 from __future__ import annotations
 
-from poolkit.backends.cpu.codegen.emitter import Pointer
 from poolkit.backends.cpu.window.nest import NestValues
 from poolkit.formulas.emitter import U8, U64, Value
 from poolkit.spec.sizes import CACHE_LINE
@@ -17,27 +16,24 @@ class StagedResult:
         self.k, self._nest, self._name = nest.k, nest, name
         self._result = nest.addresses[name]
 
-    def open(self, begin: Value, end: Value) -> None:
-        """From here to `flush`, the nest's address for the result leads these tasks into the buffer."""
-        k, low, high = self.k, self._offset(begin), self._offset(end)
-        self._target, self._bytes = self._result + low, high - low
-        self._nest.addresses[self._name] = k.scratch + -low
-        k.prefetch(self._target + self._bytes, write=True)  # the line that this run shares with the next
+    def open(self, begin: Value) -> None:
+        """From here to `flush`, the nest's address for the result leads into the buffer, line for line."""
+        low = self._offset(begin)
+        self._origin = low - ((self._result + low).number() & (CACHE_LINE - 1))
+        self._nest.addresses[self._name] = self.k.scratch + -self._origin
 
-    def flush(self) -> None:
-        k, target, size = self.k, self._target, self._bytes
-        head = k.minimum(-target.number() & (CACHE_LINE - 1), size)
-        tail = head + ((size - head) & -CACHE_LINE)
-        self._copy_bytes(target, k.index(0), head)
-        with k.loop(head, tail, CACHE_LINE) as line:
-            k.store_in_order(
-                target + line, k.load(k.scratch + line, U64, CACHE_LINE // U64.size), stream=True
-            )
-        self._copy_bytes(target, tail, size)
-
-    def _copy_bytes(self, target: Pointer, low: Value, high: Value) -> None:
-        with self.k.loop(low, high) as byte:
-            self.k.store(target + byte, self.k.load(self.k.scratch + byte, U8))
+    def flush(self, end: Value) -> None:
+        """A last part of a line waits for the next group. Only a range's two ends are copied by bytes."""
+        k, target = self.k, self._result + self._origin
+        first, last = k.maximum(self._offset(k.begin) - self._origin, 0), self._offset(end) - self._origin
+        tail = last & -CACHE_LINE
+        head = k.minimum((first + (CACHE_LINE - 1)) & -CACHE_LINE, tail)
+        with k.loop(head, tail, CACHE_LINE) as at:
+            k.store_in_order(target + at, k.load(k.scratch + at, U64, CACHE_LINE // U64.size), stream=True)
+        for ends in ((first, head), (k.maximum(tail, first), k.select(end < k.end, 0, last))):
+            with k.loop(*ends) as at:
+                k.store(target + at, k.load(k.scratch + at, U8))
+        k.store(k.scratch, k.load(k.scratch + tail, U8, CACHE_LINE))
 
     def _offset(self, task: Value) -> Value:
         """Where a task's part of the result begins. The result is `whole`s, each cut into `parts`."""

@@ -91,7 +91,7 @@ class DirectKernel(ABC):
             group = k.select(begin.eq(k.begin), 1, k.parameter("group"))
             end = k.minimum(k.minimum(begin + group, limit), k.end)
             if staged:
-                staged.open(begin, end)
+                staged.open(begin)
             needs_care = k.variable(~is_safe)
             if self._speculates:
                 with k.when(is_safe & ~is_exact.get()):
@@ -103,7 +103,7 @@ class DirectKernel(ABC):
                 with k.when(needs_care.get(), rarely=True):
                     self.run(begin, end, careful=True)
             if staged:
-                staged.flush()
+                staged.flush(end)
             position.set(end)
             k.break_if(end >= k.end)
 
