@@ -55,6 +55,8 @@ from poolkit.system.threads import get_num_threads
 
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
+SLICE_BYTES = 2560  # lets a van Herk pass work in the first cache, which pays unless memory is the limit
+MOST_FOLDED_SLICES = 5
 LEAST_POLYPHASE = 32  # registers in a row, since the steps at its ends are slow
 LEAST_VAN_HERK = 8  # taps along the row
 STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
@@ -247,7 +249,9 @@ class Schedule:
         steps += doubling_cost(self.doublings) * TERM_CYCLES / self.block
         steps *= spill_factor(row_buffer, ROW_BUFFER_BYTES, penalty)
         work = cells * registers * steps + LOOP_CYCLES * (len(self.doublings) + 3)
-        if tiling.counts[-1] > 1 and self.van_herk_axes:
+        if self.van_herk_axes and self.nest.bytes_moved < STREAMED_BYTES:
+            work *= spill_factor(cells * registers * self.target.vector_bytes, SLICE_BYTES, 0.25)
+        elif self.van_herk_axes and tiling.counts[-1] > 1:
             work += 2 * BREAK_CYCLES * self._members(tiling)
         outputs = tiling.sizes[-1] * registers
         held = 0.0
@@ -276,10 +280,10 @@ class Schedule:
         paces = self._paces(name for name in distances if name in ("x", "out", "dy", "dx"))
         signature = SlidingSignature(
             replace(tile, prefetched=tuple(name for name in distances if name not in paces)),
-            tuple(AxisSignature.of(axis, largest_known=1) for axis in self.slides),
+            tuple(map(self._axis_signature, range(len(self.slides)))),
             self.row_pass,
             self.block if self.row_pass == "polyphase" else 1,
-            tuple((name, ceil_div(pace, CACHE_LINE)) for name, pace in paces.items()),
+            tuple(paces.items()),
             self.chain,
             self.position,
             coordinate_type(nest) if self.signature.indices else I32,
@@ -289,7 +293,6 @@ class Schedule:
         most = max(map(len, passes), default=0)
         arguments = nest.parameters(self.signature) | tiling.parameters(nest) | scratch.parameters
         arguments |= {f"{name}.ahead": distance for name, distance in distances.items()}
-        arguments |= {f"{name}.pace": pace for name, pace in paces.items()}
         arguments |= {"interior.start": interior.start, "interior.stop": interior.stop}
         arguments |= {"least cells": self.least, "passes": len(passes), "pass words": most + 1}
         for number, axis in enumerate(self.slides):
@@ -302,6 +305,12 @@ class Schedule:
         return KernelLaunch(
             emit_sliding, signature, arguments, self.target, tiling.tasks, cost, scratch.bytes, operands
         )
+
+    def _axis_signature(self, number: int) -> AxisSignature:
+        axis = self.slides[number]
+        signature = AxisSignature.of(axis, largest_known=1)
+        is_short = number in self.van_herk_axes and axis.overlaps and axis.window <= MOST_FOLDED_SLICES
+        return replace(signature, window=axis.window) if is_short and not self.is_heavy else signature
 
     def _passes(self, places: Mapping[str, int]) -> list[list[int]]:
         row, block = self.slides[-1], self.block

@@ -50,7 +50,7 @@ class SlidingSignature:
     slides: tuple[AxisSignature, ...]  # the axes of the pass; for a gradient, not those of the pooling
     row_pass: RowMethod
     phases: int  # of a polyphase pass
-    paced: tuple[tuple[str, int], ...]  # operands that `tick` prefetches, and the lines that it takes of each
+    paced: tuple[tuple[str, int], ...]  # operands that `tick` prefetches, and the bytes that it takes of each
     chain: int  # stands for the most additions that a term goes through
     position: ScalarType | None
     coordinate: ScalarType  # what indices are worked out in
@@ -110,11 +110,11 @@ class SourceSink(ABC):
 
     def tick(self) -> None:
         """Prefetch a little of each operand's next run, so that memory is busy during every pass."""
-        for name, lines in self.sliding.paced:
+        for name, pace in self.sliding.paced:
             cursor = self._cursors[name].get()
-            for line in range(lines):
-                self.k.prefetch(cursor + CACHE_LINE * line, level=2)
-            self._cursors[name].set(cursor + self.k.parameter(f"{name}.pace"))
+            for offset in range(0, pace, CACHE_LINE):
+                self.k.prefetch(cursor + offset, level=2)
+            self._cursors[name].set(cursor + pace)
 
     def _runs(
         self, place: OuterIndex, first: Value, cells: Value, read: Sequence[str], written: Sequence[str]

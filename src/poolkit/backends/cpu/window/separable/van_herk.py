@@ -4,12 +4,13 @@ This pass streams along an axis outside the row. The axis is cut into blocks as 
 window, so that every window is the end of one block joined to the start of the next. Slices arrive one at a
 time, extend the running *prefix* of their block, and are kept in a circular buffer; when a block is complete,
 a backward pass turns its slices into *suffixes*. Blocks are counted from the start of the data, not of the
-tile, so no result depends on the tiling.
+tile, so no result depends on the tiling. A window so short that it is known just merges its slices.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from poolkit.backends.cpu.window.separable.merging import Merger, RowBuffer
@@ -80,11 +81,17 @@ class VanHerkPass:
                 slot, earlier = self._slot(index, cut), self._or_empty(index > cut, self.prefix)
                 produce(origin + index * axis.dilation, RowBuffer(self.merger, slot))
                 # The last to arrive joins the prefix in the consumer's loop.
-                with k.when((index >= cut) & (index + 1 < highest)):
-                    self._merge_slices(earlier, slot, self.prefix, vectors)
+                if not axis.signature.window:
+                    with k.when((index >= cut) & (index + 1 < highest)):
+                        self._merge_slices(earlier, slot, self.prefix, vectors)
+            if axis.signature.window:
+                indices = (lowest + tap for tap in range(axis.signature.window))
+                slots = [self._or_empty(index < highest, self._slot(index, cut)) for index in indices]
+                consume(output, functools.partial(self._merge, slots))
+                return
             is_pending = highest > k.maximum(fresh, cut)
             earlier = self._or_empty(highest - is_pending.to(I64) > cut, self.prefix)
-            pending, suffix = self._or_empty(is_pending, self._slot(highest - 1, cut)), None
+            pending, suffix = self._or_empty(is_pending, self._slot(highest - 1, cut)), []
             if axis.signature.overlaps:
                 end = k.minimum(cut, highest)
                 with k.when(reversed_to.get() < cut):
@@ -92,27 +99,27 @@ class VanHerkPass:
                     with k.loop(1, end - lowest) as back:
                         slot = self._slot(end - 1 - back, cut)
                         self._merge_slices(slot, slot + self.pitch, slot, vectors)
-                suffix = self._or_empty(lowest < end, self._slot(lowest, cut))
+                suffix = [self._or_empty(lowest < end, self._slot(lowest, cut))]
             consume(output, functools.partial(self._window, suffix, earlier, pending))
 
     def _merge_slices(self, earlier: Value, later: Value, target: Value, vectors: Value) -> None:
         with self.k.loop(0, vectors, entered=True) as vector:
-            self._merge_into(earlier, later, target, vector * self.tile.lanes)
+            RowBuffer(self.merger, target).store(
+                vector * self.tile.lanes, self._merge([earlier, later], vector)
+            )
 
-    def _window(self, suffix: Value | None, earlier: Value, pending: Value, vector: Value) -> State:
-        element = vector * self.tile.lanes
-        prefix = self._merge_into(earlier, pending, self.prefix, element)
-        return prefix if suffix is None else self._merge(RowBuffer(self.merger, suffix).load(element), prefix)
+    def _window(self, suffix: list[Value], earlier: Value, pending: Value, vector: Value) -> State:
+        prefix = self._merge([earlier, pending], vector)
+        RowBuffer(self.merger, self.prefix).store(vector * self.tile.lanes, prefix)
+        return self._merge(suffix, vector, prefix) if suffix else prefix
 
-    def _merge_into(self, earlier: Value, later: Value, target: Value, element: Value) -> State:
-        merged = self._merge(*(RowBuffer(self.merger, first).load(element) for first in (earlier, later)))
-        RowBuffer(self.merger, target).store(element, merged)
-        return merged
-
-    def _merge(self, earlier: State, later: State) -> State:
-        merged = self.k.variable(self.merger.empty)
+    def _merge(self, slices: list[Value], vector: Value, *later: State) -> State:
+        """One vector from each of some slices, and then any states that are at hand."""
+        k, merged = self.k, self.k.variable(self.merger.empty)
         for monoid in self.merger.variants():
-            merged.set((monoid.merge if self.in_order else monoid.merge_any_order)(self.k, earlier, later))
+            states = (RowBuffer(self.merger, first).load(vector * self.tile.lanes) for first in slices)
+            merge = functools.partial(monoid.merge if self.in_order else monoid.merge_any_order, k)
+            merged.set(functools.reduce(merge, itertools.chain(states, later)))
         return merged.get()
 
     def _or_empty(self, condition: Value, first: Value) -> Value:
