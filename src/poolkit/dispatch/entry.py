@@ -13,13 +13,14 @@ from typing import Any
 
 from poolkit.dispatch import native
 from poolkit.dispatch.call import LOOKUP
-from poolkit.dispatch.key import Token
+from poolkit.dispatch.key import READERS, Reader
+from poolkit.dispatch.key_builder import Role
 
 _HAS_VECTORCALL, _TP_MEMBERS, _SSIZE_T, _READ_ONLY = 1 << 11, 72, 19, 1  # from the stable ABI
 _OFFSET_NAME: Any = b"__vectorcalloffset__"
 
 
-class Function(Token):
+class Function:
     """A subclass's `__call__` dispatches `describe`. It binds, pickles and prints as a function does."""
 
     __slots__ = ("__dict__", "__weakref__", "_data")  # native code finds `_data` right after the header
@@ -31,7 +32,7 @@ class Function(Token):
 
     def go_native(self) -> None:
         """From now on, a hit whose first argument is a NumPy array does not reach `__call__`."""
-        c_void_p.from_address(id(self) + type(self).__basicsize__ - 8).value = native.address_of("enter")
+        c_void_p.from_address(id(self) + type(self).__basicsize__ - 8).value = native.symbols()["enter"]
         self.is_native = True
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -53,4 +54,6 @@ def with_vectorcall(base: type[Function]) -> Any:
     slots = (c_void_p * 4)(_TP_MEMBERS, ctypes.addressof(members))
     spec = (c_void_p * 4)(ctypes.cast(name, c_void_p), end + 8, _HAS_VECTORCALL, ctypes.addressof(slots))
     new = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object)(("PyType_FromSpecWithBases", ctypes.pythonapi))
-    return new(spec, (base,))
+    made = new(spec, (base,))
+    READERS[made] = Reader(Role.OBJECT)  # as `vjp`'s first argument
+    return made

@@ -35,12 +35,6 @@ class Reader(NamedTuple):
     view: int | None = None  # a C function that fills a DLTensor, ten times quicker than `read`
 
 
-class Token:
-    """An object that a key holds as itself."""
-
-    __slots__ = ()
-
-
 class _Readers(dict[type, Reader | None]):
     """How a value enters a key, by its class. The builder knows integers, strings, sequences and ndarray."""
 
@@ -49,7 +43,7 @@ class _Readers(dict[type, Reader | None]):
 
 
 def _reader(kind: type) -> Reader | None:
-    if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Token | Footprint):
+    if issubclass(kind, type | np.dtype | types.FunctionType | types.ModuleType | Device | Footprint):
         return Reader(Role.OBJECT)
     if kind.__module__ == "torch" and kind.__name__ in ("dtype", "device", "Size"):
         return Reader(Role.SETTING, tuple) if issubclass(kind, tuple) else Reader(Role.OBJECT)

@@ -33,23 +33,16 @@ class Role(IntEnum):
 
 # The state of a call: the readers, the last mode asked and its getters, the hash, and five lists, each a
 # count and its items. OWNED has the references to release when the call ends. The others borrow theirs.
-READERS, _MODE, _GETTERS, HASH, _LENGTHS = range(5)
+_READERS, _MODE, _GETTERS, HASH, _LENGTHS = range(5)
 OBJECTS = _LENGTHS + 1 + MOST_LENGTHS
 VALUES = OBJECTS + 1 + MOST_OBJECTS
 OWNED = VALUES + 1 + MOST_OBJECTS
 WORDS = OWNED + 1 + MOST_OBJECTS + _SPARE
+STATE_WORDS = WORDS + 1 + MOST_WORDS
 _DL_TENSOR_WORDS = 6  # from dlpack.h
 _ONE, _EXPONENT = 0x3FF << 52, 0x7FF << 52  # of a float's bits
 _MIXER = 0x2545F4914F6CDD1D  # an odd number with no pattern in its bits
 _FAILED = 1  # the arguments have no key, or an exception is set
-
-
-def new_state(p: ModuleBuilder, readers: Word) -> Word:
-    state = p.local(WORDS + 1 + MOST_WORDS)
-    state[READERS] = readers
-    for at in (_MODE, HASH, _LENGTHS, OBJECTS, VALUES, OWNED, WORDS):
-        state[at] = 0
-    return state
 
 
 def append(state: Word, which: int, word: Word) -> Word:
@@ -209,9 +202,9 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
             items = own(state, p.call("PyList_AsTuple", value))  # a list could change under the walk
             p.leave(p.call("walk", state, items, is_length))
         with p.when(kind != py.builtin(str)):
-            reader = p.variable(p.call("PyDict_GetItem", state[READERS], kind))  # none is ever removed
+            reader = p.variable(p.call("PyDict_GetItem", state[_READERS], kind))  # none is ever removed
             with p.when(reader.get() == 0):
-                reader.set(own(state, p.call("PyObject_GetItem", state[READERS], kind)))
+                reader.set(own(state, p.call("PyObject_GetItem", state[_READERS], kind)))
             check(reader.get() == py.builtin(None))
             with p.when(py.items(reader.get())[1] != py.builtin(None)):
                 p.leave(p.call(walk_with_reader, state, reader.get(), value, is_length))
@@ -220,7 +213,7 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
 
     @p.function
     def walk_call(
-        state: Word, describe: Word, backend: Word, args: Word, count: Word, keywords: Word
+        state: Word, readers: Word, chosen: Word, describe: Word, args: Word, count: Word, keywords: Word
     ) -> None:
         """`keywords` is a dictionary; or the names of the values that follow `args`; or null."""
 
@@ -228,8 +221,11 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
             check(p.call(walk_object, state, name))
             check(p.call(walk, state, value, name == py.builtin("count")))
 
+        state[_READERS] = readers
+        for at in (_MODE, HASH, _LENGTHS, OBJECTS, VALUES, OWNED, WORDS):
+            state[at] = 0
         check(p.call(walk_object, state, describe))
-        check(p.call(walk, state, backend, False))
+        check(p.call(walk, state, own(state, py.call(chosen)), False))
         check(p.call(walk_items, state, args, count, False))
         p.return_if(keywords == 0)
         with p.when(py.type_of(keywords) == py.builtin(tuple)):

@@ -12,17 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from poolkit import cache
-from poolkit.dispatch.key_builder import (
-    HASH,
-    MOST_OBJECTS,
-    OBJECTS,
-    OWNED,
-    VALUES,
-    WORDS,
-    append,
-    emit_walk,
-    new_state,
-)
+from poolkit.dispatch.key_builder import HASH, OBJECTS, OWNED, STATE_WORDS, VALUES, WORDS, append, emit_walk
 from poolkit.system.critical import critical_section
 
 if TYPE_CHECKING:
@@ -46,21 +36,17 @@ def lazy_builtin(name: str, data: Any) -> Callable[..., Any]:
     return function
 
 
-def address_of(name: str) -> int:
-    return _symbols()[name]
-
-
 @functools.cache
 @critical_section()
 def _factory(name: str) -> Callable[[object], Callable[..., Any]]:
     from poolkit.backends.cpu.runtime.foreign import builtin_factory
 
-    return builtin_factory(name.encode(), address_of(name))
+    return builtin_factory(name.encode(), symbols()[name])
 
 
 @functools.cache
 @critical_section()
-def _symbols() -> dict[str, int]:
+def symbols() -> dict[str, int]:
     from poolkit.backends.cpu.runtime import load_module
 
     version = cache.source_version("dispatch/native.py", "dispatch/key_builder.py")
@@ -130,7 +116,8 @@ def _emit(p: ModuleBuilder) -> None:
     @p.function
     def follow(state: Word, route: Word) -> Word:
         """`present(run(*[fixed if at is None else values[at] - excess for at, excess, fixed in picks]))`"""
-        (picks, run, present), operands = unpack(route, 3), p.local(MOST_OBJECTS)
+        picks, run, present = unpack(route, 3)
+        operands = p.local(py.size(picks))
         with p.loop(0, py.size(picks)) as i:
             at, excess, operands[i] = unpack(py.items(picks)[i], 3)
             with p.when(at != none):
@@ -142,11 +129,11 @@ def _emit(p: ModuleBuilder) -> None:
     @p.function
     def route_of(state: Word, lookup: Word, describe: Word, args: Word, count: Word, keywords: Word) -> Word:
         """Or None. The state then holds the key, unless it has no words."""
-        backend = own(state, py.call(py.items(lookup)[1]))
-        with p.when(p.call(walk_call, state, describe, backend, args, count, keywords)):
+        readers, chosen, get = unpack(lookup, 3)
+        with p.when(p.call(walk_call, state, readers, chosen, describe, args, count, keywords)):
             state[WORDS] = 0
             p.leave(p.select(p.call("PyErr_Occurred"), 0, none))
-        return p.call(find_route, state, py.items(lookup)[2])
+        return p.call(find_route, state, get)
 
     @p.function
     def serve(state: Word, data: Word, given: Word) -> Word:
@@ -170,16 +157,16 @@ def _emit(p: ModuleBuilder) -> None:
 
     @p.function
     def dispatch(data: Word, given: Word, count: Word) -> Word:
-        state = new_state(p, readers=py.items(data)[0])
+        state = p.local(STATE_WORDS)
         return p.call(release, state, p.call(serve, state, data, given))
 
     @p.function
     def enter(function: Word, args: Word, flagged_count: Word, names: Word) -> Word:
         """See `dispatch.entry`."""
         data, count = py.payload(function), flagged_count & (2**63 - 1)
-        readers, _, _, in_python, describe = unpack(data, 5)
+        *_, in_python, describe = unpack(data, 5)
         with p.when(count), p.when(py.type_of(args[0]) == py.builtin(np.ndarray)):
-            state = new_state(p, readers)
+            state = p.local(STATE_WORDS)
             route = p.call(route_of, state, data, describe, args, count, names)
             with p.when((route != none) & (route != 0)):
                 p.leave(p.call(release, state, p.call(follow, state, route)))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from poolkit.dispatch.cache import cached, remember
 from poolkit.dispatch.frameworks import Binding
 from poolkit.dispatch.key import Key
-from poolkit.dispatch.key_builder import MOST_OBJECTS
 from poolkit.spec.classes import EXACT_UP_TO, typical
 from poolkit.spec.problem import Problem
 
@@ -51,7 +50,7 @@ def make_route(
 
     picks: list[Any] = [(*sources.get(name, (None, 0)), own) for name, own in problem.arguments.items()]
     picks += [(at, 0, None) for at in array_positions]
-    return (Route(tuple(picks), binding.run, present), pinned) if len(picks) <= MOST_OBJECTS else None
+    return Route(tuple(picks), binding.run, present), pinned
 
 
 def _sources(

@@ -1,7 +1,7 @@
 """The sizes from which a converted layer is quicker on poolkit, measured on two x86 cores.
 
 PyTorch's operators are entered from C++, and poolkit's from Python: a microsecond or two more for a call,
-and 25 with its backward pass. Smaller calls cannot win that back, but for bags, which PyTorch is slow to
+and 20 with its backward pass. Smaller calls cannot win that back, but for bags, which PyTorch is slow to
 start. Each rule takes `forward`'s arguments.
 """
 

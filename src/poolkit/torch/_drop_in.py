@@ -16,17 +16,14 @@ from torch.compiler import is_dynamo_compiling
 from poolkit.api.public import describe_call
 from poolkit.arrays.device import device_of
 from poolkit.dispatch.call import Call, dispatch
-from poolkit.frameworks.torch.direct import current_mode
+from poolkit.frameworks.torch.direct import ORDINARY, current_mode, has_own_memory
 from poolkit.system.critical import critical_section
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _SETTINGS = frozenset({type(None), bool, int, float, str, tuple, list, torch.Size, np.int32, np.int64})
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _TYPES = frozenset({*_FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
-
-_has_storage = torch._C._has_storage
 
 
 class RefusedError(ValueError):
@@ -87,24 +84,13 @@ def is_watched() -> bool:
 
 def are_plain(arguments: Iterable[Any]) -> bool:
     """Whether all but the settings are ordinary dense tensors, on one device that poolkit has kernels for."""
-    device = None
-    for each in arguments:
-        if type(each) in _SETTINGS:
-            continue
-        if not (
-            type(each) in _PLAIN
-            and each.dtype in _TYPES
-            and (each.is_cpu or (each.is_cuda and _has_cuda_back_end()))
-            and _has_storage(each)  # sparse and oneDNN tensors have none
-            and each.data_ptr()  # empty, freed or a lazy zero
-            and not (each.is_nested or each.is_neg())
-        ):
-            return False
-        if device is None:
-            device = each.get_device()
-        elif device != each.get_device():
-            return False
-    return device is not None
+    tensors = [each for each in arguments if type(each) not in _SETTINGS]
+    return all(map(_is_plain, tensors)) and len(set(map(Tensor.get_device, tensors))) == 1
+
+
+def _is_plain(x: Any) -> bool:
+    is_dense = type(x) in ORDINARY and not x.is_nested and has_own_memory(x)
+    return is_dense and x.dtype in _TYPES and has_kernels(x) and x.data_ptr() != 0  # null if it is empty
 
 
 @functools.cache

@@ -29,7 +29,7 @@ elementwise = Elementwise(
 
 
 def layout_reader(kind: type) -> Callable[[Tensor], tuple[Any, ...] | None] | None:
-    return _layout if kind in (Tensor, torch.nn.Parameter) else None
+    return _layout if kind in direct.ORDINARY else None
 
 
 def _layout(x: Tensor) -> tuple[Any, ...] | None:

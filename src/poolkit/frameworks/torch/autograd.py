@@ -79,25 +79,21 @@ def bind(
         recorded = problem  # this may be only vmap; a derivative, if one is taken, raises in its turn
     forward = bind_forward(recorded, tensors, None, order)
     derive, first, count = derive or TensorDerivative.of, len(problem.arguments), len(problem.outputs)
-    orders, passed = [*map(order_of, tensors)], range(len(tensors))
-    if is_transformed():  # torch.func saves only what it sees
-        node = _Node(recorded, forward.run, passed, len(recorded.outputs), order, orders, compute, derive)
+    # Autograd spends a microsecond on each input and output, but a transform must see them all.
+    sees_all = is_transformed() or _is_forward_mode()
+    passed = {at: order_of(each) for at, each in enumerate(tensors) if sees_all or each.requires_grad}
+    returned = len(recorded.outputs) if sees_all else count
+    node = _Node(recorded, forward.run, passed, returned, order, compute, derive)
+    if sees_all:
         apply = PoolkitInTransform.apply
-        return Binding(
-            lambda *operands: apply((node, operands[:first]), *operands[first:])[:count], forward.fixed
-        )
-    # Autograd spends a microsecond on each input and output, and `Function.apply` on looking for transforms.
-    needed = [at for at in passed if tensors[at].requires_grad or _is_forward_mode()]
-    node = _Node(recorded, forward.run, needed, count, order, orders, compute, derive)
-    apply, pick = super(torch.autograd.Function, Poolkit).apply, _picker([first + at for at in needed])
+        return Binding(lambda *given: apply((node, given[:first]), *given[first:])[:count], forward.fixed)
+    # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
+    apply, pick = super(torch.autograd.Function, Poolkit).apply, _picker([first + at for at in passed])
     return Binding(lambda *operands: apply((node, operands), *pick(operands)), forward.fixed)
 
 
 def _needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    for tensor in tensors:
-        if tensor.requires_grad:
-            return torch.is_grad_enabled()
-    return False
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _is_forward_mode() -> bool:
@@ -110,10 +106,9 @@ class _Node:
 
     problem: Problem
     forward: Callable[..., Sequence[Tensor]]
-    passed: Sequence[int]  # which of the tensors are the node's inputs
+    passed: dict[int, Order | None]  # which of the tensors are the node's inputs, and their orders
     returned: int  # how many of the outputs; the rest are only saved
     order: Order | None
-    input_orders: Sequence[Order | None]  # of all the tensors
     compute: Compute
     derive: Callable[..., Derivative]
     backward: _Backward | None = None
@@ -121,31 +116,26 @@ class _Node:
     def __post_init__(self) -> None:
         self.first = len(self.problem.arguments)  # of the tensors, among the operands
         self.names = [*self.problem.inputs, *self.problem.outputs]
-        self.is_forward_mode = _is_forward_mode()
 
 
 class _Backward:
     """The wanted gradients and what they read: max pooling keeps a byte an output, and not its input."""
 
     def __init__(self, node: _Node, wanted: Sequence[bool], result_order: Order | None) -> None:
-        self.result_order, self.refusal = result_order, ""
+        problem, self.result_order, self.refusal = node.problem, result_order, ""
         try:
             derivatives = [
-                is_wanted
-                and node.derive(node.problem, "gradient", node.names[at], node.input_orders[at], result_order)
-                for at, is_wanted in zip(node.passed, wanted[1:], strict=True)
+                node.derive(problem, "gradient", node.names[at], order, result_order) if is_wanted else None
+                for (at, order), is_wanted in zip(node.passed.items(), wanted[1:], strict=True)
             ]
         except TypeError as error:  # left for `backward` to raise, if it ever runs
-            derivatives, self.refusal = [False] * len(node.passed), str(error)
+            derivatives, self.refusal = [None] * len(node.passed), str(error)
         sources = [each.sources if each else () for each in derivatives]
         read = [SEED, *(name for name in node.names if any(name in each for each in sources))]
-        places = {name: at for at, name in enumerate(node.problem.inputs, node.first)}
-        places |= {
-            name: at for at, name in enumerate(node.problem.outputs, node.first + len(node.input_orders))
-        }
-        self.pick_saved = _picker([places[name] for name in read[1:]])  # from the operands and outputs
+        operands = [*[""] * node.first, *problem.inputs, *[""] * problem.updates, *problem.outputs]
+        self.pick_saved = _picker([*map(operands.index, read[1:])])
         self.steps = [
-            (each.take if each and each.sources else None, _picker([*map(read.index, names)]))
+            (each.take if each and names else None, _picker([*map(read.index, names)]))
             for each, names in zip(derivatives, sources, strict=True)
         ]
 
@@ -201,8 +191,6 @@ class Poolkit(torch.autograd.Function):
             backward = node.backward = _Backward(node, ctx.needs_input_grad, order_of(outputs[0]))
         ctx.call, ctx.materialize_grads = (node, backward, operands[: node.first]), False
         ctx.to_save = backward.pick_saved(operands + outputs)  # as `save_for_backward` does
-        if node.is_forward_mode:
-            ctx.save_for_forward(*operands[node.first :][: len(node.problem.inputs)], *outputs)
         if node.returned > 1:
             ctx.mark_non_differentiable(*outputs[1 : node.returned])
         return outputs[: node.returned]
@@ -220,6 +208,34 @@ class Poolkit(torch.autograd.Function):
             gradients += (take and take(arguments, pick(tensors)),)
         return gradients
 
+
+class PoolkitBackward(Poolkit._backward_cls):  # type: ignore[name-defined,misc]
+    """The class of `ctx`, less some microseconds: for a dictionary, and to choose `backward` over `vjp`."""
+
+    __slots__ = ("call",)
+    apply = Poolkit.backward
+
+
+Poolkit._backward_cls = PoolkitBackward  # type: ignore[attr-defined]
+
+
+class PoolkitInTransform(Poolkit):
+    """Under torch.func, and in forward mode."""
+
+    @staticmethod
+    def forward(call: tuple[_Node, Any], *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        node, arguments = call
+        return tuple(node.forward(*arguments, *tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        (node, arguments), *tensors = inputs
+        done = replace(node, forward=lambda *_: output)  # a node of its own: each level wants other gradients
+        Poolkit.forward(ctx, (done, (*arguments, *tensors)))
+        done.forward = node.forward  # or `ctx` would hold its own outputs
+        if _is_forward_mode():
+            ctx.save_for_forward(*tensors[: len(node.problem.inputs)], *output)
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (node, backward, arguments), saved = ctx.call, ctx.saved_tensors
@@ -234,30 +250,6 @@ class Poolkit(torch.autograd.Function):
                 if derivative.sources:
                     terms.append(derivative.take(arguments, tuple(operands[n] for n in derivative.sources)))
         return sum(terms[1:], terms[0]) if terms else torch.zeros_like(result), *others
-
-
-class PoolkitBackward(Poolkit._backward_cls):  # type: ignore[name-defined,misc]
-    """The class of `ctx`, less some microseconds: for a dictionary, and to choose `backward` over `vjp`."""
-
-    __slots__ = ("call",)
-    apply = Poolkit.backward
-
-
-Poolkit._backward_cls = PoolkitBackward  # type: ignore[attr-defined]
-
-
-class PoolkitInTransform(Poolkit):
-    @staticmethod
-    def forward(call: tuple[_Node, Any], *tensors: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        node, arguments = call
-        return tuple(node.forward(*arguments, *tensors))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        (node, arguments), *tensors = inputs
-        done = replace(node, forward=lambda *_: output)  # a node of its own: each level wants other gradients
-        Poolkit.forward(ctx, (done, (*arguments, *tensors)))
-        done.forward = node.forward  # or `ctx` would hold its own outputs
 
     @staticmethod
     def vmap(

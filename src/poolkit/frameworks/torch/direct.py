@@ -31,7 +31,7 @@ from poolkit.system.critical import critical_section
 TORCH_TYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, name) for name, dtype in DTYPES.items()}
 # What Inductor allocates with. `torch.empty_strided` spends longer on its arguments than a tiny kernel runs.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_ORDINARY = (Tensor, torch.nn.Parameter)
+ORDINARY = (Tensor, torch.nn.Parameter)
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _function_modes, _has_storage = torch._C._len_torch_function_stack, torch._C._has_storage
 is_transformed = torch._C._are_functorch_transforms_active
@@ -65,7 +65,7 @@ def can_run(tensors: Sequence[Tensor]) -> bool:
 
 def has_own_memory(tensor: Tensor) -> bool:
     return bool(
-        type(tensor) in _ORDINARY
+        type(tensor) in ORDINARY
         and (tensor.is_cpu or tensor.is_cuda)
         and _has_storage(tensor)  # sparse tensors have none, nor those inside a transform
         and not tensor.is_neg()

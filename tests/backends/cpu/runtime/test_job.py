@@ -17,7 +17,6 @@ from poolkit.backends.cpu.runtime import (
     caller_limit,
     foreign,
     native_entry,
-    openmp_caller,
 )
 from poolkit.backends.cpu.runtime.job import native
 from poolkit.system import threads
@@ -224,6 +223,11 @@ def test_jobs_borrow_pytorchs_threads_and_in_a_forked_child_still_keep_to_its_co
     assert run_python(script) == "1 0"
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_library_without_openmp_leaves_jobs_on_our_pool_at_its_count(count):
-    assert len(threads_used(openmp_caller("no such library", lambda: count))) == count
+def test_a_library_without_openmp_leaves_jobs_on_our_pool_at_its_count():
+    script = """
+        from backends.cpu.runtime.probes import threads_used
+        from poolkit.backends.cpu.runtime import openmp_caller
+        pk.set_num_threads(4)
+        print(*(len(threads_used(openmp_caller("no such library", lambda: count))) for count in (1, 3)))
+    """
+    assert run_python(script) == "1 3"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +25,7 @@ WAKING_COST = 1536 << 10  # less is done before a sleeping one has
 MIN_CHUNK_COST = 64 << 10  # hides the taking of a chunk and the kernel's prologue
 MAX_CHUNK_COST = 32 << 20  # some milliseconds, after which the caller can look for Ctrl-C
 LONG_TASK_COST = 4 * MAX_CHUNK_COST  # a kernel with longer tasks polls for Ctrl-C from within its loops
-GIL_RELEASE_COST = 32 << 10  # a shorter job is over before another Python thread could use the time
+GIL_RELEASE_COST = 128 << 10  # a shorter job is over before another Python thread could use the time
 
 _EXPORTS = (
     *("launch", "call_with_openmp", "run_program", "swap_caller_limit"),
@@ -92,25 +91,16 @@ def openmp_caller(library: str, thread_count: Callable[[], int]) -> Callable[...
     runtime would wait for its parent's threads.
     """
     runtime = native()
-    on_our_pool = functools.partial(_call_within, thread_count)
-    try:
-        loaded = ctypes.CDLL(library, mode=host.ONLY_IF_LOADED)
-        entries = {
-            SettingField.OPENMP_THREAD_NUMBER: loaded.omp_get_thread_num,
-            SettingField.OPENMP_PARALLEL: loaded.GOMP_parallel,  # LLVM's and Intel's runtimes offer it too
-        }
-    except (OSError, AttributeError):
-        return on_our_pool
     if not machine.may_be_forked():
-        for setting, entry in entries.items():
-            runtime.settings[setting] = ctypes.cast(entry, ctypes.c_void_p).value or 0
+        with contextlib.suppress(OSError, AttributeError):
+            loaded = ctypes.CDLL(library, mode=host.ONLY_IF_LOADED)
+            for setting, entry in (
+                (SettingField.OPENMP_THREAD_NUMBER, loaded.omp_get_thread_num),
+                (SettingField.OPENMP_PARALLEL, loaded.GOMP_parallel),  # LLVM's and Intel's offer it too
+            ):
+                runtime.settings[setting] = ctypes.cast(entry, ctypes.c_void_p).value or 0
     bind = foreign.builtin_factory(b"call_with_openmp", runtime.code.symbols["call_with_openmp"])
     return bind(thread_count)
-
-
-def _call_within(thread_count: Callable[[], int], function: Callable[..., Any], *arguments: Any) -> Any:
-    with caller_limit(thread_count()):
-        return function(*arguments)
 
 
 class Native:

@@ -26,29 +26,19 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
             p.call("PyErr_SetString", p.external(f"PyExc_{exception}")[0], p.string(message))
             p.leave()
 
+    @p.function
     def word_for(argument: Word) -> Word:
-        """An array's or a tensor's address, a float's bits, or an integer's lower 64. All else raises."""
-        kind, word = py.type_of(argument), p.variable(0)
-
-        def is_a(base: type) -> Word:
-            return p.call("PyType_IsSubtype", kind, py.builtin(base)).as_c_int()
-
-        integer = p.variable(kind == py.builtin(int))
-        payload = p.variable((kind == py.builtin(np.ndarray)) | (kind == py.builtin(float)))
-        with p.when((integer.get() | payload.get()) == 0):
-            integer.set(is_a(int))
-            payload.set(is_a(np.ndarray))
-        is_integer, has_payload = integer.get(), payload.get()
-        with p.when(has_payload):
-            word.set(py.payload(argument))
-        with p.when(is_integer):
-            word.set(p.call("PyLong_AsUnsignedLongLongMask", argument))
-        with p.when((is_integer | has_payload) == 0):
-            address = p.call("PyObject_VectorcallMethod", py.builtin("data_ptr"), p.row(argument), 1, 0)
-            p.return_if(address == 0)
-            word.set(py.then_release(address, p.call("PyLong_AsUnsignedLongLongMask", address)))
-            p.return_if(p.call("PyErr_Occurred"))
-        return word.get()
+        """An array's or a tensor's address, a float's bits, or an integer's lower 64; -1 if it raises."""
+        kind = py.type_of(argument)
+        with p.when((kind == py.builtin(np.ndarray)) | (kind == py.builtin(float))):
+            p.leave(py.payload(argument))
+        with p.when(p.call("PyType_IsSubtype", kind, py.builtin(int)).as_c_int()):
+            p.leave(p.call("PyLong_AsUnsignedLongLongMask", argument))
+        with p.when(p.call("PyType_IsSubtype", kind, py.builtin(np.ndarray)).as_c_int()):
+            p.leave(py.payload(argument))
+        address = p.call("PyObject_VectorcallMethod", py.builtin("data_ptr"), p.row(argument), 1, 0)
+        p.return_if(address == 0, -1)
+        return py.then_release(address, p.call("PyLong_AsUnsignedLongLongMask", address))
 
     @p.function
     def run_program(program: Word, operands: Word, python: Word) -> int:
@@ -73,7 +63,9 @@ def emit_runtime(p: ModuleBuilder, target: Target) -> None:
         raise_if(is_wrong, "TypeError", "a program was given the wrong number of operands")
         operands = p.local(MAX_OPERANDS + 1)
         with p.loop(0, count) as i:
-            operands[i] = word_for(arguments[i])
+            operands[i] = p.call(word_for, arguments[i])
+            with p.when(operands[i] == -1):
+                p.return_if(p.call("PyErr_Occurred"))
         operands[count] = p.local(program[ProgramField.STACK_WORDS])
 
         python, listener = p.variable(0), p.variable(0)
