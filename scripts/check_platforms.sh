@@ -57,6 +57,8 @@ aarch64() {
 exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" "$(dirname "$0")/python" "$@"
 END
     chmod +x "$home/aarch64/bin/emulated"
+    # QEMU 7.2 aborts when the forked child of a process with threads starts a thread.
+    tests+=(--deselect tests/safety/test_faults.py::{'test_worker_processes_finish[fork]',test_a_child})
     run_tests "$home/aarch64/bin/emulated"
 }
 

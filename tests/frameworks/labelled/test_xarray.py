@@ -133,6 +133,12 @@ def test_tables_keep_their_other_labels(rain):
     xr.testing.assert_allclose(by_zone, rain.groupby(zones).sum())
 
 
+def test_segments_of_two_dimensions_at_a_negative_axis():
+    x = xr.DataArray(np.arange(12.0).reshape(2, 2, 3), dims=("t", "y", "x"))
+    found = pk.segment_pool(x, np.array([[0, 1, 1], [2, 2, 0]]), axis=-2)
+    assert found.identical(xr.DataArray([[5, 3, 7], [17, 15, 19]], {"segment": [0, 1, 2]}, ("t", "segment")))
+
+
 def test_refusals_name_the_way_out(rain):
     with pytest.raises(ValueError, match=r"no dimension 'x'\. Choose from \['time'"):
         pk.max_pool(rain, {"x": 2})

@@ -56,13 +56,15 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
     if op.__name__ == "segment_softmax":
         return _array_like(x, xr.Variable(x.dims, results, x.attrs), x.coords)
 
+    at = x.dims.index(read[0])
+
     def labelled(result: Any) -> Any:
         count, coords = result.ndim - x.ndim + len(read), x.coords.to_dataset()
         labels = coords.drop_dims(read, errors="ignore")
         new: tuple[Hashable, ...]
         if segments is not None:
             new = (getattr(segments, "name", None) or "segment",)
-            labels = labels.assign_coords({new[0]: np.arange(result.shape[axis])})
+            labels = labels.assign_coords({new[0]: np.arange(result.shape[at])})
         elif isinstance(ids, xr.DataArray) and arguments.get("offsets") is None:
             new = ids.dims[:count]
             labels = labels.assign_coords(
@@ -77,7 +79,6 @@ def looked_up(op: Callable[..., Any], x: Any, arguments: dict[str, Any]) -> Any:
         if op.__name__ == "gather" and arguments.get("invalid") != "skip" and read[0] in coords.dims:
             taken = coords.isel({read[0]: xr.Variable(new, np.asarray(ids))})
             labels = taken.assign_coords(labels.coords)
-        at = x.dims.index(read[0])
         dims = (*x.dims[:at], *new, *x.dims[at + len(read) :])
         return _array_like(x, xr.Variable(dims, result, x.attrs), labels.coords)
 
