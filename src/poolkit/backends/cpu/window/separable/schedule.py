@@ -44,7 +44,7 @@ from poolkit.backends.cpu.window.separable.tiling import (
 )
 from poolkit.formulas.axes import AXIS_ARGUMENTS, AxisSignature
 from poolkit.formulas.emitter import F32, F64, I16, I32, I64, ScalarType
-from poolkit.formulas.monoids import Extremum
+from poolkit.formulas.monoids import Extremum, Monoid, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.dtypes import FLOAT64, work_dtype
@@ -135,18 +135,20 @@ class Schedule:
             self.position = I64 if signature.source.size == 8 else coordinate_type(self.nest)
             if signature.source.size <= 2 and (sizes := self._sizes_for_short_positions()):
                 self.position, self.largest = I16, sizes
-        self.may_overlap = self.is_heavy = False
         if self.is_gradient:
-            is_wide = self.chain > 1 or work_dtype(dtypes["dy"], dtypes["dx"]) == FLOAT64
-            self.shares = F64 if is_wide else F32
-            self.types = [self.shares]
+            self.shares = F64 if self.chain > 1 or work_dtype(dtypes["dy"], dtypes["dx"]) == FLOAT64 else F32
+        self._type_state(None)
+
+    def _type_state(self, row_pass: RowMethod) -> None:
+        k, signature = VectorEmitter(self.target), self.signature
+        arguments = {name: k.constant(1, ty) for name, ty in signature.formula.argument_types.items()}
+        if self.shares:
+            monoid: Monoid = Total(self.nest.dtypes["dy"], self.shares)
         else:
-            k = VectorEmitter(self.target)
-            arguments = {name: k.constant(1, ty) for name, ty in signature.formula.argument_types.items()}
-            reduction = sliding_reduction(signature, arguments, self.chain, self.position)
-            self.types = [part.type for part in reduction.start(k)]
-            self.may_overlap, self.is_heavy = isinstance(reduction, Extremum), reduction.is_costly
+            monoid = sliding_reduction(signature, arguments, self.chain, self.position, row_pass)
+        self.types = [part.type for part in monoid.start(k)]
         self.state_bytes = sum(ty.size for ty in self.types)
+        self.may_overlap, self.is_heavy = isinstance(monoid, Extremum), monoid.is_costly
 
     def _sizes_for_short_positions(self) -> list[int] | None:
         """Tiles across which positions fit in 16 bits, unless such tiles are too small."""
@@ -183,7 +185,7 @@ class Schedule:
         """With its `block` of taps, and the `doublings` that it makes over taps or over totals."""
         row, terms = self.slides[-1], self.slides[-1].window
         is_plain = self.bundle is None and row.stride * row.dilation * self.spreads[-1] * self.channels == 1
-        phases = 8 if row.window >= 16 and len(self.types) == 1 else 4
+        phases = 8 if row.window >= {1: 16, 2: 64}.get(len(self.types), math.inf) else 4  # as registers allow
         self.phase_pitch = PHASE_BYTES * self.width // self.target.vector_bytes
         fitting = ((self.phase_pitch - 3 * self.lanes) * phases - row.window) & -phases * self.width
         is_long = row.outputs >= LEAST_POLYPHASE * self.width and self.lanes >= self.width
@@ -195,6 +197,7 @@ class Schedule:
         elif is_plain and is_long and not self.is_heavy and phases < row.window < fitting:
             self.row_pass, self.block, terms = "polyphase", phases, max(row.window // phases - 1, 1)
             self.grain, self.largest[-1] = phases * self.width, min(self.largest[-1], fitting)
+            self._type_state(self.row_pass)
         most_terms = 3 if self.is_heavy else MOST_TERMS
         self.doublings = doublings_for(terms, may_overlap=self.may_overlap, most_terms=most_terms)
         self.keeps_taps = any(doubling.taps for doubling in self.doublings)
@@ -377,6 +380,8 @@ class Schedule:
     def _streams(self, result: str) -> bool:
         if self.nest.bytes_moved < STREAMED_BYTES or self.bundle is not None or self.nest.pool.updates:
             return False
+        if self.row_pass == "polyphase" and not self.van_herk_axes:
+            return False  # its stores come in bursts, which would wait for memory
         is_aligned = all(dim.strides[result] % self.target.vector_bytes == 0 for dim in self.nest.dims[:-2])
         return is_aligned and has_fast_streaming_stores()
 

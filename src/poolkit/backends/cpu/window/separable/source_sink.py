@@ -58,16 +58,21 @@ class SlidingSignature:
 
 
 def sliding_reduction(
-    signature: WindowSignature, arguments: Arguments, chain: int, position: ScalarType | None
+    signature: WindowSignature,
+    arguments: Arguments,
+    chain: int,
+    position: ScalarType | None,
+    row_pass: RowMethod = None,
 ) -> Monoid:
     """The signature's reduction, with positions that span a tile and counts no wider than they must be."""
     reduction = signature.reduction(arguments, chain=chain)
     inner = reduction.inner if isinstance(reduction, Counted) else reduction
     if isinstance(inner, Extremum):
         inner = replace(inner, position=position)
-    if isinstance(reduction, Counted):
-        return Counted(inner, I16 if signature.most_taps < 2**15 else reduction.type)
-    return inner
+    if not isinstance(reduction, Counted):
+        return inner
+    is_shuffled = row_pass == "polyphase" and signature.source.size >= 4  # unequal lanes shuffle slowly
+    return Counted(inner, I16 if signature.most_taps < 2**15 and not is_shuffled else reduction.type)
 
 
 def tap_counts_needed(signature: WindowSignature) -> list[str]:
@@ -163,7 +168,9 @@ class PoolSourceSink(SourceSink):
     def __init__(self, tile: Tile, sliding: SlidingSignature) -> None:
         super().__init__(tile, sliding)
         position = self._position = sliding.position
-        self.reduction = sliding_reduction(self.signature, self.nest.arguments, sliding.chain, position)
+        self.reduction = sliding_reduction(
+            self.signature, self.nest.arguments, sliding.chain, position, sliding.row_pass
+        )
         names = ("positions", "origins", "cells") if position and tile.row in self.nest.pooled else ()
         self._tables = {name: CellTable(tile, name, position or I32) for name in names}
 
