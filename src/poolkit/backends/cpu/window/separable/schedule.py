@@ -56,7 +56,7 @@ from poolkit.system.threads import get_num_threads
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
 SLICE_BYTES = 2560  # lets a van Herk pass work in the first cache, which pays unless memory is the limit
-MOST_FOLDED_SLICES = 5
+MOST_FOLDED_SLICES = 5  # cheaper to merge for each output than to keep prefixes and suffixes of
 LEAST_POLYPHASE = 32  # registers in a row, since the steps at its ends are slow
 LEAST_VAN_HERK = 8  # taps along the row
 STREAMED_BYTES = 32 << 20  # when operands outgrow the last cache, storing to it only costs a read
@@ -188,13 +188,14 @@ class Schedule:
         phases = 8 if row.window >= {1: 16, 2: 64}.get(len(self.types), math.inf) else 4  # as registers allow
         self.phase_pitch = PHASE_BYTES * self.width // self.target.vector_bytes
         fitting = ((self.phase_pitch - 3 * self.lanes) * phases - row.window) & -phases * self.width
+        shortest = phases + 1 if len(self.types) == 1 else MOST_TERMS + 1
         is_long = row.outputs >= LEAST_POLYPHASE * self.width and self.lanes >= self.width
         self.row_pass: RowMethod = None if self.nest.dims[-2].rank is None else "doubling"
         self.block = self.grain = 1
         if is_plain and self.is_heavy and row.window >= LEAST_VAN_HERK:
             self.row_pass, self.block, terms = "van Herk", block_length(row.window), 1
             self.grain = BLOCKS * self.block
-        elif is_plain and is_long and not self.is_heavy and phases < row.window < fitting:
+        elif is_plain and is_long and not self.is_heavy and shortest <= row.window < fitting:
             self.row_pass, self.block, terms = "polyphase", phases, max(row.window // phases - 1, 1)
             self.grain, self.largest[-1] = phases * self.width, min(self.largest[-1], fitting)
             self._type_state(self.row_pass)
@@ -313,7 +314,7 @@ class Schedule:
         axis = self.slides[number]
         signature = AxisSignature.of(axis, largest_known=1)
         is_short = number in self.van_herk_axes and axis.overlaps and axis.window <= MOST_FOLDED_SLICES
-        return replace(signature, window=axis.window) if is_short and not self.is_heavy else signature
+        return replace(signature, window=axis.window) if is_short and len(self.types) == 1 else signature
 
     def _passes(self, places: Mapping[str, int]) -> list[list[int]]:
         row, block = self.slides[-1], self.block

@@ -103,12 +103,10 @@ class Tile:
         k = self.k
         elements, number = cells * self.channels, k.variable(k.index(0))
         last = elements - self.lanes
-        with k.loop(0, elements, self.lanes, entered=True) as wanted:
-            element = k.minimum(wanted, last)
-            with self.members() as member:
-                current = number.get()
-                yield Spot(member, element, current, wanted - element)
-                number.set(current + 1)
+        with self.members() as member, k.loop(0, elements, self.lanes, entered=True) as wanted:
+            element, current = k.minimum(wanted, last), number.get()
+            yield Spot(member, element, current, wanted - element)
+            number.set(current + 1)
 
     def widened(self, first: Value, last: Value, low: Value, high: Value) -> tuple[Value, Value]:
         """The first cell and the length of a run within [low, high) that holds [first, last) and a vector."""
