@@ -57,8 +57,9 @@ aarch64() {
 exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" "$(dirname "$0")/python" "$@"
 END
     chmod +x "$home/aarch64/bin/emulated"
-    # QEMU 7.2 aborts when the forked child of a process with threads starts a thread.
-    tests+=(--deselect tests/safety/test_faults.py::{'test_worker_processes_finish[fork]',test_a_child})
+    # QEMU 7.2 aborts when the forked child of a process with threads starts a thread, and it ignores
+    # a limit on the address space.
+    tests+=(--deselect=tests/safety/test_faults.py::{'test_worker_processes_finish[fork]',test_a_child,test_running_out_of_memory})
     run_tests "$home/aarch64/bin/emulated"
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.cli.pieces import Operation, pooled
+from poolkit.cli.pieces import Pooler, pooled
 from poolkit.cli.raster import SAMPLES, Move, Raster, without
 from poolkit.cli.streaming import Streamer
 from poolkit.frameworks.labelled.windows import NamedWindows
@@ -66,14 +66,14 @@ class Command:
                 raster = raster.unpacked()
         return raster
 
-    def reduction(self, raster: Raster, keeps_type: bool = False) -> Operation:
+    def reduction(self, raster: Raster, keeps_type: bool = False) -> Pooler:
         options, dtype = dict(self.options), raster.values.dtype
         if keeps_type or (self.written_as in IMAGES and self.op in _BLENDS and dtype.kind in "iu"):
             options.setdefault("dtype", dtype)  # a picture stays a picture
         if raster.nodata is not None and options.get("fill") == raster.nodata:
             del options["fill"]
         weighs = self.op == "avg" and raster.alpha == "straight" and SAMPLES not in (self.axes or ())
-        return Operation(self.op, options, self.backend, weighs)
+        return Pooler(self.op, options, self.backend, weighs)
 
     def result(self, raster: Raster, windows: NamedWindows, keeps_type: bool = False) -> Raster:
         """The pooling of a prepared raster, which runs as its values are read."""

@@ -32,7 +32,7 @@ _REFERENCE_BYTES = 160  # for an element, in the reference's arrays of long doub
 
 
 @dataclass(frozen=True)
-class Operation:
+class Pooler:
     """An operation with its options, but for the geometry."""
 
     op: str
@@ -73,7 +73,7 @@ class _Windows(NamedTuple):
     axis: Axis
 
 
-def pooled(source: Lazy, reduction: Operation, geometry: Mapping[str, Any], memory: int) -> Lazy:
+def pooled(source: Lazy, reduction: Pooler, geometry: Mapping[str, Any], memory: int) -> Lazy:
     """The pieces depend on `memory` but not on the thread count, so neither do the result's bits."""
     found = (adaptive_geometry if "size" in geometry else sliding_geometry)(source.shape, **geometry)
     axes = dict(zip(found.axes, found.windows, strict=True))
@@ -89,7 +89,7 @@ def pooled(source: Lazy, reduction: Operation, geometry: Mapping[str, Any], memo
 @dataclass(frozen=True)
 class _Pooling:
     source: Lazy
-    reduction: Operation
+    reduction: Pooler
     geometry: Mapping[str, Any]
     axes: Mapping[int, Axis]
     shape: Shape

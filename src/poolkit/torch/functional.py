@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -45,10 +45,11 @@ __all__ = [
 ]
 
 P = ParamSpec("P")
+R = TypeVar("R")
 _AXES = {1: "the last axis", 2: "the last two axes", 3: "the last three axes"}
 
 
-def _over(dims: int, function: Callable[Concatenate[int, P], Any]) -> Callable[P, Any]:
+def _over(dims: int, function: Callable[Concatenate[int, P], R]) -> Callable[P, R]:
     """The stand-in for so many axes, with its name and its docstring."""
     bound, name = functools.partial(function, dims), f"{function.__name__}{dims}d"
     summary = (function.__doc__ or "").replace("the last `dims` axes", _AXES[dims])

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
 from poolkit.backends.cpu.window.chords.arithmetic import Callbacks, ChordArithmetic
-from poolkit.backends.cpu.window.chords.tables import Doubling, TapRun
+from poolkit.backends.cpu.window.chords.tables import DoubledTable, TapRun
 from poolkit.backends.cpu.window.footprint import FootprintValues, read_row
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues, axis_parameters
 from poolkit.backends.cpu.window.separable.merging import Merger
@@ -214,7 +214,7 @@ class ChordKernel:
     def _double(self, origin: Value, count: Value) -> None:
         k, weight = self.k, self.k.parameter("weight")
         with k.loop(0, k.parameter("steps")) as number:
-            place, earlier, later, extra, taps = self._entry("steps", number, len(Doubling._fields))
+            place, earlier, later, extra, taps = self._entry("steps", number, len(DoubledTable._fields))
             reduction: Monoid
             for reduction in self.merger.variants():
                 with k.loop(0, (count + extra) * self.channels, self.lanes, entered=True) as at:

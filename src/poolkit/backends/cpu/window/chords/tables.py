@@ -28,7 +28,7 @@ class TapRun(NamedTuple):
     place: int
 
 
-class Doubling(NamedTuple):
+class DoubledTable(NamedTuple):
     """A table from two shorter ones. It has `extra` entries more than there are outputs."""
 
     place: int
@@ -48,7 +48,7 @@ class Chord(NamedTuple):
 
 class Tables(NamedTuple):
     runs: list[TapRun]
-    steps: list[Doubling]
+    steps: list[DoubledTable]
     pieces: list[Chord]  # in row-major order
     cells: int  # in a slot
 
@@ -86,7 +86,9 @@ def _doubled(mask: NDArray[np.bool_], dilation: int, run: TapRun, width: int, ma
     for length, (first, second) in list(halves.items())[1:]:
         places[length] = places[first] if first not in read and last_use[first] == length else next(fresh)
         taps, extra = length - second, run.extra - (length - 1) * dilation
-        steps.append(Doubling(places[length], places[first], places[second] + taps * dilation, extra, taps))
+        steps.append(
+            DoubledTable(places[length], places[first], places[second] + taps * dilation, extra, taps)
+        )
     pieces = [
         Chord(tuple(line), start + skip, places[table] + (start + skip) * dilation - run.start)
         for *line, start, length in found

@@ -42,7 +42,7 @@ def emit(k: VectorEmitter, signature: BitsetSignature) -> None:
     with k.loop(k.begin, k.end) as task:
         tile = RankTile(k, signature.tile, task)
         with k.when(tile.has_outputs):
-            (_Columns if signature.by_columns else _Chords)(k, signature, tile, histograms).run()
+            (_ColumnSearch if signature.by_columns else _ChordSearch)(k, signature, tile, histograms).run()
 
 
 class _Search(ABC):
@@ -126,7 +126,7 @@ class _Search(ABC):
         side.array("bits", U64)[output] = word(found)
 
 
-class _Columns(_Search):
+class _ColumnSearch(_Search):
     """A box holds the ranks that its rows and its columns share, so it costs the same at any size."""
 
     def _column_set(self, output: Value) -> Array:
@@ -159,7 +159,7 @@ class _Columns(_Search):
                 self.find_word(side, output, self.moving, self._column_set(output))
 
 
-class _Chords(_Search):
+class _ChordSearch(_Search):
     """Any window moves its histogram and its set along by the ends of its chords."""
 
     @contextlib.contextmanager
