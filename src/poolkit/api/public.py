@@ -26,6 +26,7 @@ class Operation(Function):
     """A public function. `complete(args, kwargs)` runs before the key is built, and may add keywords."""
 
     __name__: str
+    describe: Callable[..., Call]
     __wrapped__: Callable[..., Call]
 
     def __init__(self, describe: Callable[..., Call], complete: Complete | None) -> None:

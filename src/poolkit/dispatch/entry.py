@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import types
 from collections.abc import Callable
-from ctypes import c_void_p, py_object
+from ctypes import c_char_p, c_void_p, py_object
 from typing import Any
 
 from poolkit.dispatch import native
@@ -17,7 +17,7 @@ from poolkit.dispatch.key import READERS, Reader
 from poolkit.dispatch.key_builder import Role
 
 _HAS_VECTORCALL, _TP_MEMBERS, _SSIZE_T, _READ_ONLY = 1 << 11, 72, 19, 1  # from the stable ABI
-_OFFSET_NAME: Any = b"__vectorcalloffset__"
+_OFFSET_NAME = c_char_p(b"__vectorcalloffset__")
 
 
 class Function:
@@ -48,7 +48,7 @@ class Function:
 def with_vectorcall(base: type[Function]) -> Any:
     """A subclass whose objects end in one more word: the address of their native entry, or null."""
 
-    end, name = base.__basicsize__, f"{base.__module__}.{base.__name__}".encode()
+    end, name = base.__basicsize__, c_char_p(f"{base.__module__}.{base.__name__}".encode())
     # PyMemberDef[], PyType_Slot[] and PyType_Spec, word by word. Zeros end a list.
     members = (c_void_p * 10)(ctypes.cast(_OFFSET_NAME, c_void_p), _SSIZE_T, end, _READ_ONLY)
     slots = (c_void_p * 4)(_TP_MEMBERS, ctypes.addressof(members))

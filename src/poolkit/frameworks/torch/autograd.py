@@ -85,7 +85,7 @@ def bind(
     returned = len(recorded.outputs) if sees_all else count
     node = _Node(recorded, forward.run, passed, returned, order, compute, derive)
     if sees_all:
-        apply = PoolkitInTransform.apply
+        apply: Any = PoolkitInTransform.apply
         return Binding(lambda *given: apply((node, given[:first]), *given[first:])[:count], forward.fixed)
     # `Function.apply` itself only looks for transforms, which takes as long as a small kernel.
     apply, pick = super(torch.autograd.Function, Poolkit).apply, _picker([first + at for at in passed])
@@ -216,7 +216,7 @@ class PoolkitBackward(Poolkit._backward_cls):  # type: ignore[name-defined,misc]
     apply = Poolkit.backward
 
 
-Poolkit._backward_cls = PoolkitBackward  # type: ignore[attr-defined]
+Poolkit._backward_cls = PoolkitBackward
 
 
 class PoolkitInTransform(Poolkit):

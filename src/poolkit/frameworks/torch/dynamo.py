@@ -28,7 +28,7 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for op in ([post] if isinstance(post, PostOp) else post)
     ]
     # A graph cannot read an array that is a setting, so that call runs between two graphs.
-    run = _replay if isinstance(kwargs.get("footprint"), np.ndarray | torch.Tensor) else _whole
+    run = _replay if isinstance(kwargs.get("footprint"), (np.ndarray, torch.Tensor)) else _whole
     return run(name, args, {key: value for key, value in kwargs.items() if key != "post"}, steps)
 
 
