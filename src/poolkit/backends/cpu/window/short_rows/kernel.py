@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Pointer, VectorEmitter
+from poolkit.backends.cpu.window.direct.layout import PREFETCH_BYTES
 from poolkit.backends.cpu.window.nest import NestSignature, NestValues
 from poolkit.backends.cpu.window.separable.groups import constant_axis
 from poolkit.backends.cpu.window.separable.shuffles import SECTION_BYTES, transposed
@@ -122,8 +123,12 @@ class ShortRowsKernel:
 
     def _each_plane(self, first: Value, count: Value, body: Callable[[Pointer, Rows], None]) -> None:
         name = "dx" if self.is_gradient else "x"
+        size = self.cells * self.nest.dtypes[name].size
         with self.k.loop(0, count, entered=True) as plane:
-            address = self.nest.addresses[name] + (first + plane) * (self.cells * self.nest.dtypes[name].size)
+            address = self.nest.addresses[name] + (first + plane) * size
+            if self.is_gradient or len(self.plan.axes) == 1:  # else the other pass is long enough to do it
+                for line in range(0, size, CACHE_LINE):
+                    self.k.prefetch(address + (line + PREFETCH_BYTES), write=self.is_gradient)
             body(address, self._buffer(plane * self.plan.height.outputs))
 
     def _row_start(self, row: int) -> int:
@@ -157,7 +162,7 @@ class ShortRowsKernel:
     def _prefetch(self, next_plane: Value, row: Value, output: int) -> None:
         """A column of outputs' share of the next group, since this pass would leave memory idle."""
         plan, plane_bytes = self.plan, self.cells * self.nest.dtypes["x"].size
-        if len(plan.axes) == 1:  # the pass is too short to hide anything
+        if len(plan.axes) == 1:
             return
         row_bytes = ceil_div(plane_bytes, plan.height.outputs)
         address = self.nest.addresses["x"] + next_plane * plane_bytes + row * row_bytes
