@@ -136,6 +136,8 @@ class Row:
 
     def prefetch(self, base: Pointer, first: Value, cells: int, *, write: bool = False) -> None:
         """Ask for the cells that will take the place of these a little later."""
+        if cells * self.cell_bytes < CACHE_LINE // 4:  # such steps are slow enough for the hardware to lead
+            return
         if self.readahead:
             self.readahead.advance(cells * self.cell_bytes)
         elif self._prefetched:

@@ -97,7 +97,7 @@ class DirectKernel(ABC):
                 with k.when(is_safe & ~is_exact.get()):
                     (is_exact if self._has_exact_path else needs_care).set(self.speculate(begin, end))
             if self._has_exact_path or not self._speculates:
-                with k.when(is_safe & is_exact.get()):
+                with k.when(is_safe & is_exact.get(), rarely=self._speculates):
                     self.run(begin, end, careful=False)
             if self.lanes.unchecked or not self._has_exact_path:
                 with k.when(needs_care.get(), rarely=True):
