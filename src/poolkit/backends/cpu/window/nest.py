@@ -15,7 +15,7 @@ from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.spec.axis import Axis
 from poolkit.spec.classes import EXACT_UP_TO
 from poolkit.spec.dtypes import FLOAT64, DType, work_dtype
-from poolkit.spec.nest import Dim, merged_dims, unpooled
+from poolkit.spec.nest import Dim, Spacing, merged_dims, unpooled
 from poolkit.spec.problem import Strides
 from poolkit.spec.window import Pool, PoolDerivative, WindowProblem
 
@@ -97,6 +97,16 @@ class Nest:
         reaches = [dim.strides[name] * max(self.length(name, dim) - 1, 0) for dim in self.dims]
         return sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + self.dtypes[name].size
 
+    def spacing(self, name: str, lane_dim: int) -> Spacing:
+        """How an operand lies along axis `lane_dim` and the channel axis inside it, if there is one."""
+        steps = [(dim.strides[name], self.length(name, dim)) for dim in self.dims[lane_dim:]]
+        expected = self.dtypes[name].size
+        for stride, length in reversed(steps):
+            if length > 1 and stride != expected:
+                return "strided" if any(stride for stride, _ in steps) else "repeated"
+            expected *= length
+        return "dense"
+
     def bytes_of(self, name: str) -> int:
         lengths = (self.length(name, dim) for dim in self.dims if dim.strides[name])
         return math.prod(lengths) * self.dtypes[name].size
@@ -177,6 +187,6 @@ class NestValues:
         return math.prod(counts, start=self.k.index(1))
 
     def tap_weight(self, number: int) -> Value:
-        """What one step along a pooled axis adds to the tap number."""
-        later = self.pooled[self.pooled.index(number) + 1 :]
+        """What one step along an axis adds to the tap number, if it is pooled."""
+        later = self.pooled[self.pooled.index(number) + 1 :] if number in self.pooled else []
         return math.prod((self.axes[each].window for each in later), start=self.k.index(1))

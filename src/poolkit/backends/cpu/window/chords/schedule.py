@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from poolkit.backends.base import Kernel
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.program import Constant, KernelLaunch, kernel_of
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.chords.arithmetic import (
@@ -71,7 +70,7 @@ class _ChordSchedule:
     def __init__(self, nest: Nest, target: Target) -> None:
         nest = _with_channels(nest)
         self.target, self.pooling, self.arithmetic = target, WindowSignature.of(nest.pool), _arithmetic(nest)
-        self.spacings = tuple((name, spacing(nest, name, len(nest.dims) - 2)) for name in nest.dtypes)
+        self.spacings = tuple((name, nest.spacing(name, len(nest.dims) - 2)) for name in nest.dtypes)
         is_gradient = self.arithmetic is SumGradient
         self.sources = tuple(name for name in nest.dtypes if nest.problem.is_pooled(name) == is_gradient)
         self.bytes_moved = nest.bytes_moved

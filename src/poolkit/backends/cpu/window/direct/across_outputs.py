@@ -9,8 +9,8 @@ from poolkit.backends.cpu.window.direct.plans import Forward
 from poolkit.backends.cpu.window.direct.row_taps import RowTaps
 from poolkit.backends.cpu.window.direct.strided import Blended, Shuffled
 from poolkit.backends.cpu.window.direct.tap_fold import RowFold, TapFold, TapRow
+from poolkit.backends.cpu.window.direct.walk import between
 from poolkit.backends.cpu.window.nest import NestValues
-from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import I32, I64, ScalarType, Value
 from poolkit.formulas.monoids import State
 
@@ -42,34 +42,15 @@ class AcrossOutputs(RowTaps):
     def _relative_type(self) -> ScalarType:
         return I32 if self.plan.method == "unrolled" else I64
 
-    def _bounds(self, counted: str) -> tuple[Value, Value]:
-        """`AxisValues.bounds`, relative to the step's first tap and held to the step's reach."""
-        k, axis = self.k, self.axis
-        reach = axis.window * axis.dilation + self.lanes.cells * self._stride
-        low, high = (k.clamp(bound - self.origin, 0, reach) for bound in axis.bounds(counted))
-        return low, k.maximum(high, low)
-
-    def _tap_range(self, counted: str, order: Sequence[int]) -> tuple[Value, Value]:
-        ty = self._relative_type
-        starts = self.lanes.spread(self.k, [cell * self._stride for cell in order], ty)
-        low, high, window, dilation = (
-            value.to(ty) for value in (*self._bounds(counted), self.axis.window, self.axis.dilation)
-        )
-        return taps_between(self.k, starts, low, high, window, dilation)
+    def _starts(self, order: Sequence[int], ty: ScalarType) -> Value:
+        return self.lanes.spread(self.k, [cell * self._stride for cell in order], ty)
 
     def count(self, counted: str) -> Value:
-        if self.inside or counted == "window" or not self.axis.signature.clipped:
-            return self.axis.window
-        first, last = self._tap_range(counted, range(self.lanes.cells))
-        return last - first
+        return self._count(self.first, counted, self._relative_type)
 
     def _present(self, offset: Value | int, order: Sequence[int], ty: ScalarType) -> Value:
         """Whether each output has an element at this distance from its start."""
-        low, high = self._bounds("read")
-        starts = self.lanes.spread(self.k, [cell * self._stride for cell in order], ty)
-        # Shifted by half the range, a signed comparison tests both bounds at once.
-        half = 1 << (ty.bits - 1)
-        return starts + (self.k.index(offset) - low).to(ty) + half < (high - low).to(ty) + half
+        return between(self._starts(order, ty), *(end - offset for end in self._bounds(self.first, "read")))
 
     def reduce(self, fold: TapFold) -> State:
         k, lanes, stride = self.k, self.lanes, self._stride
@@ -108,7 +89,7 @@ class AcrossOutputs(RowTaps):
                 if offset == 0:
                     self._prefetch(row, self.origin, cells)
                 span = self._spans(row, self.origin + offset, cells, self.inside)
-                loaded = self._lift(fold, lambda name: span(name).load(0, cells), row.tap_number.to)
+                loaded = self._lift(fold, lambda name: span(name)(0, cells), row.tap_number.to)
                 fold.arithmetic.watch([loaded])
                 return fold.merge(state, loaded)
 
@@ -126,7 +107,7 @@ class AcrossOutputs(RowTaps):
 
         def taps_of(row: TapRow, first: Value, reach: int) -> Callable[[Value, int, int], State]:
             span = self._spans(row, first, reach, self.inside)
-            loader = functools.cache(lambda name: functools.cache(span(name).load))
+            loader = functools.cache(lambda name: functools.cache(span(name)))
             return lambda tap, offset, phase: self._lift(
                 fold,
                 lambda name: strided.tap(loader(name), offset, phase),
@@ -184,7 +165,10 @@ class AcrossOutputs(RowTaps):
         position = state[-1]
         first = fold.first_tap.to(position.type)
         if not self.inside and self.axis.signature.clipped:
-            first += self._tap_range("read", order)[0].to(first.type) * self.tap_weight.to(first.type)
+            tap, _ = self._taps(
+                self.first, "read", self._starts(order, self._relative_type), self.axis.window
+            )
+            first += tap.to(first.type) * self.tap_weight.to(first.type)
         return (*state[:-1], self.k.maximum(position, first))
 
 

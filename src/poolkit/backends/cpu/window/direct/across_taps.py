@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from poolkit.backends.cpu.window.direct.row_taps import RowTaps
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, RowFold, TapFold, TapRow
 from poolkit.backends.cpu.window.nest import NestValues
-from poolkit.formulas.axes import taps_between
 from poolkit.formulas.emitter import F64, I32, ScalarType, Value
 from poolkit.formulas.monoids import State
 
@@ -73,7 +72,7 @@ class AcrossTaps(RowTaps):
 
         def window(cell: int) -> State:
             span = self._spans(row, starts[cell] + tap, taps, inside)
-            lifted = self._lift(fold, lambda name: span(name).load(0, taps), positions, cell)
+            lifted = self._lift(fold, lambda name: span(name)(0, taps), positions, cell)
             return tuple(k.splat(part, taps * lanes.channels) for part in lifted)
 
         lifted = tuple(map(k.join, zip(*map(window, range(lanes.cells)), strict=True)))
@@ -101,9 +100,7 @@ class AcrossUnevenTaps(AcrossTaps):
         k, (begin, length) = self.k, self._extents
         if counted == "window" or not self.axis.signature.clipped:
             return k.constant(0, I32), length
-        reach = self.axis.window + self.axis.stride * self.lanes.cells
-        low, high = (k.clamp(end - self.origin, 0, reach) for end in self.axis.bounds(counted))
-        return taps_between(k, begin, low.to(I32), high.to(I32), length, k.constant(1, I32))
+        return self._taps(self.first, counted, begin, length)
 
     def _repeated(self, by_window: Value, cells: int) -> Value:
         lanes = range(self.lanes.count * cells)

@@ -74,11 +74,8 @@ class FastMaxPooling(Pooling):
         k, signature, lanes = self.k, self.signature, plan.lanes
         self.position = self.position if signature.reports_winner else None
         self.skips_gaps = False
-        source, largest, count = (
-            signature.source,
-            bool(signature.formula.largest),
-            lanes.count * plan.tap_cells,
-        )
+        source, largest = signature.source, bool(signature.formula.largest)
+        count = lanes.count * plan.tap_cells
         if source.is_narrow_float:
             self._watcher: Watcher = NarrowFastMax(k, source, largest, count)
         else:
@@ -101,7 +98,7 @@ class FastMaxPooling(Pooling):
     def finalize(self, state: State) -> State:
         k, lanes, is_result = self.k, self.plan.lanes, None
         if lanes.fit == "short":
-            is_result = lanes.spread(k, range(lanes.cells), I32) < self.nest.axes[lanes.dim].outputs.to(I32)
+            is_result = lanes.numbers(k, I32) < self.nest.axes[lanes.dim].outputs.to(I32)
         best, *position = self._watcher.finalize(state, is_result)
         if self.plan.nest.ranks[lanes.dim] is None and not self.plan.rolls:  # a step of many loads
             self._watcher.settle()

@@ -82,7 +82,7 @@ class BackwardKernel(DirectKernel):
         with k.loop(first - (window - 1) // stride, last + 1, entered=True) as output:
             start = output * stride - axis.before
             rows = [self._moved(place.pointers, number, start + tap, output) for tap in range(len(waiting))]
-            weight = nest.tap_weight(number) if number in nest.pooled else k.index(0)
+            weight = nest.tap_weight(number)
             with k.when(output.to(U64) < axis.outputs.to(U64)):
                 outputs = {number: output} if number in nest.pooled else {}
                 windows = WindowRow(rows[0], k.index(0), outputs, shares.weighed(None, number, output))
@@ -173,10 +173,8 @@ class BackwardKernel(DirectKernel):
         cells = lanes.cells * len(phases)
         picks = [phase * lanes.cells + cell for cell in range(lanes.cells) for phase in range(len(phases))]
         dx = lanes.pick(k, phases, picks)
-        if (
-            not signature.has_winners
-            and (present := is_unmasked(k, signature, shares.source_reader(pointers))) is not None
-        ):
+        present = None if signature.has_winners else is_unmasked(k, signature, shares.source_reader(pointers))
+        if present is not None:
             dx = k.select(present, dx, 0)
         row, base, first = shares.rows["dx"], pointers["dx"], shares.first * len(phases)
         left = shares.axis.size - first

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -124,23 +125,30 @@ class ForwardKernel(DirectKernel):
         return place
 
     def _finish(self, taps: RowTaps, step: VectorStep, state: State) -> None:
-        k, nest, ty = self.k, self.nest, self.plan.signature.count_type
+        k, plan, signature = self.k, self.plan, self.plan.signature
+        outputs, ty = taps.place.outputs, signature.count_type
 
-        def count(counted: str) -> Value:
-            total = nest.count(taps.place.outputs, counted)
-            return taps.count(counted).to(ty) * total.to(ty)
+        def count(counted: str, *, is_full: bool = False) -> Value:
+            if not is_full:
+                return taps.count(counted).to(ty) * self.nest.count(outputs, counted).to(ty)
+            rows = math.prod(plan.known(number)[0] for number in outputs)
+            if signature.is_short_mean:
+                return k.constant(rows * plan.known()[0], ty)
+            return taps.count(counted).to(ty) * rows
 
-        # A constant divisor keeps a mean of bytes in narrow lanes, which is worth a branch.
-        full = math.prod(self.plan.nest.axes[number].window or 0 for number in nest.pooled)
-        if not (full and self.plan.signature.is_short_mean):
+        # Full windows are worth a branch: a constant divisor keeps a mean of bytes in narrow lanes, and one
+        # that is the same down a band is found only once.
+        is_banded = plan.rolls and signature.divisor in ("valid", "padded") and not signature.is_masked
+        is_known = all(axis.window and axis.stride and axis.dilation for axis in plan.nest.axes)
+        if not (is_known and (signature.is_short_mean or is_banded)):
             self._store(taps, step, state, count)
             return
         for is_full in k.branches(self._has_full_windows(taps)):
-            self._store(taps, step, state, (lambda _: k.constant(full, ty)) if is_full else count)
+            self._store(taps, step, state, functools.partial(count, is_full=is_full))
 
     def _has_full_windows(self, taps: RowTaps) -> Value:
         ends = {number: (output, output) for number, output in taps.place.outputs.items()}
-        if not taps.inside or self.plan.method != "unrolled":
+        if self.plan.signature.is_short_mean and (not taps.inside or self.plan.method != "unrolled"):
             ends[self.lanes.dim] = taps.first, taps.first + (self.lanes.cells - 1)
         is_full = self.k.constant(True, TRUTH)
         for number, (first, last) in ends.items():
@@ -156,7 +164,7 @@ class ForwardKernel(DirectKernel):
             state, taps.read_output, count, lambda tap_number: self._locate(taps, tap_number)
         )
         if "accumulate" in self.plan.signature.post:
-            is_done = self.lanes.spread(k, range(self.lanes.cells), I32) < step.repeated.to(I32)
+            is_done = self.lanes.numbers(k, I32) < step.repeated.to(I32)
             outputs["out"] = k.select(is_done, taps.read_output("out"), outputs["out"])
         kept = taps.axis.outputs if self.lanes.fit == "short" else None
         # The result goes last: LLVM would move the others' work past its branch on streaming, and spill.

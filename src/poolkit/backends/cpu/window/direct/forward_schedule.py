@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.program import KernelLaunch, Temporary
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.direct.forward import emit_forward
@@ -155,7 +154,7 @@ class _Schedule:
             lanes = UNEVEN_REGISTERS * self.per_register // self.state_parts
             return power_of_two_at_most(min(max(lanes // (taps * self.channels), 2), 16, axis.outputs)), taps
         reads_by_output = "accumulate" in self.signature.post or any(
-            nest.problem.is_pooled(name) and spacing(nest, name, self.dim) != "repeated"
+            nest.problem.is_pooled(name) and nest.spacing(name, self.dim) != "repeated"
             for name in nest.problem.inputs
         )
         overhangs = self.method == "unrolled" and not axis.repeats and not reads_by_output

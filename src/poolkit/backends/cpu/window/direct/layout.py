@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.target import has_fast_streaming_stores
 from poolkit.backends.cpu.window.direct.plans import Fit, Lanes
 from poolkit.backends.cpu.window.nest import Nest
@@ -41,7 +40,7 @@ def lane_axis(nest: Nest, lead: str) -> tuple[int, int]:
     is_short = inner.axis.size <= 4 or inner.axis.size * nest.dtypes[lead].size < 16
     if last and inner.rank is None and is_short and inner.axis.size <= MOST_CHANNELS:
         outer = nest.dims[last - 1].axis
-        if outer.dilation == 1 and outer.size and spacing(nest, lead, last - 1) == "dense":
+        if outer.dilation == 1 and outer.size and nest.spacing(lead, last - 1) == "dense":
             return last - 1, inner.axis.size
     return last, 1
 
@@ -184,7 +183,7 @@ class TaskLayout:
         A plain kernel finishes each step in one go: it neither sweeps nor splits its windows.
         """
         nest, row = self.nest, self._levels[-1]
-        spacings = {name: spacing(nest, name, self._dim) for name in nest.dtypes}
+        spacings = {name: nest.spacing(name, self._dim) for name in nest.dtypes}
         dense = [name for name in nest.dtypes if spacings[name] == "dense"]
         unchecked = [name for name in dense if overrun and name in overrun.operands]
         safe = self._safe_tasks(overrun, unchecked) if overrun else range(self.tasks)
@@ -286,7 +285,7 @@ class TaskLayout:
     def _staging(self, name: str) -> dict[str, int]:
         """The arguments of `StagedResult`, if tasks write short runs of the result, one after another."""
         nest, number = self.nest, self._dim if self._band_axis is None else self._band_axis
-        if spacing(nest, name, 0) != "dense" or any(level.count > 1 for level in self._levels[number + 1 :]):
+        if nest.spacing(name, 0) != "dense" or any(level.count > 1 for level in self._levels[number + 1 :]):
             return {}
         level, lengths = self._levels[number], [nest.length(name, dim) for dim in nest.dims[number:]]
         cell_bytes = math.prod(lengths[1:]) * nest.dtypes[name].size
@@ -324,7 +323,7 @@ class TaskLayout:
         walked = list(zip(nest.dims, self._levels[:-1], strict=False))
         for name in names:
             is_source = name in nest.problem.inputs and not nest.problem.is_pooled(name)
-            if is_source and spacing(nest, name, 0) == "dense":
+            if is_source and nest.spacing(name, 0) == "dense":
                 slabs[name] = sum(
                     ((level.size - 1) * dim.axis.stride + dim.axis.extent - 1) * dim.strides[name]
                     for dim, level in walked

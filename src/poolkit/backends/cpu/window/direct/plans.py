@@ -51,6 +51,9 @@ class Lanes:
         """A constant with one number for each cell."""
         return k.vector([number for number in numbers for _ in range(self.channels)], ty)
 
+    def numbers(self, k: VectorEmitter, ty: ScalarType) -> Value:
+        return self.spread(k, range(self.cells), ty)
+
     def pick(self, k: VectorEmitter, values: Value | Sequence[Value], cells: Sequence[int]) -> Value:
         """`shuffle`, by whole cells. One lane stands for any number."""
         if isinstance(values, Value) and values.lanes == 1:

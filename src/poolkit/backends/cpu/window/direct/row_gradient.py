@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, Variable, VectorEmitter
+from poolkit.backends.cpu.window.direct.arithmetic import Counter
 from poolkit.backends.cpu.window.direct.plans import Backward
-from poolkit.backends.cpu.window.direct.walk import StepCode
+from poolkit.backends.cpu.window.direct.walk import StepCode, between
 from poolkit.backends.cpu.window.footprint import FootprintValues
 from poolkit.backends.cpu.window.nest import NestValues
-from poolkit.formulas.axes import AxisValues, taps_between
+from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.convert import widen
-from poolkit.formulas.emitter import I32, U64, ScalarType, Value
+from poolkit.formulas.emitter import U64, ScalarType, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.windows import Reader, apply_divisor, apply_share, both, winner_terms
 from poolkit.spec.window import WindowProblem
-
-Counter = Callable[[str], Value]
 
 
 @dataclass(frozen=True)
@@ -90,14 +90,11 @@ class RowGradient(StepCode[Backward]):
 
     def source_reader(self, pointers: Mapping[str, Pointer]) -> Reader:
         first, cells, inside = self.first * self.phases, self.lanes.cells * self.phases, not self.plan.ragged
-        return lambda name: self.rows[name].span(pointers[name], first, cells, inside=inside).load(0, cells)
+        return lambda name: self.rows[name].load(pointers[name], first, cells, inside=inside)
 
     def _is_weighed(self, axis: AxisValues) -> bool:
-        return (
-            self.plan.divides_last
-            and axis.signature.clipped
-            and self.signature.divisor in ("valid", "padded")
-        )
+        counts_taps = self.signature.divisor in ("valid", "padded")
+        return self.plan.divides_last and counts_taps and axis.signature.clipped
 
     def weighed(self, weight: Value | None, number: int, output: Value) -> Value | None:
         """`weight`, with the factor of one more axis. Away from the ends that is 1, and costs no division."""
@@ -229,11 +226,9 @@ class Phases(RowGradient):
             offset = shift - min(shifts)
 
             def read(name: str, offset: int = offset) -> Value:
-                return spans[name].load(offset, lanes.cells)
+                return spans[name](offset, lanes.cells)
 
-            def count(counted: str, offset: int = offset) -> Value:
-                return self._count(lowest + offset, counted)
-
+            count = functools.partial(self._count, lowest + offset)
             term, tied = self._seed(windows, read, count, lowest + offset)
             if not self.inside:
                 tied = both(tied, self._exist(lowest + offset))
@@ -259,20 +254,8 @@ class Phases(RowGradient):
 
     def _exist(self, first: Value) -> Value:
         """Which of a step's outputs from `first` are in the row."""
-        k, ty, cells = self.k, self.type.signed, self.lanes.cells
-        low, high = (k.clamp(bound - first, 0, cells) for bound in (self.axis.zero, self.axis.outputs))
-        half = 1 << (ty.bits - 1)
-        return self.lanes.spread(k, range(cells), ty) - low.to(ty) + half < (high - low).to(ty) + half
-
-    def _count(self, first: Value, counted: str) -> Value:
-        k, axis = self.k, self.axis
-        if self.inside or counted == "window" or not axis.signature.clipped:
-            return axis.window
-        reach = axis.window * axis.dilation + self.lanes.cells * self.phases
-        low, high = (k.clamp(bound - axis.start(first), 0, reach) for bound in axis.bounds(counted))
-        starts = self.lanes.spread(k, range(0, self.lanes.cells * self.phases, self.phases), I32)
-        taps = taps_between(k, starts, *(value.to(I32) for value in (low, high, axis.window, axis.dilation)))
-        return taps[1] - taps[0]
+        ends = (self.k.clamp(end - first, 0, self.lanes.cells) for end in (self.axis.zero, self.axis.outputs))
+        return between(self.lanes.numbers(self.k, self.type.signed), *ends)
 
 
 class Spread(RowGradient):
@@ -280,7 +263,7 @@ class Spread(RowGradient):
 
     def add(self, windows: WindowRow, targets: Sequence[TargetRow]) -> None:
         k, cells, ty = self.k, self.lanes.cells, self.plan.offset_type
-        distances = self.lanes.spread(k, range(cells), ty)
+        distances = self.lanes.numbers(k, ty)
         if not self.axis.signature.repeats:
             self._add_outputs(windows, targets, self.first, self.first + (cells - 1), distances, None)
             return
@@ -307,9 +290,8 @@ class Spread(RowGradient):
         ):
 
             def read(name: str) -> Value:
-                return lanes.pick(
-                    k, self.rows[name].load(windows.pointers[name], output, 1), [0] * lanes.cells
-                )
+                cell = self.rows[name].load(windows.pointers[name], output, 1)
+                return lanes.pick(k, cell, [0] * lanes.cells)
 
             term, tied = self._seed(windows, read, lambda counted: axis.count(output, counted), output)
             ty = distances.type.unsigned

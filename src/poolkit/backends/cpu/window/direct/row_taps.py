@@ -7,8 +7,8 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from poolkit.backends.cpu.codegen.rows import Span
 from poolkit.backends.cpu.window.direct.plans import Forward
+from poolkit.backends.cpu.window.direct.rows import Loader
 from poolkit.backends.cpu.window.direct.tap_fold import OutputRow, TapFold, TapRow
 from poolkit.backends.cpu.window.direct.walk import StepCode
 from poolkit.formulas.emitter import ScalarType, Value
@@ -37,14 +37,12 @@ class RowTaps(StepCode[Forward]):
 
     def starts(self, ty: ScalarType) -> Value:
         """The position of each output's first tap."""
-        return self.origin.to(ty) + self.lanes.spread(self.k, range(self.lanes.cells), ty) * (
-            self.axis.stride.to(ty)
-        )
+        return self.origin.to(ty) + self.lanes.numbers(self.k, ty) * self.axis.stride.to(ty)
 
     def read_output(self, name: str) -> Value:
         return self.rows[name].load(self.place.pointers[name], self.first, self.lanes.cells)
 
-    def _spans(self, row: TapRow, first: Value, cells: int, inside: bool) -> Callable[[str], Span]:
+    def _spans(self, row: TapRow, first: Value, cells: int, inside: bool) -> Callable[[str], Loader]:
         return functools.cache(
             lambda name: self.rows[name].span(row.pointers[name], first, cells, inside=inside)
         )
@@ -66,11 +64,8 @@ class RowTaps(StepCode[Forward]):
         def read(name: str) -> Value:
             if not WindowProblem.is_pooled(name):
                 return read_source(name)
-            return (
-                self.read_output(name)
-                if cell is None
-                else self.lanes.pick(self.k, self.read_output(name), [cell])
-            )
+            outputs = self.read_output(name)
+            return outputs if cell is None else self.lanes.pick(self.k, outputs, [cell])
 
         ty = fold.arithmetic.position
         return fold.arithmetic.lift(read, position(ty) if ty else None)

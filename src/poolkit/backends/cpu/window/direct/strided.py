@@ -5,13 +5,10 @@ A fold does not mind which lane holds which output, so the lanes are sorted just
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
 from poolkit.backends.cpu.window.direct.plans import Lanes
+from poolkit.backends.cpu.window.direct.rows import Loader
 from poolkit.formulas.emitter import Value
-
-Loader = Callable[[int, int], Value]  # from an offset and a count, in cells
 
 
 class Shuffled:

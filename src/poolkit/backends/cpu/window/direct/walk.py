@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from poolkit.backends.cpu.codegen.emitter import VectorEmitter
-from poolkit.backends.cpu.codegen.rows import Row
 from poolkit.backends.cpu.window.direct.plans import Direct, Forward
+from poolkit.backends.cpu.window.direct.rows import Row
 from poolkit.backends.cpu.window.direct.staging import StagedResult
 from poolkit.backends.cpu.window.nest import NestValues
-from poolkit.formulas.emitter import TRUTH, U64, Value
+from poolkit.formulas.axes import taps_between
+from poolkit.formulas.emitter import I32, TRUTH, U64, ScalarType, Value
 
 RowT = TypeVar("RowT")
 PlanT = TypeVar("PlanT", bound=Direct)
@@ -38,14 +39,38 @@ class StepCode(ABC, Generic[PlanT]):
     def __post_init__(self) -> None:
         nest, self.lanes = self.nest, self.plan.lanes
         self.k, self.axis = nest.k, nest.axes[self.lanes.dim]
-        self.tap_weight = (
-            nest.tap_weight(self.lanes.dim) if self.lanes.dim in nest.pooled else nest.k.index(1)
-        )
+        self.tap_weight = nest.tap_weight(self.lanes.dim)
 
     @classmethod
     def cases(cls, nest: NestValues, plan: PlanT, first: Value, *, careful: bool) -> Iterator[bool]:
         """Emits a branch for each value that `inside` can take at run time."""
         yield True
+
+    def _bounds(self, first: Value, counted: str) -> tuple[Value, Value]:
+        """`AxisValues.bounds`, relative to the start of output `first` and held to a step's reach."""
+        k, axis = self.k, self.axis
+        reach = axis.window * axis.dilation + axis.stride * self.lanes.cells
+        low, high = (k.clamp(bound - axis.start(first), 0, reach) for bound in axis.bounds(counted))
+        return low, k.maximum(high, low)
+
+    def _taps(self, first: Value, counted: str, starts: Value, length: Value) -> tuple[Value, Value]:
+        """`AxisValues.taps` of windows that begin `starts` after that of output `first`."""
+        limits = (*self._bounds(first, counted), length, self.axis.dilation)
+        return taps_between(self.k, starts, *(each.to(starts.type) for each in limits))
+
+    def _count(self, first: Value, counted: str, ty: ScalarType = I32) -> Value:
+        """The taps of each of a step's outputs from `first`, along this axis."""
+        if self.inside or counted == "window" or not self.axis.signature.clipped:
+            return self.axis.window
+        starts = self.lanes.numbers(self.k, ty) * self.axis.stride.to(ty)
+        low, high = self._taps(first, counted, starts, self.axis.window)
+        return high - low
+
+
+def between(numbers: Value, low: Value, high: Value) -> Value:
+    """Whether each is in [low, high). Shifted by half the range, one signed comparison tests both bounds."""
+    ty, half = numbers.type, 1 << (numbers.type.bits - 1)
+    return numbers - low.to(ty) + half < (high - low).to(ty) + half
 
 
 class DirectKernel(ABC):
@@ -108,21 +133,7 @@ class DirectKernel(ABC):
             k.break_if(end >= k.end)
 
     def rows(self, *, careful: bool) -> dict[str, Row]:
-        lanes = self.lanes
-        return {
-            name: Row(
-                self.nest,
-                name,
-                lanes.dim,
-                lanes.channels,
-                spacing,
-                checked=careful or name not in lanes.unchecked,
-                prefetched=name in lanes.prefetched and not careful,
-                readahead=name in lanes.readahead and not careful,
-                streamed=name in lanes.streamed and not careful,
-            )
-            for name, spacing in lanes.spacings
-        }
+        return {name: Row(self.nest, name, self.lanes, careful=careful) for name in self.nest.dtypes}
 
     def band(self, number: Value, length: Value) -> tuple[Value, Value]:
         low = number * self.k.parameter("band")

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from poolkit.backends.cpu.codegen.emitter import Index, Pointer, VectorEmitter
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.program import KernelLaunch
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
@@ -116,7 +115,7 @@ def _has_small_planes(nest: Nest) -> bool:
         and math.prod(lines) <= MOST_CELLS
         and math.prod(axis.extent + axis.stride for axis in axes) < 2**19
         and all(axis.edge == "omit" for axis in axes)
-        and all(spacing(nest, name, first) == "dense" for name in nest.dtypes)
+        and all(nest.spacing(name, first) == "dense" for name in nest.dtypes)
     )
 
 

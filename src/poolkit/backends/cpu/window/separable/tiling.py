@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.base import Declined
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.window.nest import Nest, NestSignature
 from poolkit.formulas.signature import WindowSignature
 from poolkit.spec.nest import Spacing
@@ -60,7 +59,7 @@ class TileSignature:
 
     @classmethod
     def of(cls, nest: Nest, signature: WindowSignature, lanes: int, bundle: int | None) -> TileSignature:
-        spacings = tuple(spacing(nest, name, len(nest.dims) - 2) for name in nest.dtypes)
+        spacings = tuple(nest.spacing(name, len(nest.dims) - 2) for name in nest.dtypes)
         return cls(
             nest.signature(largest_known=1), signature, lanes, nest.dims[-1].axis.size > 1, bundle, spacings
         )

@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping
 
 from poolkit.backends.base import Declined, Kernel
-from poolkit.backends.cpu.codegen.rows import spacing
 from poolkit.backends.cpu.target import Target
 from poolkit.backends.cpu.window.nest import Nest
 from poolkit.spec.problem import Strides
@@ -47,5 +46,5 @@ def _has_small_planes(nest: Nest) -> bool:
         and planes.size >= FEWEST_PLANES
         and math.prod(axis.extent + axis.stride + abs(axis.before) for axis in axes) < 2**19
         and all(axis.edge == "omit" for axis in axes)
-        and all(spacing(nest, name, 0) == "dense" for name in nest.dtypes)
+        and all(nest.spacing(name, 0) == "dense" for name in nest.dtypes)
     )

@@ -2,45 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from poolkit.backends.cpu.codegen.emitter import Pointer
-from poolkit.backends.cpu.window.nest import Nest, NestValues
-from poolkit.formulas.emitter import U64, ScalarType, Value, storage
+from poolkit.backends.cpu.window.direct.plans import Lanes
+from poolkit.backends.cpu.window.nest import NestValues
+from poolkit.formulas.emitter import U64, Value, storage
 from poolkit.formulas.windows import source_position
-from poolkit.spec.nest import Spacing
 from poolkit.spec.sizes import CACHE_LINE
 from poolkit.spec.window import WindowProblem
+
+Loader = Callable[[int, int], Value]  # from an offset and a count, in cells
 
 # One run of addresses gets two thirds of the bandwidth that several do, however far ahead it is prefetched.
 READAHEAD_STREAMS = 5
 READAHEAD_BYTES = 1 << 16  # that they share: enough for each to pay, and a small part of L2
-
-
-def spacing(nest: Nest, name: str, lane_dim: int) -> Spacing:
-    """How an operand lies along axis `lane_dim` and the channel axis inside it, if there is one."""
-    steps = [(dim.strides[name], nest.length(name, dim)) for dim in nest.dims[lane_dim:]]
-    expected = nest.dtypes[name].size
-    for stride, length in reversed(steps):
-        if length > 1 and stride != expected:
-            return "strided" if any(stride for stride, _ in steps) else "repeated"
-        expected *= length
-    return "dense"
-
-
-@dataclass(frozen=True)
-class Span:
-    """Consecutive cells that can be loaded as vectors: in the array itself, or in a copy on the stack."""
-
-    row: Row
-    address: Pointer
-
-    def load(self, offset: int, cells: int) -> Value:
-        """One lane alone stands for an operand that repeats."""
-        row = self.row
-        if row.spacing == "repeated":
-            return row.k.load(self.address, row.type)
-        return row.k.load(self.address + offset * row.cell_bytes, row.type, cells * row.channels)
 
 
 class Readahead:
@@ -75,51 +51,39 @@ class Readahead:
 class Row:
     """A row of cells along one axis. A cell is one element, or the few channels of a pixel.
 
-    Unless `checked`, the caller vouches that the operand goes on for as far as it reads off the row.
+    `Lanes` says how the fast path treats it. A `careful` row is always checked, and takes no hints.
     """
 
-    def __init__(
-        self,
-        nest: NestValues,
-        name: str,
-        dim: int,
-        channels: int,
-        spacing: Spacing,
-        *,
-        checked: bool,
-        prefetched: bool,
-        readahead: bool,
-        streamed: bool,
-    ) -> None:
-        self.k = nest.k
-        self.name = name
-        self.type: ScalarType = storage(nest.dtypes[name])
-        self.channels = channels
-        self.spacing = spacing
-        self.cell_bytes = channels * self.type.size
-        self._nest = nest
-        self._dim = dim
-        self._checked, self._prefetched, self._streamed = checked, prefetched, streamed
-        self.readahead = Readahead(nest, name) if readahead else None
-        axis = nest.axes[dim]
-        pooled = WindowProblem.is_pooled(name)
+    def __init__(self, nest: NestValues, name: str, lanes: Lanes, *, careful: bool) -> None:
+        self.k, self._nest, self.name, self._dim = nest.k, nest, name, lanes.dim
+        self.type, self.channels = storage(nest.dtypes[name]), lanes.channels
+        self.spacing, self.cell_bytes = dict(lanes.spacings)[name], lanes.channels * self.type.size
+        self._checked = careful or name not in lanes.unchecked
+        self._prefetched = name in lanes.prefetched and not careful
+        self._streamed = name in lanes.streamed and not careful
+        self.readahead = Readahead(nest, name) if name in lanes.readahead and not careful else None
+        axis, pooled = nest.axes[lanes.dim], WindowProblem.is_pooled(name)
         self._length = axis.outputs if pooled else axis.size
         self._edge = axis.signature.edge if axis.signature.repeats and not pooled else "omit"
 
-    def span(self, base: Pointer, first: Value, cells: int, *, inside: bool = True) -> Span:
-        """Cells [first, first + cells) of the row at `base`.
+    def span(self, base: Pointer, first: Value, cells: int, *, inside: bool = True) -> Loader:
+        """Cells [first, first + cells) of the row at `base`. One lane stands for an operand that repeats.
 
         Unless `inside`, they may reach off the row. Such cells hold what the axis's edge puts there, or
         under "omit" anything. No byte outside the operand is touched either way.
         """
         k = self.k
         if self.spacing == "repeated":
-            return Span(self, base)
-        if self.spacing == "strided":
-            return Span(self, self._copy(base, first, cells, inside))
-        address = base + first * self.cell_bytes
+            return lambda offset, count: k.load(base, self.type)
+        address = (self._copy if self.spacing == "strided" else self._dense)(base, first, cells, inside)
+        return lambda offset, count: k.load(
+            address + offset * self.cell_bytes, self.type, count * self.channels
+        )
+
+    def _dense(self, base: Pointer, first: Value, cells: int, inside: bool) -> Pointer:
+        k, address = self.k, base + first * self.cell_bytes
         if inside or (self._edge == "omit" and not self._checked):
-            return Span(self, address)
+            return address
         if self._edge == "omit":
             # Reading on into a neighbouring row is harmless, so only the operand's two ends need the copy.
             lowest = self._nest.addresses[self.name] + k.parameter(f"{self.name}.low")
@@ -129,10 +93,10 @@ class Row:
         chosen = k.variable(address)
         with k.when(offset.to(U64) >= k.maximum(room + 1, 0).to(U64), rarely=True):
             chosen.set(self._copy(base, first, cells, inside))
-        return Span(self, chosen.get())
+        return chosen.get()
 
-    def load(self, base: Pointer, first: Value, cells: int) -> Value:
-        return self.span(base, first, cells).load(0, cells)
+    def load(self, base: Pointer, first: Value, cells: int, *, inside: bool = True) -> Value:
+        return self.span(base, first, cells, inside=inside)(0, cells)
 
     def prefetch(self, base: Pointer, first: Value, cells: int, *, write: bool = False) -> None:
         """Ask for the cells that will take the place of these a little later."""
@@ -180,9 +144,7 @@ class Row:
         self, base: Pointer, position: Value, buffer: Pointer, cell: Value
     ) -> list[tuple[Pointer, Pointer]]:
         """For each channel of a cell, its address in the array and in the buffer."""
-        address, slot = (
-            base + position * self._nest.stride(self.name, self._dim),
-            buffer + cell * self.cell_bytes,
-        )
+        address = base + position * self._nest.stride(self.name, self._dim)
+        slot = buffer + cell * self.cell_bytes
         step = self._nest.stride(self.name, self._dim + 1) if self.channels > 1 else 0
         return [(address + step * c, slot + c * self.type.size) for c in range(self.channels)]
