@@ -110,6 +110,7 @@ def test_results_of_ragged_rows_are_streamed_rightly_and_within_bounds():
             pool("max", holed, backward=True, **STEM),  # a batch that is smaller than its plan's
             pool("avg", data(2, 150, 70), window=(3, 3), stride=1, padding=1, backward=True),  # bands
             pool("max", data(3, 20_011), window=(3,), backward=True),  # segments
+            pool("avg", data(900, 11, 13), backward=True, **STEM),  # threads whose ranges share lines
             pool("avg", data(33, 5, 6, 19), axes=(1, 2), backward=True, **STEM),
             pool("max", data(40, 35, 3, dtype="uint8"), axes=(0, 1), **STEM),
         ]
@@ -119,6 +120,25 @@ def test_results_of_ragged_rows_are_streamed_rightly_and_within_bounds():
         print("done")
     """
     assert run_python(script).endswith("done")
+
+
+@pytest.mark.parametrize("channels", [24, 260])
+@pytest.mark.parametrize("op", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_rows_of_channels_gather_from_each_window_over_them(op, channels, stride):
+    x = channels_last(np.random.default_rng(0).standard_normal((2, channels, 7, 6), np.float32))
+    Case(op, x, (3, 3), {"stride": stride, "padding": 1}).check_backward()
+
+
+@pytest.mark.parametrize("lay_out", [np.asarray, channels_last])
+def test_reading_ahead_changes_no_result(monkeypatch, lay_out):
+    x = lay_out(np.random.default_rng(0).standard_normal((8, 32, 37, 37), np.float32))
+    expected = pk.max_pool(x, (3, 3), **STEM)
+    monkeypatch.setattr(layout, "READAHEAD_FROM", 0)
+    forget_plans()
+    assert re.search(r"prefetch.*i32 2,", pk.explain(pk.max_pool, x, (3, 3), **STEM).source)  # into L2
+    np.testing.assert_array_equal(pk.max_pool(x, (3, 3), **STEM), expected)
+    forget_plans()
 
 
 def test_a_plane_rounds_alike_wherever_it_lies_in_the_batch():
