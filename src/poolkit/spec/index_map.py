@@ -123,7 +123,7 @@ class IndexMap:
             if isinstance(end, Ids):
                 inputs[end.name] = self.per_link(end.dtype)
             elif isinstance(end, Bags) and end.dtype is not None:
-                inputs["offsets"] = ArraySpec((*self.batch, end.rows + (not end.open_ended)), end.dtype)
+                inputs["offsets"] = ArraySpec((*self.batch, end.rows + int(not end.open_ended)), end.dtype)
         return inputs
 
     @property
