@@ -365,6 +365,10 @@ def test_small_or_separate_windows_are_left_to_the_direct_kernels():
     assert explained((512, 512), (32, 32), stride=32).kernel.startswith("direct")
 
 
+def test_even_a_short_window_across_long_rows_reads_each_row_once():
+    assert explained((365, 1000), 7, pk.avg_pool, axes=0).kernel.startswith("large")
+
+
 @pytest.mark.parametrize("window", [10**8 + 1, 2**31 - 1])
 def test_a_window_far_longer_than_the_data_is_not_laid_out(window):
     assert explained((100,), (window,), pk.sum_pool)._kernel.schedule["scratch"] <= 4096

@@ -24,6 +24,7 @@ from poolkit.spec.window import WindowProblem
 # Measured crossovers with the direct kernels, whose time follows the taps.
 LEAST_OVERLAP = 2  # windows over an element
 LEAST_GROUPED_TAPS = 25
+LEAST_COLUMN_TAPS = 4  # across long rows, which direct kernels read once for each tap
 LEAST_TRACKED_TAPS = {1: 80, 2: 40}  # by element size: direct kernels keep positions in such narrow lanes
 ROW_COST = 12_000  # of starting the passes over a row, in bytes of taps
 LONG_ROW_BYTES = 1024  # direct kernels take such rows in short bands, and so reduce most of them twice
@@ -62,8 +63,10 @@ def least_taps(nest: Nest) -> float:
     if row.window > LARGEST_KNOWN:  # direct kernels then loop over the taps, and suffer more from short rows
         return least
     row_bytes = row.size * channels.size * pool.source.size
-    is_filter = not is_gradient and len(axes) > 1 and all(axis.stride == 1 for axis in axes)
-    if is_filter and row_bytes >= LONG_ROW_BYTES and not WindowSignature.of(pool).is_short_mean:
+    is_filter = row_bytes >= LONG_ROW_BYTES and all(axis.stride == 1 for axis in axes)
+    if is_filter and len(axes) == 1 and row.window == 1 and not (is_gradient and pool.has_winners):
+        return LEAST_COLUMN_TAPS * (2 if pool.reduction.heavy_parts or pool.indices or pool.argmax else 1)
+    if is_filter and not is_gradient and len(axes) > 1 and not WindowSignature.of(pool).is_short_mean:
         return least
     return least + ROW_COST / (1 + is_gradient) / max(row_bytes, 1)
 

@@ -55,7 +55,7 @@ from poolkit.system.threads import get_num_threads
 
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
-SLICE_BYTES = 2560  # lets a van Herk pass work in the first cache, which pays unless memory is the limit
+SLICE_BYTES = 2560  # lets all the passes work in the first cache, which pays unless memory is the limit
 MOST_FOLDED_SLICES = 5  # cheaper to merge for each output than to keep prefixes and suffixes of
 LEAST_POLYPHASE = 32  # registers in a row, since the steps at its ends are slow
 LEAST_VAN_HERK = 8  # taps along the row
@@ -253,8 +253,9 @@ class Schedule:
         steps += doubling_cost(self.doublings) * TERM_CYCLES / self.block
         steps *= spill_factor(row_buffer, ROW_BUFFER_BYTES, penalty)
         work = cells * registers * steps + LOOP_CYCLES * (len(self.doublings) + 3)
-        if self.van_herk_axes and self.nest.bytes_moved < STREAMED_BYTES:
-            work *= spill_factor(cells * registers * self.target.vector_bytes, SLICE_BYTES, 0.25)
+        if self.nest.bytes_moved < STREAMED_BYTES:
+            penalty = 0.25 if self.van_herk_axes else 0.1
+            work *= spill_factor(cells * registers * self.target.vector_bytes, SLICE_BYTES, penalty)
         elif self.van_herk_axes and tiling.counts[-1] > 1:
             work += 2 * BREAK_CYCLES * self._members(tiling)
         outputs = tiling.sizes[-1] * registers
