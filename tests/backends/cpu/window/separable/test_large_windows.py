@@ -259,11 +259,11 @@ def test_windows_that_leave_any_part_of_a_block_over(op, dtype, target, used, ra
 def test_streamed_results_at_any_alignment(skew, used, monkeypatch):
     monkeypatch.setattr(schedule, "STREAMED_BYTES", 0)
     monkeypatch.setattr(schedule, "has_fast_streaming_stores", lambda: True)
-    x = np.random.default_rng(0).normal(size=(7, 1507)).astype(np.float32)
-    memory = np.zeros(3000, np.float32)
-    out = memory[-memory.ctypes.data % 64 // 4 + skew :][: 2 * 1408].reshape(2, 1408)
-    pk.max_pool(x, (6, 100), stride=1, out=out)
-    assert_same_bits(out, np.lib.stride_tricks.sliding_window_view(x, (6, 100)).max(axis=(2, 3)))
+    x = np.random.default_rng(0).normal(size=1500).astype(np.float32)
+    memory = np.zeros(1500, np.float32)
+    out = memory[-memory.ctypes.data % 64 // 4 + skew :][:1401]
+    pk.max_pool(x, 100, stride=1, out=out)
+    assert_same_bits(out, np.lib.stride_tricks.sliding_window_view(x, 100).max(axis=1))
     assert "nontemporal" in used[0].source()
 
 

@@ -55,7 +55,7 @@ from poolkit.system.threads import get_num_threads
 
 ROW_BUFFER_BYTES = 20 << 10  # leaves the first cache room for the rows that pass through it
 VAN_HERK_BYTES = 192 << 10  # and the second
-SLICE_BYTES = 2560  # lets all the passes work in the first cache, which pays unless memory is the limit
+SLICE_BYTES = 2560  # lets all the passes work in the first cache, which pays unless streams then break off
 MOST_FOLDED_SLICES = 5  # cheaper to merge for each output than to keep prefixes and suffixes of
 LEAST_POLYPHASE = 32  # registers in a row, since the steps at its ends are slow
 LEAST_VAN_HERK = 8  # taps along the row
@@ -253,10 +253,9 @@ class Schedule:
         steps += doubling_cost(self.doublings) * TERM_CYCLES / self.block
         steps *= spill_factor(row_buffer, ROW_BUFFER_BYTES, penalty)
         work = cells * registers * steps + LOOP_CYCLES * (len(self.doublings) + 3)
-        if self.nest.bytes_moved < STREAMED_BYTES:
-            penalty = 0.25 if self.van_herk_axes else 0.1
-            work *= spill_factor(cells * registers * self.target.vector_bytes, SLICE_BYTES, penalty)
-        elif self.van_herk_axes and tiling.counts[-1] > 1:
+        if self.nest.bytes_moved < STREAMED_BYTES or not self.van_herk_axes:
+            work *= spill_factor(cells * registers * self.target.vector_bytes, SLICE_BYTES, 0.25)
+        elif tiling.counts[-1] > 1:
             work += 2 * BREAK_CYCLES * self._members(tiling)
         outputs = tiling.sizes[-1] * registers
         held = 0.0
@@ -382,8 +381,6 @@ class Schedule:
     def _streams(self, result: str) -> bool:
         if self.nest.bytes_moved < STREAMED_BYTES or self.bundle is not None or self.nest.pool.updates:
             return False
-        if self.row_pass == "polyphase" and not self.van_herk_axes:
-            return False  # its stores come in bursts, which would wait for memory
         is_aligned = all(dim.strides[result] % self.target.vector_bytes == 0 for dim in self.nest.dims[:-2])
         return is_aligned and has_fast_streaming_stores()
 

@@ -137,10 +137,9 @@ class SourceSink(ABC):
         channels = self.tile.channels
         self._whole = low * channels, k.maximum((high - low) * channels - self.tile.lanes + 1, 0)
         spans = (0, k.minimum(low + least, cells)), (k.maximum(high - least, low), cells)
+        key = k.select((high - low).eq(cells), -1, first)  # tiles in the interior share one table
         for name, table in self._row_counts.items():
-            table.fill(
-                spans, functools.partial(lambda name, cell: axis.count(first + cell, name), name), first
-            )
+            table.fill(spans, functools.partial(lambda name, cell: axis.count(first + cell, name), name), key)
 
     def _taps(self, place: OuterIndex) -> Callable[[Value, str], Value]:
         """Counts the taps of the outputs at an element of the row's tables."""

@@ -17,6 +17,7 @@ from poolkit.spec.window import WindowProblem
 FOLDED_BYTES = 128
 # Rows shorter than this are taken several at a time, from different planes.
 BUNDLED_BYTES = 512
+LEAST_AHEAD = 8192  # bytes along a row: short tiles pass before memory answers
 MOST_SCRATCH = 1 << 30  # scratch grows with the span of a window, and with nothing else
 SCRATCH_PER_BYTE = 16  # or this many times the operands, since the direct kernels would take for ever
 
@@ -148,7 +149,7 @@ def prefetch_distances(nest: Nest, signature: TileSignature, tiling: Tiling) -> 
         elif outer:
             distances[name] = nest.dims[outer[-2:][0]].strides[name] * ceil_div(4 * CACHE_LINE, run)
         else:
-            distances[name] = run
+            distances[name] = max(run, LEAST_AHEAD)
     return distances
 
 
