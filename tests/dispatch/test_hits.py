@@ -92,6 +92,16 @@ def test_tensors_that_differ_only_in_what_dlpack_leaves_out():
             assert not pk.max_pool(x.clone().requires_grad_(), 2).requires_grad
 
 
+def test_which_tensors_need_gradients_may_change_between_calls():
+    torch = pytest.importorskip("torch")
+    ids, offsets = torch.tensor([1, 0]), torch.tensor([0, 2])
+    for wanted in [(True, False), (False, True), (True, True)] * 2:
+        table, weights = map(torch.Tensor.requires_grad_, torch.tensor([[1.0, 10.0], [2.0, 3.0]]), wanted)
+        pk.gather_pool(table, ids, offsets, weights=weights).backward()
+        found = [each.grad.tolist() if each.requires_grad else None for each in (table, weights)]
+        assert found == [[3, 2] if wanted[0] else None, [10, 1] if wanted[1] else None]
+
+
 def test_hits_and_failures_keep_no_references():
     x, ids, scale = np.ones((300, 2), np.float32), np.arange(290), 0.25
     offsets, bad, long = np.arange(291), ids + 20, [0] * 40

@@ -1,6 +1,7 @@
 """The steps of a hit, as native code: finding and following a route, and running a plan.
 
-Each is a builtin bound to a tuple of data. As Python frames they would outlast a small kernel.
+`dispatch` and `run` are builtins, each bound to a tuple of data. As Python they would outlast a small kernel.
+A function here gives 0 where Python has raised.
 """
 
 from __future__ import annotations
@@ -81,9 +82,8 @@ def _emit(p: ModuleBuilder) -> None:
         return state + 8 * (which + 1), state[which]
 
     def digest(state: Word) -> Word:
-        return own(
-            state, p.call("PyLong_FromLongLong", state[HASH] >> 4)
-        )  # 60 bits, which Python hashes quickly
+        """60 bits of the hash, which Python hashes quickly in its turn."""
+        return own(state, p.call("PyLong_FromLongLong", state[HASH] >> 4))
 
     @p.function
     def tuple_of(items: Word, count: Word) -> Word:
@@ -99,9 +99,8 @@ def _emit(p: ModuleBuilder) -> None:
         p.return_if(entry == none, none)
         (words, objects, pinned, route), (own_words, count) = unpack(entry, 4), listed(state, WORDS)
         p.return_if((py.size(words) != count * 8) | (py.size(objects) != state[OBJECTS]), none)
-        p.return_if(
-            p.call("memcmp", p.call("PyBytes_AsString", words), own_words, count * 8).as_c_int(), none
-        )
+        differ = p.call("memcmp", p.call("PyBytes_AsString", words), own_words, count * 8).as_c_int()
+        p.return_if(differ, none)
         with p.loop(0, state[OBJECTS]) as i:
             pair = py.items(objects)[i], listed(state, OBJECTS)[0][i]
             is_equal = p.call("PyObject_RichCompareBool", *pair, _EQUAL).as_c_int()
@@ -189,11 +188,8 @@ def _emit(p: ModuleBuilder) -> None:
     def run(plan: Word, given: Word, count: Word) -> Word:
         """Allocate the outputs, launch, and return them. After a non-zero status, `report` raises."""
         allocators, launch, report, has_out = unpack(plan, 4)
-        first = integer(has_out)
-        outputs, total = (
-            checked(p.call("PyTuple_New", first + py.size(allocators))),
-            count + py.size(allocators),
-        )
+        first, total = integer(has_out), count + py.size(allocators)
+        outputs = checked(p.call("PyTuple_New", first + py.size(allocators)))
         with p.when(first):
             py.items(outputs)[0] = py.new_reference(given[count - 1])
         operands = p.local(total)
