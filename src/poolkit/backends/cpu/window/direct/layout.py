@@ -201,7 +201,12 @@ class TaskLayout:
                 self.scratch_bytes = 2 * (group * staging["staged.part"] + CACHE_LINE)
         staged = result if staging else None
         ahead = self._prefetches([name for name in dense if name not in (*streamed, staged)])
-        readahead = self._readahead(list(ahead)) if is_plain else {}
+        slab = self._slab() if is_plain and self._lead in ahead else None
+        readahead = self._lead if slab is not None and slab <= LARGEST_SLAB else None
+        if readahead:
+            ahead[readahead] += slab or 0
+        elif slab and nest.dims[-1].axis.is_identity:  # far rows of channels are streams enough unaided
+            del ahead[self._lead]
         band = Level.single(1) if self._band_axis is None else self._levels[self._band_axis]
         has_few_steps = self._band_axis is not None and row.length <= 4 * self._cells
         lanes = Lanes(
@@ -214,7 +219,7 @@ class TaskLayout:
             tuple(spacings.items()),
             tuple(unchecked),
             tuple(ahead),
-            tuple(readahead),
+            readahead,
             tuple(streamed),
             staged,
         )
@@ -229,8 +234,8 @@ class TaskLayout:
             "segments": row.count if self._dim or row.count == 1 else self.tasks,
             "steps": self.steps,
             **staging,
-            **{f"{name}.ahead": distance + readahead.get(name, 0) for name, distance in ahead.items()},
-            **{f"{name}.pace": (nest.bytes_of(name) << 8) // self.tasks for name in readahead},
+            "pace": (nest.bytes_of(self._lead) << 8) // max(self.tasks, 1),
+            **{f"{name}.ahead": distance for name, distance in ahead.items()},
         }
 
     def _safe_tasks(self, overrun: Overrun, names: list[str]) -> range:
@@ -314,18 +319,15 @@ class TaskLayout:
         # Steps cross a tile in any order, so each asks for its own place in a later tile.
         return {name: ceil_div(2 * PREFETCH_BYTES, tile(self._lead)) * tile(name) for name in names}
 
-    def _readahead(self, names: list[str]) -> dict[str, int]:
-        """The large sources that tasks read whole, a thin slab at a time, and the bytes of that slab."""
-        nest, slabs = self.nest, {}
-        skips = any(dim.axis.stride > dim.axis.window for dim in nest.dims)
-        if nest.bytes_moved < READAHEAD_FROM or skips or self._lead in nest.problem.outputs:
-            return {}
-        walked = list(zip(nest.dims, self._levels[:-1], strict=False))
-        for name in names:
-            is_source = name in nest.problem.inputs and not nest.problem.is_pooled(name)
-            if is_source and nest.spacing(name, 0) == "dense":
-                slabs[name] = sum(
-                    ((level.size - 1) * dim.axis.stride + dim.axis.extent - 1) * dim.strides[name]
-                    for dim, level in walked
-                )
-        return {name: slab for name, slab in slabs.items() if slab <= LARGEST_SLAB}
+    def _slab(self) -> int | None:
+        """If tasks read all of a large, dense source: the bytes of it that are in use at once."""
+        nest, lead = self.nest, self._lead
+        is_large = nest.bytes_moved >= READAHEAD_FROM and lead in nest.problem.inputs
+        if (
+            not is_large
+            or nest.spacing(lead, 0) != "dense"
+            or any(d.axis.stride > d.axis.window for d in nest.dims)
+        ):
+            return None
+        walked = zip(nest.dims, self._levels[:-1], strict=False)
+        return sum(((n.size - 1) * d.axis.stride + d.axis.extent - 1) * d.strides[lead] for d, n in walked)

@@ -35,7 +35,7 @@ class Lanes:
     # Operands, by how the fast path treats them. Loads run off the rows of `unchecked` ones freely.
     unchecked: tuple[str, ...]
     prefetched: tuple[str, ...]
-    readahead: tuple[str, ...]  # those of them that tasks use in about the order of memory
+    readahead: str | None  # one of those, which tasks use in about the order of memory
     streamed: tuple[str, ...]
     staged: str | None  # a result that is streamed through a buffer
 

@@ -32,7 +32,7 @@ class Readahead:
 
     def keep_pace(self, task: Value) -> None:
         """Steps overlap and tasks are uneven, so the cursor is held near each task's share of the operand."""
-        k, pace = self.k, self.k.parameter(f"{self._name}.pace")  # in 256ths of a byte
+        k, pace = self.k, self.k.parameter("pace")  # in 256ths of a byte
         low, high = (each * pace >> 8 & -CACHE_LINE for each in (task, task + 1))
         self._cursor.set(k.clamp(self._cursor.get(), low, high))
 
@@ -61,7 +61,7 @@ class Row:
         self._checked = careful or name not in lanes.unchecked
         self._prefetched = name in lanes.prefetched and not careful
         self._streamed = name in lanes.streamed and not careful
-        self.readahead = Readahead(nest, name) if name in lanes.readahead and not careful else None
+        self.readahead = Readahead(nest, name) if name == lanes.readahead and not careful else None
         axis, pooled = nest.axes[lanes.dim], WindowProblem.is_pooled(name)
         self._length = axis.outputs if pooled else axis.size
         self._edge = axis.signature.edge if axis.signature.repeats and not pooled else "omit"
