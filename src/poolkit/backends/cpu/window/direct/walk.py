@@ -86,6 +86,7 @@ class DirectKernel(ABC):
         self.nest = NestValues(k, plan.nest, plan.signature)
         self._speculates = isinstance(plan, Forward) and plan.fast_max
         self._has_exact_path = isinstance(plan, Forward) and plan.has_exact_path
+        self._is_narrow = plan.signature.source.is_narrow_float  # its exact rules would take every register
 
     @abstractmethod
     def run(self, begin: Value, end: Value, *, careful: bool) -> None:
@@ -122,7 +123,7 @@ class DirectKernel(ABC):
                 with k.when(is_safe & ~is_exact.get()):
                     (is_exact if self._has_exact_path else needs_care).set(self.speculate(begin, end))
             if self._has_exact_path or not self._speculates:
-                with k.when(is_safe & is_exact.get(), rarely=self._speculates):
+                with k.when(is_safe & is_exact.get(), rarely=self._speculates and self._is_narrow):
                     self.run(begin, end, careful=False)
             if self.lanes.unchecked or not self._has_exact_path:
                 with k.when(needs_care.get(), rarely=True):
