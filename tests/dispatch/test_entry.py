@@ -16,6 +16,7 @@ def test_they_pickle_copy_and_describe_themselves_as_functions_do():
     for _ in range(2):
         assert pickle.loads(pickle.dumps(pk.gather)) is copy.deepcopy(pk.gather) is weakref.ref(pk.gather)()
         assert list(inspect.signature(pk.gather).parameters)[:3] == ["table", "ids", "axis"]
+        assert inspect.getfullargspec(pk.gather).args[:2] == ["table", "ids"]
         assert "The rows `table[ids]`." in pydoc.render_doc(pk.gather)
         assert repr(pk.gather).startswith("<function gather at")
         pk.gather(np.ones(2), np.arange(2))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec
@@ -33,6 +34,10 @@ class Operation(Function):
         super().__init__(self._checked)
         functools.update_wrapper(self, describe)
         self._complete, self._first = complete, describe.__code__.co_varnames[0]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)  # `getfullargspec` would not look there
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if args and type(args[0]) is ndarray:
