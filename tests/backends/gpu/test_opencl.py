@@ -10,7 +10,7 @@ import poolkit as pk
 from poolkit.arrays.opencl import OpenClDevice
 from poolkit.backends.gpu.program import Limits
 from poolkit.backends.gpu.runtime import opencl
-from poolkit.backends.gpu.runtime.base import GroupTooLarge
+from poolkit.backends.gpu.runtime.runner import GroupTooLarge
 from poolkit.dispatch.cache import forget_plans
 
 cl = pytest.importorskip("pyopencl")

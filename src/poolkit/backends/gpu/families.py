@@ -12,6 +12,7 @@ from poolkit.backends.gpu.codegen.fusion import fused
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.table import dot, gather_scatter, medians, unpool, update
 from poolkit.backends.gpu.window import bit_planes, pools, ranks
+from poolkit.backends.gpu.window.separable_gradients import separable_gradient
 from poolkit.spec.problem import Problem
 from poolkit.spec.table import Dot, GatherScatter
 from poolkit.spec.unpool import Placement
@@ -29,7 +30,7 @@ FAMILIES: list[tuple[type, str, Add, str]] = [
     (Pool, "selection network", ranks.network, "a thread can sort its window in registers"),
     (Pool, "counting", ranks.counting, "it ranks any window, by passes that count its taps"),
     (PoolGradient, "gradient tiles", pools.gradient_tiles, "few windows cover each element"),
-    (PoolGradient, "separable gradient", pools.separable_gradient, "large windows overlap"),
+    (PoolGradient, "separable gradient", separable_gradient, "large windows overlap"),
     (PoolGradient, "gradient loops", pools.gradient_loops, "it takes any window"),
     (PoolTangent, "teams", pools.tangent_teams, "it takes any window"),
     (Update, "sorted update", update.update, "sorting gives each row one writer, which applies the rule"),

@@ -6,7 +6,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -48,7 +48,8 @@ class StateVariable:
             part.set(value)
 
 
-def both(*conditions: Condition) -> Condition:
+def both(*conditions: Condition | None) -> Condition:
+    """None stands for true, as it does in the formulas."""
     result: Condition = True
     for condition in conditions:
         if condition is False:
@@ -95,9 +96,8 @@ class CEmitter(Emitter):
     def define(
         self, ty: ScalarType, expression: str, *, like: Value | None = None, pure: bool = True
     ) -> Value:
-        return (type(like) if like is not None else Value)(
-            self, ty, self.name(f"const {ty}", expression, pure=pure)
-        )
+        kind = Value if like is None else type(like)
+        return kind(self, ty, self.name(f"const {ty}", expression, pure=pure))
 
     # Arithmetic
 
@@ -199,13 +199,9 @@ class CEmitter(Emitter):
         self._scopes.pop()
         self.line("}")
 
-    @contextmanager
-    def when(self, condition: Condition) -> Iterator[None]:
-        if condition is True:
-            yield
-        else:
-            with self.block(f"if ({condition.text if isinstance(condition, Value) else 'false'})"):
-                yield
+    def when(self, condition: Condition) -> AbstractContextManager[None]:
+        text = condition.text if isinstance(condition, Value) else "false"
+        return nullcontext() if condition is True else self.block(f"if ({text})")
 
     @contextmanager
     def loop(self, begin: Operand, end: Value, step: Operand = 1, *, unroll: int = 1) -> Iterator[Value]:
@@ -216,11 +212,9 @@ class CEmitter(Emitter):
         ):
             yield Index(self, end.type, name)
 
-    @contextmanager
-    def forever(self) -> Iterator[None]:
+    def forever(self) -> AbstractContextManager[None]:
         """A loop that `leave_unless` ends."""
-        with self.block("for (;;)"):
-            yield
+        return self.block("for (;;)")
 
     def leave_unless(self, condition: Value) -> None:
         self.line(f"if (!{condition.text}) break;")

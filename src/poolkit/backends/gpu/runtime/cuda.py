@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,14 +14,11 @@ from typing import Any, NamedTuple
 from poolkit.arrays.cuda import driver
 from poolkit.arrays.cuda.device import CudaDevice
 from poolkit.arrays.cuda.foreign import driver_device
-from poolkit.arrays.device import Device
-from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell
 from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
 from poolkit.backends.gpu.runtime import nvrtc
 from poolkit.backends.gpu.runtime.runner import kernel_for
 from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
-from poolkit.spec.problem import Problem, Strides
 
 MOST_ARGUMENTS = 512  # of 8 bytes: a kernel's arguments may fill 4 KiB
 SCRATCH_ALIGNMENT = 256
@@ -113,9 +110,8 @@ class CudaExecutable:
         slots = [*operands, *program.temporaries, FLAG]
         self._kernels = [_Bound.of(runtime, launch, slots) for launch in program.kernels]
         self._waits = bool(program.check and program.check.waits)
-        self._held = [*map(program.is_held, program.kernels), True].index(
-            True
-        )  # the first to await the check
+        # The first that awaits the check.
+        self._held = [*map(program.is_held, program.kernels), True].index(True)
 
     def _launch(
         self, kernels: Sequence[_Bound], grids: Sequence[Grid], addresses: list[int], stream: int
@@ -171,5 +167,4 @@ def default_device() -> CudaDevice:
     return driver_device(driver.current_device())
 
 
-def prepare(problem: Problem, strides: Mapping[str, Strides], device: Device | None) -> Kernel:
-    return kernel_for(problem, strides, device, "cuda", default_device, runtime_for)
+prepare = functools.partial(kernel_for, "cuda", default_device, runtime_for)

@@ -10,15 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from poolkit.arrays.device import Device
 from poolkit.arrays.opencl import OpenClDevice, api, default_device
-from poolkit.backends.base import Kernel
 from poolkit.backends.gpu.codegen.dialects import spell, uses_float64
 from poolkit.backends.gpu.program import FLAG, GpuProgram, GridLaunch, Limits
-from poolkit.backends.gpu.runtime.base import GroupTooLarge
-from poolkit.backends.gpu.runtime.runner import kernel_for
+from poolkit.backends.gpu.runtime.runner import GroupTooLarge, kernel_for
 from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
-from poolkit.spec.problem import Problem, Strides
 
 RESERVED_LOCAL_BYTES = 256  # some drivers keep kernel arguments in local memory
 
@@ -115,7 +111,4 @@ class OpenClExecutable:
 
 # Bounded, because each keeps its context alive.
 runtime_for = functools.lru_cache(16)(OpenClRuntime)
-
-
-def prepare(problem: Problem, strides: Mapping[str, Strides], device: Device | None) -> Kernel:
-    return kernel_for(problem, strides, device, "opencl", default_device, runtime_for)
+prepare = functools.partial(kernel_for, "opencl", default_device, runtime_for)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from poolkit.arrays.device import Device, compact_strides
 from poolkit.arrays.layout import memory_order
@@ -16,11 +16,27 @@ from poolkit.backends.gpu.codegen.memory import alignment_of
 from poolkit.backends.gpu.codegen.symbolic import Symbolic, identifier
 from poolkit.backends.gpu.families import generate
 from poolkit.backends.gpu.program import VECTOR_BYTES, GpuProgram, Limits, Setting
-from poolkit.backends.gpu.runtime.base import Executable, GroupTooLarge, Runtime
 from poolkit.backends.gpu.runtime.sizer import Sizes, sizer
 from poolkit.spec.problem import Problem, Strides
 from poolkit.spec.window import WindowProblem
 from poolkit.system.critical import critical_section
+
+
+class GroupTooLarge(Exception):
+    """The device's compiler cannot fit a kernel's block. The program must be made with a smaller one."""
+
+
+class Executable(Protocol):
+    """A program that is loaded on a device. `arrays` are the operands, and `addresses` theirs."""
+
+    def run(self, device: Any, arrays: Sequence[Any], addresses: list[int], sizes: Sizes) -> bool:
+        """Queue the launches, waiting only for a check. False if that failed."""
+
+
+class Runtime(Protocol):
+    limits: Limits
+
+    def load(self, program: GpuProgram, operands: Sequence[str]) -> Executable: ...
 
 
 def _fixed(problem: Problem, strides: Mapping[str, Strides]) -> frozenset[str]:
@@ -84,12 +100,12 @@ class Runner:
 
 
 def kernel_for(
-    problem: Problem,
-    strides: Mapping[str, Strides],
-    device: Device | None,
     dialect: str,
     default_device: Callable[[], Device],
     runtime_for: Callable[[Any], Runtime],
+    problem: Problem,
+    strides: Mapping[str, Strides],
+    device: Device | None,
 ) -> Kernel:
     specs, fixed = {**problem.inputs, **problem.outputs}, _fixed(problem, strides)
     steps = tuple(

@@ -20,34 +20,8 @@ VECTORS_PER_THREAD = 4  # each is a miss to memory, and they wait together
 def gather(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
     if not isinstance(problem.index_map.target, Identity):
         raise Declined("links may share a row of the result")
-    if table := begin_table(program, problem, setting):
-        _add_gather(program, table, problem)
-
-
-def bags(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
-    if not isinstance(problem.index_map.target, Bags):
-        raise Declined("a row's links may lie anywhere")
-    if table := begin_table(program, problem, setting):
-        RunReduction(program, table, problem, BagRuns(table) if table.total else NoRuns(table)).add()
-
-
-def scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
-    if table := begin_table(program, problem, setting):
-        runs = SortedRuns(program, table) if table.total else NoRuns(table)
-        RunReduction(program, table, problem, runs).add()
-
-
-def begin_table(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:
-    """Add the launches that come first in every family. None if there is nothing to write."""
-    table = TableOperands(problem, setting, "out")
-    program.check = program.check or link_check(table, holds_last=problem.checks_first)
-    if not table.rows("target") or not problem.index_map.columns:
-        return None
-    table.number_bags(program, "source")
-    return table
-
-
-def _add_gather(program: GpuProgram, table: TableOperands, problem: GatherScatter) -> None:
+    if not (table := begin_table(program, problem, setting)):
+        return
     lanes = table.lanes(["x", "out"], VECTOR_BYTES if problem.is_copy else MOST_LANES)
     items = table.total * math.prod(table.vectors(lanes))
     site = table.kernel("gather", items)
@@ -71,3 +45,26 @@ def _add_gather(program: GpuProgram, table: TableOperands, problem: GatherScatte
             accumulator.finish(link.place, zero, old, is_inside)
     program.launches.append(k.launch(ceil_div(items, k.threads * VECTORS_PER_THREAD)))
     program.schedule = {"lanes": lanes, "vectors a thread": VECTORS_PER_THREAD}
+
+
+def bags(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
+    if not isinstance(problem.index_map.target, Bags):
+        raise Declined("a row's links may lie anywhere")
+    if table := begin_table(program, problem, setting):
+        RunReduction(program, table, problem, BagRuns(table) if table.total else NoRuns(table)).add()
+
+
+def scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
+    if table := begin_table(program, problem, setting):
+        runs = SortedRuns(program, table) if table.total else NoRuns(table)
+        RunReduction(program, table, problem, runs).add()
+
+
+def begin_table(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:
+    """Add the launches that come first in every family. None if there is nothing to write."""
+    table = TableOperands(problem, setting, "out")
+    program.check = program.check or link_check(table, holds_last=problem.checks_first)
+    if not table.rows("target") or not problem.index_map.columns:
+        return None
+    table.number_bags(program, "source")
+    return table

@@ -6,18 +6,18 @@ depend on its size.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.blocks import merge_team
-from poolkit.backends.gpu.codegen.emitter import StateVariable, both
+from poolkit.backends.gpu.codegen.blocks import Team
+from poolkit.backends.gpu.codegen.emitter import both
 from poolkit.backends.gpu.program import WARP, GpuProgram, Setting
 from poolkit.backends.gpu.table.gather_scatter import begin_table
 from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.runs import BagRuns, Runs, SortedRuns
 from poolkit.backends.gpu.table.terms import launch_arguments
-from poolkit.formulas.emitter import I32, TRUTH, Value
+from poolkit.formulas.emitter import TRUTH, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.table_statistics import Keyed, MedianSignature
@@ -25,7 +25,6 @@ from poolkit.spec.index_map import Bags
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter
 
-DIGIT_BITS = 2  # three counters stay in registers, and halve the passes
 LINKS_PER_MEMBER = 4  # on average, to repay a team's barriers
 BUSY_THREADS = 1 << 16  # fill any device, so that teams would gain nothing
 
@@ -38,23 +37,20 @@ def add_medians(program: GpuProgram, problem: GatherScatter, setting: Setting) -
     runs: Runs | None = None
     if table.total:
         runs = BagRuns(table) if isinstance(problem.index_map.target, Bags) else SortedRuns(program, table)
-    formula, rows, threads = (
-        cast(MedianSignature, TableSignature.of(problem)),
-        table.rows("target"),
-        setting.limits.threads,
-    )
+    formula = cast(MedianSignature, TableSignature.of(problem))
+    rows, threads = table.rows("target"), setting.limits.threads
     items, size = rows * problem.index_map.columns, _team_size(table, threads)
     site = table.kernel("select_medians", items)
     k = site.k
     item = k.block_number * (threads // size) + (k.thread >> size.bit_length() - 1).to(k.index)
-    flat_row = site.take_columns(
-        k.minimum(item, k.size(items) - 1), rows, 1
-    )  # spare teams reach the barriers too
+    # Spare teams reach the barriers too.
+    flat_row = site.take_columns(k.minimum(item, k.size(items) - 1), rows, 1)
     team = _Team(site, problem, formula, size, runs, flat_row)
 
     count, has_nan = team.sum(lambda keyed, _: (keyed.is_present, keyed.is_nan), 2)
     ranks = formula.middle_ranks(k, count)
-    low = team.select(lambda keyed, _: keyed.key, ranks[0], formula.lowest_key, problem.source.bits)
+    lowest = k.constant(formula.lowest_key, formula.key_type)
+    low = team.bisect(lowest, problem.source.bits, ranks[0], lambda keyed, _, trial: keyed.key < trial)
     (reached,) = team.sum(lambda keyed, _: ((keyed.key <= low).to(low.type),), 1)
     successor = team.least(lambda keyed, _: k.select(keyed.key > low, keyed.key, formula.highest_key))
     middles = low, k.select(reached > ranks[1], low, successor)
@@ -84,11 +80,8 @@ def _team_size(table: TableOperands, threads: int) -> int:
     return next((size for size in sizes if table.total >= rows * size * LINKS_PER_MEMBER), 1)
 
 
-class _Team:
-    """Each method is one or more passes over a run, and gives every member the result.
-
-    Their functions take a link's element and its number.
-    """
+class _Team(Team[Keyed]):
+    """It shares the links of one run."""
 
     def __init__(
         self,
@@ -99,71 +92,39 @@ class _Team:
         runs: Runs | None,
         row: Value,
     ) -> None:
-        self.site, self.k, self.formula, self.size, self.runs = site, site.k, formula, size, runs
-        self.member, self.type = site.k.thread & size - 1, formula.key_type
+        self.site, self.k, self.formula, self.team, self.runs = site, site.k, formula, size, runs
+        self.type = formula.key_type
         self._operands = ["x", *(mask.name for mask in problem.masks)]
         self._bounds = runs and runs.bounds(site, row)
         for name in self._operands:  # outside any loop, where every pass can see its strides
             site.view(name)
 
-    def _fold(
-        self,
-        lift: Callable[[Keyed, Value], State],
-        merge: Callable[[Value, Value], Value],
-        start: Sequence[int],
-    ) -> State:
+    def elements(self) -> Iterator[tuple[Keyed, Value]]:
         k, site = self.k, self.site
-
-        def merged(a: State, b: State) -> State:
-            return tuple(map(merge, a, b))
-
-        total = StateVariable(k, [k.constant(each, self.type) for each in start])
         if self.runs and self._bounds:
-            with k.loop(self._bounds[0] + self.member.to(k.index), self._bounds[1], self.size) as place:
+            with k.loop(self._bounds[0] + self.member.to(k.index), self._bounds[1], self.team) as place:
                 link = site.link(self.runs.link_at(site, place))
                 source, exists = site.row("source", link, True)
                 (loaded,) = site.read(self._operands, link, {"source": source}, exists)
                 exists = exists if isinstance(exists, Value) else k.constant(exists, TRUTH)
-                keyed = self.formula.keyed(k, loaded.__getitem__, exists)
-                total.set(merged(total.get(), lift(keyed, link.number.to(self.type))))
-        if self.size == 1:
-            return total.get()
-        merge_team(k, [total], merged, self.member, self.size, 1)
-        width = len(start) * self.type.size
-        slot = k.shared(k.threads // self.size * width).at(k.thread >> self.size.bit_length() - 1, width)
-        slot.store_run(total.get(), when=self.member.eq(0))
-        k.barrier()
-        return tuple(slot.load_run(self.type, len(start)))
+                yield self.formula.keyed(k, loaded.__getitem__, exists), link.number.to(self.type)
 
     def sum(self, terms: Callable[[Keyed, Value], State], parts: int) -> State:
-        return self._fold(terms, Value.__add__, [0] * parts)
+        return self.fold((self.k.constant(0, self.type),) * parts, terms, *[Value.__add__] * parts)
 
     def least(self, key: Callable[[Keyed, Value], Value]) -> Value:
-        return self._fold(lambda *link: (key(*link),), self.k.minimum, [self.formula.highest_key])[0]
-
-    def select(self, key: Callable[[Keyed, Value], Value], rank: Value, lowest: int, bits: int) -> Value:
-        """The key of a rank, among keys that lie less than 2 ** bits above `lowest`."""
-        k, found = self.k, self.k.variable(self.k.constant(lowest, self.type))
-        with k.loop(0, k.constant(bits, I32), DIGIT_BITS) as done:
-            # By way of the unsigned type, since the bars wrap around and a loop's index promises not to.
-            step = k.constant(1, self.type.unsigned) << (bits - DIGIT_BITS - done).to(self.type.unsigned)
-            step = step.view(self.type)
-            bars = [found.get() + step * digit for digit in range(1, 1 << DIGIT_BITS)]
-            counts = self.sum(
-                lambda *link: tuple((key(*link) < bar).to(self.type) for bar in bars), len(bars)
-            )
-            for bar, below in zip(bars, counts, strict=True):
-                found.set(k.select(below <= rank, bar, found.get()))
-        return found.get()
+        highest = self.k.constant(self.formula.highest_key, self.type)
+        return self.fold((highest,), lambda *link: (key(*link),), self.k.minimum)[0]
 
     def link_of(self, middle: Value, rank: Value) -> Value:
         """The number of the link that has a rank, whose key is `middle`: a selection among those that tie."""
         k, formula = self.k, self.formula
         middle = formula.tied(k, middle)
 
-        def order(keyed: Keyed, number: Value) -> Value:
+        def is_before(keyed: Keyed, number: Value, trial: Value) -> Value:
             key = formula.tied(k, keyed.key)
             among_ties = k.select(key.eq(middle) & keyed.is_present.ne(0), number, formula.highest_key)
-            return k.select(key < middle, -1, among_ties)
+            return k.select(key < middle, -1, among_ties) < trial
 
-        return self.select(order, rank, -(1 << (formula.number.bits - 1)), formula.number.bits)
+        bits = formula.number.bits
+        return self.bisect(k.constant(-(1 << bits - 1), self.type), bits, rank, is_before)

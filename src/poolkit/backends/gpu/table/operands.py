@@ -5,6 +5,7 @@ Batch axes are folded into the numbering of links and of rows, and outer and inn
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -36,27 +37,18 @@ class TableOperands:
                 for d, size in enumerate(sizes)
             ]
 
-        batch, link = (
-            merged_loops(dimensions(index_map.batch, 0)),
-            merged_loops(dimensions(index_map.shape, 1)),
-        )
-        row = dimensions([1], 2)
-        columns = sorted(
-            dimensions(index_map.outer + index_map.inner, 3), key=lambda column: -abs(column[1][leader])
-        )
+        batch = merged_loops(dimensions(index_map.batch, 0))
+        link, row = merged_loops(dimensions(index_map.shape, 1)), dimensions([1], 2)
+        columns = dimensions(index_map.outer + index_map.inner, 3)
+        columns.sort(key=lambda column: -abs(column.strides[leader]))
         columns = merged_loops(columns) or [StridedLoop(1, dict.fromkeys(specs, 0))]
-        self.batch, self.link, self.columns = (
-            [size for size, _ in group] for group in (batch, link, columns)
-        )
+        self.batch, self.link, self.columns = ([size for size, _ in each] for each in (batch, link, columns))
+        loops = batch + link + row + columns
         self.layouts = {
-            name: layout_of(
-                name, storage(spec.dtype), [s[name] for _, s in batch + link + row + columns], setting
-            )
+            name: layout_of(name, storage(spec.dtype), [loop.strides[name] for loop in loops], setting)
             for name, spec in specs.items()
         }
-        row_stride = min(
-            (abs(strides[leader]) for _, strides in link + row if strides[leader]), default=math.inf
-        )
+        row_stride = min((abs(steps[leader]) for _, steps in link + row if steps[leader]), default=math.inf)
         self.outer_columns = sum(abs(strides[leader]) > row_stride for _, strides in columns)
         self.total = math.prod(index_map.batch) * index_map.count
         self.bag_numbers: str | None = None  # a temporary with each link's bag
@@ -74,11 +66,8 @@ class TableOperands:
             rows = slice(len(index_map.outer), len(steps) - len(index_map.inner))
             columns, steps = steps[: rows.start] + steps[rows.stop :], steps[rows]
             is_per_link = isinstance(index_map.end(self.sides[name]), Identity)
-        return (
-            (batch, steps, [0], columns)
-            if is_per_link
-            else (batch, [0] * len(index_map.shape), steps, columns)
-        )
+        link, row = (steps, [0]) if is_per_link else ([0] * len(index_map.shape), steps)
+        return batch, link, row, columns
 
     def rows(self, side: Side) -> int:
         """In all batches together."""
@@ -95,9 +84,8 @@ class TableOperands:
     def kernel(self, name: str, *counts: int) -> Site:
         rows = (self.rows(side) + math.prod(self.index_map.batch) for side in ("source", "target"))
         index = index_type(2 * self.total, *rows, self.index_map.columns, *counts)
-        return Site(
-            Builder(name, self.setting.limits.threads, index, self.setting.alignments, roomy=True), self
-        )
+        k = Builder(name, self.setting.limits.threads, index, self.setting.alignments, roomy=True)
+        return Site(k, self)
 
     def number_bags(self, program: GpuProgram, side: Side) -> None:
         """Find each link's bag once, where many threads would otherwise each search the offsets for it."""
@@ -131,14 +119,9 @@ class Site:
         self._batch_digits, self._link_digits = k.radix(table.batch), k.radix(table.link)
         self._item_digits: Callable[[Value], list[Value]] | None = None
         self._views: dict[str, View] = {}
-        self._arguments: dict[str, Value] = {}
+        self._size = functools.cache(lambda role, number: k.size(number))  # one argument for each role
         self.columns, self.lanes = [k.fixed(0)] * len(table.columns), 1
         self.vector = k.fixed(0)  # the columns' row-major number, in vectors
-
-    def _size(self, role: str, number: int) -> Value:
-        if role not in self._arguments:
-            self._arguments[role] = self.k.size(number)
-        return self._arguments[role]
 
     def rows(self, side: Side) -> Value:
         """In one batch."""
@@ -203,9 +186,8 @@ class Site:
             ty = index_type(end.rows)
             row = k.buffer(self.table.bag_numbers).at(place.flat, ty.size).load(ty, when=when).to(k.index)
         else:
-            row = (
-                k.search(k.fixed(1), self.rows(side), lambda bag: self.offset(place, bag) <= place.number) - 1
-            )
+            after = k.search(k.fixed(1), self.rows(side), lambda bag: self.offset(place, bag) <= place.number)
+            row = after - 1
         return row, both(when, end.rows > 0)
 
     def bag_length(self) -> Value:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.emitter import Condition, both
-from poolkit.backends.gpu.codegen.memory import DevicePointer, Stride, alignment_of
+from poolkit.backends.gpu.codegen.memory import DevicePointer
 from poolkit.backends.gpu.program import MOST_LANES, GpuProgram
 from poolkit.backends.gpu.table.operands import Site, TableOperands
-from poolkit.backends.gpu.table.sort import sort_by_key
+from poolkit.backends.gpu.table.sort import Sort
 from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
 from poolkit.formulas.emitter import ScalarType, Value
 from poolkit.formulas.monoids import State
@@ -29,6 +29,8 @@ MOST_LAUNCHES = 8  # of a sorted scatter
 CLEARED_BY_A_THREAD = 4  # vectors
 LOADS_IN_FLIGHT = 8
 SHORT_RUN_LOADS = 4  # most sorted runs are a link or two, and unused loads still take registers
+
+Claim = tuple[Site, int, Value, Value, Value]  # a site, its threads, and a thread's row, begin and end
 
 
 class Runs(ABC):
@@ -52,10 +54,8 @@ class Runs(ABC):
         """Where a row's run begins and ends."""
 
     @abstractmethod
-    def claim(
-        self, program: GpuProgram, problem: GatherScatter, lanes: int
-    ) -> tuple[Site, int, Value, Value, Value]:
-        """Begin the last kernel: its site and threads, and a thread's row with the run's begin and end."""
+    def claim(self, program: GpuProgram, problem: GatherScatter, lanes: int) -> Claim:
+        """Begin the last kernel, in which each thread has the run of one row."""
 
 
 def _row_threads(table: TableOperands, name: str, rows: int, lanes: int) -> tuple[Site, int, Value]:
@@ -83,9 +83,7 @@ class BagRuns(Runs):
         stop = site.offset(link, bag + 1, exists) if self._has_offsets else (bag + 1) * site.bag_length()
         return bag, link.number + (end - begin) <= stop
 
-    def claim(
-        self, program: GpuProgram, problem: GatherScatter, lanes: int
-    ) -> tuple[Site, int, Value, Value, Value]:
+    def claim(self, program: GpuProgram, problem: GatherScatter, lanes: int) -> Claim:
         site, threads, row = _row_threads(self._table, "fold_bags", self._table.rows("target"), lanes)
         return site, threads, row, *self.bounds(site, row)
 
@@ -111,7 +109,7 @@ class SortedRuns(Runs):
             return k.where(exists, link.batch_number * site.rows("target") + row, k.size(self._rows))
 
         self._first_launch = len(program.launches)
-        self._sorted = sort_by_key(program, table.setting, table.total, self._rows, key_of)
+        self._sorted = Sort(program, table.setting, table.total, self._rows, key_of).add()
         self.most_levels = max(MOST_LAUNCHES - (len(program.launches) - self._first_launch) - 1, 2)
 
     def link_at(self, site: Site, place: Value) -> Value:
@@ -121,24 +119,20 @@ class SortedRuns(Runs):
         first, last = (self._sorted.key(site.k, place) for place in (begin, end - 1))
         return site.unbatch(first, site.rows("target"))[1], first.eq(last) & (first < site.k.size(self._rows))
 
-    def claim(
-        self, program: GpuProgram, problem: GatherScatter, lanes: int
-    ) -> tuple[Site, int, Value, Value, Value]:
+    def claim(self, program: GpuProgram, problem: GatherScatter, lanes: int) -> Claim:
         if self._rows <= self._table.total:
             return self._claim_by_row(program, lanes)
         if not problem.accumulates or len(problem.outputs) > 1:
             _add_clearing(program, self._table, problem, lanes)
         return self.claim_by_link(lanes)
 
-    def _claim_by_row(self, program: GpuProgram, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def _claim_by_row(self, program: GpuProgram, lanes: int) -> Claim:
         """Runs are long, so few links would have work. The two at a run's ends tell its row where it is."""
         ty, key = self._sorted.type, self._sorted.key
         bounds = program.temporary("bounds", 2 * ty.size * self._rows)
         k = self._table.kernel("clear_bounds").k
-        nowhere = [k.constant(0, ty)] * 2
-        k.buffer(bounds, writable=True).at(k.item, 2 * ty.size).store_run(
-            nowhere, when=k.item < k.size(self._rows)
-        )
+        own = k.buffer(bounds, writable=True).at(k.item, 2 * ty.size)
+        own.store_run([k.constant(0, ty)] * 2, when=k.item < k.size(self._rows))
         program.launches.insert(self._first_launch, k.launch_items(self._rows))  # to go along with the sort
 
         k = self._table.kernel("mark_runs").k
@@ -160,7 +154,7 @@ class SortedRuns(Runs):
         begin = k.search(k.fixed(0), total, lambda place: self._sorted.key(k, place) < row)
         return begin, k.search(begin, total, lambda place: self._sorted.key(k, place) <= row)
 
-    def claim_by_link(self, lanes: int) -> tuple[Site, int, Value, Value, Value]:
+    def claim_by_link(self, lanes: int) -> Claim:
         """The first link of each run takes its row, so that the time follows the ids and not the table."""
         site, threads, begin = _row_threads(self._table, "fold_runs", self._table.total, lanes)
         k, key = site.k, self._sorted.key
@@ -197,9 +191,7 @@ class NoRuns(BagRuns):
     def __init__(self, table: TableOperands) -> None:
         self._table, self.longest = table, 0
 
-    def claim(
-        self, program: GpuProgram, problem: GatherScatter, lanes: int
-    ) -> tuple[Site, int, Value, Value, Value]:
+    def claim(self, program: GpuProgram, problem: GatherScatter, lanes: int) -> Claim:
         site, threads, row = _row_threads(self._table, "fold_nothing", self._table.rows("target"), lanes)
         return site, threads, row, site.k.fixed(0), site.k.fixed(0)
 
@@ -215,22 +207,17 @@ class _Level:
     def pointers(
         self, site: Site, piece: Value, width: Value, *, writable: bool = False
     ) -> list[DevicePointer]:
-        k = site.k
         sizes = [ty.size * site.lanes for _, ty in self.parts[:-1]] + [self.parts[-1][1].size]
         return [
-            k.buffer(name, writable=writable).at(
-                piece * width + site.vector, Stride(size, alignment_of(size))
-            )
+            site.k.buffer(name, writable=writable).at(piece * width + site.vector, size)
             for (name, _), size in zip(self.parts, sizes, strict=True)
         ]
 
     def load(self, site: Site, piece: Value, width: Value) -> tuple[list[State], Value]:
         """The state of each of a thread's columns, and the links that they stand for."""
-        *parts, (count, count_type) = zip(
-            self.pointers(site, piece, width), (ty for _, ty in self.parts), strict=True
-        )
-        loaded = [pointer.load_run(ty, site.lanes) for pointer, ty in parts]
-        return list(zip(*loaded, strict=True)), site.k.as_index(count.load(count_type))
+        pointers, types = self.pointers(site, piece, width), [ty for _, ty in self.parts]
+        loaded = [pointer.load_run(ty, site.lanes) for pointer, ty in zip(pointers, types[:-1], strict=False)]
+        return list(zip(*loaded, strict=True)), site.k.as_index(pointers[-1].load(types[-1]))
 
 
 class RunReduction:
@@ -284,9 +271,8 @@ class RunReduction:
             accumulator, row, len(self._levels), piece * members, (piece + 1) * members, LOADS_IN_FLIGHT
         )
         *states, count = level.pointers(site, piece, k.size(self._width), writable=True)
-        for pointer, values in zip(
-            states, zip(*(total.get() for total in accumulator.totals), strict=True), strict=True
-        ):
+        by_part = zip(*(total.get() for total in accumulator.totals), strict=True)
+        for pointer, values in zip(states, by_part, strict=True):
             pointer.store_run(values)
         count.store(accumulator.links.get().to(count_type))
         self._program.launches.append(k.launch_items(threads))
@@ -307,11 +293,9 @@ class RunReduction:
             is_rest = turn.eq(1)
             with k.when(is_rest):
                 self._fold_run(accumulator, row, depth + 1, first, last)
-            bounds = (
-                k.select(is_rest, last * members, begin),
-                k.select(has_pieces & ~is_rest, first * members, end),
-            )
-            self._fold_members(accumulator, row, depth, *bounds, in_flight)
+            low = k.select(is_rest, last * members, begin)
+            high = k.select(has_pieces & ~is_rest, first * members, end)
+            self._fold_members(accumulator, row, depth, low, high, in_flight)
 
     def _fold_members(
         self, accumulator: RowAccumulator, row: Value, depth: int, begin: Value, end: Value, in_flight: int
@@ -320,10 +304,8 @@ class RunReduction:
         if depth:
             in_flight = SHORT_RUN_LOADS
         with k.loop(begin, end, in_flight) as first:
-            places: list[tuple[Value, Condition]] = [
-                (first, True),
-                *((k.minimum(first + n, end - 1), first + n < end) for n in range(1, in_flight)),
-            ]
+            places: list[tuple[Value, Condition]] = [(first, True)]
+            places += [(k.minimum(first + n, end - 1), first + n < end) for n in range(1, in_flight)]
             if depth == 0:
                 links = [(site.link(self._runs.link_at(site, place)), when) for place, when in places]
                 for link in accumulator.load(links, row):

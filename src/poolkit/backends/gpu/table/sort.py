@@ -46,14 +46,6 @@ class Sorted:
         return k.as_index(self.at(k, place).at(1, self.type.size).load(self.type))
 
 
-def sort_by_key(program: GpuProgram, setting: Setting, count: int, keys: int, key_of: KeyOf) -> Sorted:
-    """Add the launches that sort the numbers below `count` by `key_of(k, number)`.
-
-    A key is below `keys`, or else equal to it: such pairs come last, and lose their numbers.
-    """
-    return _Sort(program, setting, count, keys, key_of).add()
-
-
 class _Tile:
     """A block's pairs. A warp holds consecutive ones, and there is a thread for each value of a digit."""
 
@@ -68,10 +60,8 @@ class _Tile:
     def sort(self, pairs: Sequence[Pair], shift: Value) -> tuple[list[Pair], Value, Value]:
         """The pairs in the order of one digit; and where those with this thread's start, and how many."""
         k, warps, pair_bytes = self.k, self.warps, 2 * self.k.index.size
-        counters, staged = (
-            k.shared(4 * warps.count * k.threads),
-            k.shared(pair_bytes * len(pairs) * k.threads),
-        )
+        counters = k.shared(4 * warps.count * k.threads)
+        staged = k.shared(pair_bytes * len(pairs) * k.threads)
         of_digit = [counters.at(k.thread, 4).at(warp, 4 * k.threads) for warp in range(warps.count)]
         of_warp = counters.at(warps.number, 4 * k.threads)
         for counter in of_digit:
@@ -101,7 +91,12 @@ class _Tile:
         return ordered, start.to(k.index), total.to(k.index)
 
 
-class _Sort:
+class Sort:
+    """The launches that sort the numbers below `count` by `key_of(k, number)`.
+
+    A key is below `keys`, or else equal to it: such pairs come last, and lose their numbers.
+    """
+
     def __init__(self, program: GpuProgram, setting: Setting, count: int, keys: int, key_of: KeyOf) -> None:
         self.program, self.setting, self.count, self.keys, self.key_of = program, setting, count, keys, key_of
         self.threads, self.type = max(setting.limits.threads, 2), index_type(2 * count, keys)
@@ -210,8 +205,7 @@ class _Sort:
                 target.at(k, place, writable=True).store_run(pair, when=exists)
                 target.at(k, own).store_run((tile.no_key, k.fixed(0)), when=(own >= kept) & (own < count))
                 with k.when(has_next):
-                    cell = (place >> span_bits).to(I32) * self.threads + tile.digit(
-                        key, shift + self.digit_bits
-                    )
+                    first_cell = (place >> span_bits).to(I32) * self.threads
+                    cell = first_cell + tile.digit(key, shift + self.digit_bits)
                     tile.warps.count_in(k.buffer("counting", writable=True), cell, exists)
         return k.launch(ceil_div(self.count, span))

@@ -51,9 +51,8 @@ class _Placer:
         return k, [digits[order.index(axis)] for axis in range(len(shape))]
 
     def _view(self, k: Builder, name: str, ty: ScalarType, *, writable: bool = False) -> View:
-        return View(
-            k, layout_of(name, ty, self._strides[name], self._setting), k.buffer(name, writable=writable)
-        )
+        layout = layout_of(name, ty, self._strides[name], self._setting)
+        return View(k, layout, k.buffer(name, writable=writable))
 
     def _index(self, k: Builder, place: Sequence[Value]) -> tuple[Value, Value]:
         """A value's index, and whether it names a cell."""
@@ -96,10 +95,8 @@ class _Placer:
         order = memory_order(problem.full_shape, self._strides["full"])
         self._strides[writers] = dense_strides(problem.full_shape, 4, order)
         k = Builder("clear", self._setting.limits.threads, index_type(vectors), {})
-        zeros = [k.constant(0, U32)] * 4
-        k.buffer(writers, writable=True).at(k.item, VECTOR_BYTES).store_run(
-            zeros, when=k.item < k.size(vectors)
-        )
+        own = k.buffer(writers, writable=True).at(k.item, VECTOR_BYTES)
+        own.store_run([k.constant(0, U32)] * 4, when=k.item < k.size(vectors))
         launches.append(k.launch_items(vectors))
         if self._values:
             k, place = self._kernel("find_writers", problem.shape, "indices")
@@ -123,9 +120,8 @@ class _Placer:
         k, place = self._kernel("unpool_gradient", self._problem.shape, "values")
         cell, is_placed = self._cell(k, place)
         if writers:
-            is_placed = (
-                self._view(k, writers, U32).at(cell).load(U32, when=is_placed).eq(self._writer(k, place))
-            )
+            writer = self._view(k, writers, U32).at(cell).load(U32, when=is_placed)
+            is_placed = writer.eq(self._writer(k, place))
         value = self._view(k, "full", ty).at(cell).load(ty, when=is_placed)
         self._view(k, "values", ty, writable=True).at(place).store(value)
         self.program.launches.append(k.launch_items(self._values))

@@ -36,10 +36,8 @@ class _Row:
 
     def __init__(self, runs: SortedRuns, problem: Update, lanes: int, *, written: Iterable[str] = ()) -> None:
         self.site, self.threads, self.number, self.begin, self.end = runs.claim_by_link(lanes)
-        self.accumulator, self.place = (
-            RowAccumulator(self.site, problem),
-            self.site.in_batch(self.site.k.fixed(0)),
-        )
+        self.accumulator = RowAccumulator(self.site, problem)
+        self.place = self.site.in_batch(self.site.k.fixed(0))
         self.rule = RuleFormula(self.site.k, problem.rule, problem.result, self.accumulator.arguments)
         for name in written:
             self.site.view(name, writable=True)

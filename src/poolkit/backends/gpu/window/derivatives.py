@@ -12,7 +12,7 @@ from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.window.space import Windows, in_footprint
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, Sink, Source, runtime_arguments
 from poolkit.formulas.convert import narrow, widen
-from poolkit.formulas.emitter import F32, F64, ScalarType, Value, storage
+from poolkit.formulas.emitter import F64, ScalarType, Value, storage
 from poolkit.formulas.monoids import State, Total
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM, WindowSignature
 from poolkit.formulas.windows import (
@@ -37,26 +37,19 @@ def work_type(problem: PoolDerivative) -> ScalarType:
     )
 
 
-def _known(condition: Value | None) -> Condition:
-    return True if condition is None else condition
-
-
 def _divided(
     a: Arithmetic, term: Value, read: Reader, windows: Windows, output: Sequence[Value]
 ) -> tuple[Value, Condition]:
-    term, is_tied = apply_divisor(
-        a.signature,
-        a.arguments,
-        term,
-        read,
-        lambda which: windows.count(output, which).to(a.signature.count_type),
-    )
-    return term, _known(is_tied)
+    def taps(which: str) -> Value:
+        return windows.count(output, which).to(a.signature.count_type)
+
+    term, is_tied = apply_divisor(a.signature, a.arguments, term, read, taps)
+    return term, both(is_tied)
 
 
 def _summing(k: Builder, problem: PoolDerivative, ty: ScalarType) -> Arithmetic:
     signature = WindowSignature.of(problem.pool)
-    arguments = runtime_arguments(k, signature, problem.pool, narrow=ty == F32)
+    arguments = runtime_arguments(k, signature, problem.pool, ty)
     if problem.pool.is_masked and "counts" not in problem.pool.saved:
         # Only an empty window is short then, and the mask already keeps it from every element.
         signature = replace(signature, has_short_windows=False)
@@ -85,7 +78,7 @@ class TangentTerms(Source):
         assert isinstance(tap, Value)
         term, is_tied = tangent_term(a.k, a.signature, a.arguments, term, read, tap)
         is_kept = a.signature.has_winners or in_footprint(a.k, self._problem.geometry.footprint, tap)
-        return a.only(both(present, _known(is_tied), is_kept), (term,))
+        return a.only(both(present, is_tied, is_kept), (term,))
 
 
 class TangentResults(Sink):
@@ -127,9 +120,7 @@ class Flow:
 
     @property
     def beside(self) -> Sequence[str]:
-        return (
-            [] if self.later else [name for name in self.problem.inputs if not self.problem.is_pooled(name)]
-        )
+        return [name for name in self.problem.inputs if not (self.later or self.problem.is_pooled(name))]
 
     @property
     def written(self) -> Sequence[str]:
@@ -194,7 +185,7 @@ class Flow:
     def finish(self, a: Arithmetic, total: State, read: Reader) -> dict[str, Value]:
         if self.later:
             return dict(zip(self.later, total, strict=True))
-        is_element = True if a.signature.has_winners else _known(is_unmasked(a.k, a.signature, read))
+        is_element = a.signature.has_winners or both(is_unmasked(a.k, a.signature, read))
         return {"dx": narrow(a.k, a.k.where(is_element, total[0], 0), self.problem.result)}
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder, split
 from poolkit.backends.gpu.codegen.emitter import StateVariable
-from poolkit.backends.gpu.codegen.views import View, open_views, read_lanes, write_lanes
+from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
 from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
 from poolkit.backends.gpu.window.derivatives import Flow
 from poolkit.backends.gpu.window.patches import Offsets, Patch, Reach
 from poolkit.backends.gpu.window.schedule import MOST_OUTPUTS, MOST_REGISTERS, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows, axis_values
-from poolkit.backends.gpu.window.tiling import ThreadTiling
+from poolkit.backends.gpu.window.tiling import ThreadTiling, Views
 from poolkit.formulas.axes import AxisValues
 from poolkit.formulas.emitter import Value
 from poolkit.formulas.monoids import State
@@ -46,10 +46,8 @@ def add_gradient_tiles(program: GpuProgram, setting: Setting, space: Space, flow
     if any(axis.window > MOST_REGISTERS for axis in axes):
         raise Declined("too many windows cover an element")
     smallest = list(map(_period, axes))
-    if (
-        space.dimensions[-1].is_idle
-        and math.prod(smallest) * min(space.layouts[flow.written[0]].vector, 4) > MOST_OUTPUTS
-    ):
+    lanes = min(space.layouts[flow.written[0]].vector, 4)
+    if space.dimensions[-1].is_idle and math.prod(smallest) * lanes > MOST_OUTPUTS:
         raise Declined("the stride is too long to unroll")
 
     def tiling_of(tile: Sequence[int]) -> ThreadTiling:
@@ -66,20 +64,11 @@ def add_gradient_tiles(program: GpuProgram, setting: Setting, space: Space, flow
         return ThreadTiling(space, own, reach, flow.gathered, flow.beside, flow.written)
 
     schedule = schedule_tiles(tiling_of, smallest, setting)
-    schedule.add_to(program, "gradient", setting, functools.partial(_emit_tile, schedule.tiling, flow))
+    schedule.add_to(program, "gradient", setting, functools.partial(_emit_tile, space, flow))
 
 
-def _emit_tile(
-    tiling: ThreadTiling,
-    flow: Flow,
-    k: Builder,
-    tile: Sequence[Value],
-    read: Mapping[str, View],
-    written: Mapping[str, View],
-) -> None:
-    space, a = tiling.space, flow.bind(k)
-    windows = Windows(k, space, unrolled=True)
-    own, reach = Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile)
+def _emit_tile(space: Space, flow: Flow, own: Patch, reach: Patch, read: Views, written: Views) -> None:
+    k, a, windows = own.k, flow.bind(own.k), Windows(own.k, space, unrolled=True)
     gathered, beside = reach.read_all(read, flow.gathered), own.read_all(read, flow.beside)
 
     def total(remaining: Sequence[int], element: Offsets, output: Offsets, tap: int) -> State:
@@ -87,15 +76,11 @@ def _emit_tile(
             here = gathered[output] | beside[element]
             present, place = reach.is_present(output), reach.coordinates(output)
             return flow.term(a, here.__getitem__, present, k.fixed(tap), windows, place)
-        d, dimension = remaining[0], space.dimensions[remaining[0]]
+        d, *others = remaining
+        axis, tap_step = space.axes[d], space.dimensions[d].tap_step
         terms = [
-            total(
-                remaining[1:],
-                element,
-                (*output[:d], reader, *output[d + 1 :]),
-                tap + own * dimension.tap_step,
-            )
-            for reader, own in _readers_on(dimension.axis, element[d])
+            total(others, element, (*output[:d], reader, *output[d + 1 :]), tap + own * tap_step)
+            for reader, own in _readers_on(axis, element[d])
         ]
         return functools.reduce(functools.partial(flow.add, a), terms) if terms else flow.start(k)
 
@@ -145,12 +130,10 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
     else:
         states = []
         for lane in range(lanes):
-            states += totals(
-                space.active, [*place[:-1], place[-1] * lanes + lane], k.fixed(0), range(lane, lane + 1)
-            )
-    write_lanes(
-        written, place, [flow.finish(a, state, beside[n].__getitem__) for n, state in enumerate(states)]
-    )
+            element = [*place[:-1], place[-1] * lanes + lane]
+            states += totals(space.active, element, k.fixed(0), range(lane, lane + 1))
+    results = [flow.finish(a, state, beside[lane].__getitem__) for lane, state in enumerate(states)]
+    write_lanes(written, place, results)
     program.launches.append(k.launch_items(items))
     program.schedule = {**program.schedule, "lanes": lanes}
 

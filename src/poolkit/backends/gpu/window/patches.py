@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,16 +51,11 @@ class Patch:
     """Reaches, placed at one thread's tile. Only the tests that some tile can fail are emitted."""
 
     def __init__(self, k: Builder, footprints: Sequence[Reach], tile: Sequence[Value]) -> None:
-        self.k, self.footprints, self._tile = k, footprints, tile
-        self._sizes: dict[tuple[int, str], Value] = {}
-
-    def _size(self, dimension: int, name: str) -> Value:
-        if (dimension, name) not in self._sizes:
-            self._sizes[dimension, name] = self.k.size(getattr(self.footprints[dimension], name))
-        return self._sizes[dimension, name]
+        self.k, self.footprints, self.tile = k, footprints, tile
+        self._size = functools.cache(lambda dimension, name: k.size(getattr(footprints[dimension], name)))
 
     def position(self, dimension: int, offset: int) -> Value:
-        return self._tile[dimension] * self.footprints[dimension].step + offset
+        return self.tile[dimension] * self.footprints[dimension].step + offset
 
     def coordinates(self, offsets: Offsets) -> list[Value]:
         return [self.position(dimension, offset) for dimension, offset in enumerate(offsets)]
@@ -69,18 +65,17 @@ class Patch:
         is_plain = not footprint.repeats
         conditions = []
         if offset < 0 and is_plain:
-            conditions.append(self._tile[dimension] >= -(offset // footprint.step))
+            conditions.append(self.tile[dimension] >= -(offset // footprint.step))
         if footprint.may_be_short(offset):
-            conditions.append(
-                self.position(dimension, offset) < self._size(dimension, "size" if is_plain else "end")
-            )
+            end = "size" if is_plain else "end"
+            conditions.append(self.position(dimension, offset) < self._size(dimension, end))
         return both(*conditions)
 
     def is_present(self, offsets: Offsets) -> Condition:
         return both(*itertools.starmap(self._is_on, enumerate(offsets)))
 
     def _pointer(self, view: View, offsets: Offsets) -> DevicePointer:
-        coordinates, scales = list(self._tile), [footprint.step for footprint in self.footprints]
+        coordinates, scales = list(self.tile), [footprint.step for footprint in self.footprints]
         for d, footprint in enumerate(self.footprints):
             if footprint.repeats:
                 coordinates[d] = source_position(
@@ -93,33 +88,30 @@ class Patch:
                 pointer = pointer.at(offsets[d], view.stride(d))
         return pointer
 
-    def _runs(self, view: View) -> Iterator[tuple[Offsets, range]]:
-        """Each row, with each aligned run along the last dimension that holds something needed."""
+    def _runs(self, view: View) -> Iterator[tuple[list[Offsets], DevicePointer, Condition, bool]]:
+        """Each aligned run along the last dimension that holds something needed.
+
+        Yields its places, its address, whether all are there, and whether the data can end inside it, so that
+        it needs narrow accesses too.
+        """
         *outer, last = self.footprints
-        width = 1
-        if not last.repeats:
-            width = min(
-                view.layout.vector, max(alignment_of(last.step * view.type.size) // view.type.size, 1)
-            )
+        widest = max(alignment_of(last.step * view.type.size) // view.type.size, 1)
+        width = 1 if last.repeats else min(view.layout.vector, widest)
         runs = []
         for _, group in itertools.groupby(last.offsets, lambda offset: offset // width):
             first, *others = group
             length = 1 << ((first ^ others[-1]).bit_length() if others else 0)
             runs.append(range(first // length * length, first // length * length + length))
-        return itertools.product(itertools.product(*(footprint.offsets for footprint in outer)), runs)
-
-    def _is_ragged(self, run: range) -> bool:
-        """Whether the data can end inside a run, which then needs narrow accesses too."""
-        last = self.footprints[-1]
-        return last.size % len(run) != 0 and last.may_be_short(run[-1])
+        for row, run in itertools.product(itertools.product(*(each.offsets for each in outer)), runs):
+            places = [(*row, offset) for offset in run]
+            is_ragged = last.size % len(run) != 0 and last.may_be_short(run[-1])
+            pointer = self._pointer(view, places[0])
+            yield places, pointer, self.is_present(places[-1 if is_ragged else 0]), is_ragged
 
     def _read(self, view: View, filler: float) -> dict[Offsets, Value]:
         values: dict[Offsets, Value] = {}
-        for row, run in self._runs(view):
-            places = [(*row, offset) for offset in run]
-            pointer, is_ragged = self._pointer(view, places[0]), self._is_ragged(run)
-            whole = self.is_present(places[-1 if is_ragged else 0])
-            loaded = pointer.load_run(view.type, len(run), when=whole, otherwise=filler)
+        for places, pointer, whole, is_ragged in self._runs(view):
+            loaded = pointer.load_run(view.type, len(places), when=whole, otherwise=filler)
             if is_ragged and isinstance(whole, Value):
                 for lane, place in enumerate(places[:-1]):
                     alone = both(self.is_present(place), ~whole)
@@ -128,17 +120,6 @@ class Patch:
             values |= dict(zip(places, loaded, strict=True))
         return values
 
-    def _write(self, view: View, values: Mapping[Offsets, Value]) -> None:
-        for row, run in self._runs(view):
-            places = [(*row, offset) for offset in run]
-            pointer, is_ragged = self._pointer(view, places[0]), self._is_ragged(run)
-            whole = self.is_present(places[-1 if is_ragged else 0])
-            pointer.store_run([values[place] for place in places], when=whole)
-            if is_ragged and isinstance(whole, Value):
-                for lane, place in enumerate(places[:-1]):
-                    alone = both(self.is_present(place), ~whole)
-                    pointer.at(lane, view.type.size).store(values[place], when=alone)
-
     def read_all(self, views: Mapping[str, View], names: Sequence[str], filler: float = 0) -> PatchValues:
         """Where it is absent, the first operand reads as `filler`, and the others as zero."""
         loaded = {name: self._read(views[name], 0 if number else filler) for number, name in enumerate(names)}
@@ -146,7 +127,12 @@ class Patch:
 
     def write_all(self, views: Mapping[str, View], results: PatchValues) -> None:
         for name, view in views.items():
-            self._write(view, {place: values[name] for place, values in results.items()})
+            for places, pointer, whole, is_ragged in self._runs(view):
+                pointer.store_run([results[place][name] for place in places], when=whole)
+                if is_ragged and isinstance(whole, Value):
+                    for lane, place in enumerate(places[:-1]):
+                        alone = both(self.is_present(place), ~whole)
+                        pointer.at(lane, view.type.size).store(results[place][name], when=alone)
 
     def __iter__(self) -> Iterator[Offsets]:
         return itertools.product(*(footprint.offsets for footprint in self.footprints))

@@ -11,7 +11,7 @@ from poolkit.backends.gpu.window.derivatives import Flow, Summing, TangentResult
 from poolkit.backends.gpu.window.gradients import add_gradient_loops, add_gradient_tiles
 from poolkit.backends.gpu.window.packed import can_pack
 from poolkit.backends.gpu.window.separable import add_separable, check_overlap, overlap
-from poolkit.backends.gpu.window.separable_gradients import add_separable_gradient, is_separable
+from poolkit.backends.gpu.window.separable_gradients import is_separable
 from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import Elements, Method, PoolResults, pads_neutrally
 from poolkit.backends.gpu.window.teams import BUSY_THREADS, add_teams, schedule_teams
@@ -41,7 +41,7 @@ def tiles(program: GpuProgram, pool: Pool, setting: Setting) -> None:
     is_aligned = space.layouts["x"].vector * pool.source.size == VECTOR_BYTES
     if last.window >= TAPS_WORTH_A_TEAM and is_aligned and not last.overlaps:
         raise Declined("a team reads long, aligned rows in wider pieces")
-    tile_pass.add_to(program, setting, schedule)
+    schedule.add_to(program, "pool", setting, tile_pass.emit)
 
 
 def separable(program: GpuProgram, pool: Pool, setting: Setting) -> None:
@@ -70,10 +70,6 @@ def gradient_tiles(program: GpuProgram, problem: PoolGradient, setting: Setting)
     if overlap(space) > MOST_TILED_OVERLAP and is_separable(space, problem.pool):
         raise Declined("too many windows cover an element")
     add_gradient_tiles(program, setting, space, Flow(problem))
-
-
-def separable_gradient(program: GpuProgram, problem: PoolGradient, setting: Setting) -> None:
-    add_separable_gradient(program, setting, Space.of(problem, setting, "dx"), Flow(problem))
 
 
 def gradient_loops(program: GpuProgram, problem: PoolGradient, setting: Setting) -> None:

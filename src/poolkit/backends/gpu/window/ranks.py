@@ -10,21 +10,21 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.blocks import merge_team
+from poolkit.backends.gpu.codegen.blocks import Team
 from poolkit.backends.gpu.codegen.builder import Builder
-from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
+from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
 from poolkit.backends.gpu.program import GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Space, Windows, in_footprint
-from poolkit.backends.gpu.window.stages import runtime_arguments
+from poolkit.backends.gpu.window.stages import beside_output, runtime_arguments
 from poolkit.backends.gpu.window.teams import BUSY_THREADS
-from poolkit.formulas.emitter import F32, I32, TRUTH, ScalarType, Value
+from poolkit.formulas.emitter import I32, TRUTH, ScalarType, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.networks import Network, most_frequent, value_at
 from poolkit.formulas.ranks import Keys, Picked, Winner, finish_ranked, known_ranks, quantile_ranks, tie_key
@@ -76,17 +76,10 @@ class RankKernel(ABC):
         blocks: int,
         team: int = 1,
     ) -> None:
-        self.pool, self.space, self.k, self.output, self.blocks, self.team = (
-            pool,
-            space,
-            k,
-            output,
-            blocks,
-            team,
-        )
+        self.pool, self.space, self.k, self.output = pool, space, k, output
+        self.blocks, self.team = blocks, team
         signature = self.signature = WindowSignature.of(pool)
-        narrow = signature.work == F32 and signature.source.is_float
-        self.arguments = runtime_arguments(k, signature, pool, narrow=narrow)
+        self.arguments = runtime_arguments(k, signature, pool)
         self.coding, self.windows = Keys(signature), Windows(k, space, unrolled=self.unrolls)
         self.views = open_views(k, space.select(["x", "where"] if pool.where else ["x"]))
         self.is_opencl = not setting.limits.capability
@@ -108,9 +101,8 @@ class RankKernel(ABC):
     def add_to(self, program: GpuProgram) -> None:
         k, pool, (picked, count, largest) = self.k, self.pool, self.find()
         k.exit_unless(self.team == 1 or k.thread.eq(0))
-        operands = [name for name in pool.inputs if name.startswith("post")] + ["out"] * pool.updates
         written = open_views(k, self.space.select(list(pool.outputs)), writable=True)
-        (beside,) = read_lanes(open_views(k, self.space.select(operands)), self.output, 1)
+        (beside,) = read_lanes(open_views(k, self.space.select(beside_output(pool))), self.output, 1)
         results = finish_ranked(
             k,
             self.signature,
@@ -145,13 +137,10 @@ class RankKernel(ABC):
             coordinates[d] = axis.source(positions[d])
         (loaded,) = read_lanes(self.views, coordinates, 1, both(counts, on_data))
         if isinstance(on_data, Value):
-            padding: dict[str, Value | float] = {
-                "x": padding_element(k, self.signature, self.arguments),
-                "where": 1,
-            }
-            loaded = {name: k.select(on_data, value, padding[name]) for name, value in loaded.items()}
+            padding = {"x": padding_element(k, self.signature, self.arguments)}
+            loaded = {name: k.select(on_data, value, padding.get(name, 1)) for name, value in loaded.items()}
         key, present = self.coding.element(k, loaded.__getitem__)
-        return k.where(counts, key, self.coding.absent), both(counts, True if present is None else present)
+        return k.where(counts, key, self.coding.absent), both(counts, present)
 
     def ranks(self, count: Value) -> tuple[Value, Value, Value | None]:
         return quantile_ranks(self.k, self.signature, self.arguments, count)
@@ -179,9 +168,8 @@ class NetworkKernel(RankKernel):
     def find(self) -> Found:
         k, ty, taps = self.k, self.signature.count_type, self._taps()
         keys, flags = zip(*taps.values(), strict=True)
-        wide = (
-            I32 if self.coding.type.bits < 32 else self.coding.type
-        )  # as C would promote them at every gate
+        # C would promote narrow keys at every gate.
+        wide = I32 if self.coding.type.bits < 32 else self.coding.type
         doubtful = [flag.to(ty) for flag in flags if isinstance(flag, Value)]
         count = sum(doubtful, k.constant(len(keys) - len(doubtful), ty))
         sorter = Network()
@@ -197,9 +185,8 @@ class NetworkKernel(RankKernel):
             ordered, zero = ranked(range(len(keys))), k.constant(0, ty)
             state = ordered[0], zero, zero
             for rank in range(1, len(keys)):
-                state = most_frequent(
-                    k, state, ordered[rank], ordered[rank].eq(ordered[rank - 1]) & (count > rank)
-                )
+                is_repeat = ordered[rank].eq(ordered[rank - 1]) & (count > rank)
+                state = most_frequent(k, state, ordered[rank], is_repeat)
             return Picked(state[0]), count, None
         *known, share = known_ranks(len(keys), self.pool.q, self.pool.method)
         low_rank, high_rank, fraction = self.ranks(count)
@@ -219,25 +206,19 @@ class NetworkKernel(RankKernel):
             return state[1]
 
         winners = (winner(low, low_rank), winner(high, high_rank)) if self.signature.reports_winner else None
-        return (
-            Picked(low, None if high is low or self.signature.selects else high, fraction, winners),
-            count,
-            largest,
-        )
+        is_single = high is low or self.signature.selects
+        return Picked(low, None if is_single else high, fraction, winners), count, largest
 
 
-class CountingKernel(RankKernel):
-    @contextlib.contextmanager
-    def _keys(self) -> Iterator[tuple[Value, Value]]:
-        """Loop over this thread's share of the elements present, with their tap numbers."""
+class CountingKernel(RankKernel, Team[Value]):
+    def elements(self) -> Iterator[tuple[Value, Value]]:
+        """The keys that are present, with their tap numbers."""
         k, axes, footprint = self.k, self.windows.axes, self.pool.geometry.footprint
         with contextlib.ExitStack() as loops:
             taps, number = {}, k.fixed(0)
             for d in sorted(axes):
-                (first, last), is_shared = (
-                    axes[d].taps(self.output[d], "valid"),
-                    self.team > 1 and d == max(axes),
-                )
+                first, last = axes[d].taps(self.output[d], "valid")
+                is_shared = self.team > 1 and d == max(axes)
                 first = first + k.as_index(k.thread) if is_shared else first
                 taps[d] = loops.enter_context(k.loop(first, last, self.team if is_shared else 1))
             for d, axis in axes.items():
@@ -247,56 +228,17 @@ class CountingKernel(RankKernel):
             with k.when(present):
                 yield key, number
 
-    def _fold(
-        self, start: State, lift: Callable[[Value, Value], State], *merges: Callable[[Value, Value], Value]
-    ) -> State:
-        """One pass over the window, whose result every member of the team gets."""
-        k, total = self.k, StateVariable(self.k, start)
-
-        def merge(a: State, b: State) -> State:
-            return tuple(each(x, y) for each, x, y in zip(merges, a, b, strict=True))
-
-        with self._keys() as (key, number):
-            total.set(merge(total.get(), lift(key, number)))
-        if self.team == 1:
-            return total.get()
-        merge_team(k, [total], merge, k.thread, self.team, 1)
-        slots = [k.shared(part.type.size) for part in start]
-        with k.when(k.thread.eq(0)):
-            for slot, part in zip(slots, total.get(), strict=True):
-                slot.store(part)
-        k.barrier()
-        return tuple(slot.load(part.type) for slot, part in zip(slots, start, strict=True))
-
-    def _bisect(
-        self, lowest: Value, bits: int, rank: Value, is_below: Callable[[Value, Value, Value], Value]
-    ) -> Value:
-        """The largest number that no more than `rank` elements are below."""
-        k, ty = self.k, lowest.type
-        found = k.variable(lowest)
-        with k.loop(0, k.fixed(bits), 2) as done:
-            step = (k.constant(1, ty.unsigned) << (bits - 2 - done).to(ty.unsigned)).view(ty)
-            trials = [found.get() + step * digit for digit in (1, 2, 3)]
-            below = self._fold(
-                (k.constant(0, rank.type),) * 3,
-                lambda key, number: tuple(is_below(key, number, trial).to(rank.type) for trial in trials),
-                *[Value.__add__] * 3,
-            )
-            for trial, count in zip(trials, below, strict=True):
-                found.set(k.select(count > rank, found.get(), trial))
-        return found.get()
-
     def find(self) -> Found:
         k, ty, counted = self.k, self.coding.type, self.signature.count_type
         zero, one = k.constant(0, counted), k.constant(1, counted)
         lowest, absent = k.constant(self.coding.lowest, ty), k.constant(self.coding.absent, ty)
-        count, least, most = self._fold(
+        count, least, most = self.fold(
             (zero, absent, lowest), lambda key, _: (one, key, key), Value.__add__, k.minimum, k.maximum
         )
 
         def beside(pivot: Value) -> State:
             """How many keys are at most this one, and the next after it."""
-            return self._fold(
+            return self.fold(
                 (zero, absent),
                 lambda key, _: ((key <= pivot).to(counted), k.select(key > pivot, key, absent)),
                 Value.__add__,
@@ -315,7 +257,7 @@ class CountingKernel(RankKernel):
             return Picked(mode.get()), count, None
 
         low_rank, high_rank, fraction = self.ranks(count)
-        low = high = self._bisect(lowest, ty.bits, low_rank, lambda key, _, trial: key < trial)
+        low = high = self.bisect(lowest, ty.bits, low_rank, lambda key, _, trial: key < trial)
         if not self.signature.selects:
             through, following = beside(low)
             high = k.select(through > high_rank, low, following)
@@ -341,4 +283,4 @@ class CountingKernel(RankKernel):
             return (other < search.key) | (other.eq(search.key) & (number.to(ty) < trial))
 
         bits = min(2 * ceil_div(self.signature.most_taps.bit_length(), 2), ty.bits)
-        return self._bisect(k.constant(0, ty), bits, k.minimum(search.rank, count - 1), is_before).to(k.index)
+        return self.bisect(k.constant(0, ty), bits, k.minimum(search.rank, count - 1), is_before).to(k.index)

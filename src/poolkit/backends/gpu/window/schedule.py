@@ -108,11 +108,8 @@ def _grow(
         if ceil_div(size, tile[dimension]) * tile[dimension] > MOST_WASTE * size:
             return tiling
         larger = tiling_of(tile)
-        fits = (
-            _registers(larger, packed=not staged) <= GROWN_REGISTERS
-            and larger.elements_read <= GROWN_ELEMENTS
-        )
-        return larger if fits else tiling
+        fits = _registers(larger, packed=not staged) <= GROWN_REGISTERS
+        return larger if fits and larger.elements_read <= GROWN_ELEMENTS else tiling
 
     outer = range(len(smallest) - 2, -1, -1)
     for dimension in [d for d in outer if space.axes[d].overlaps] * 2:

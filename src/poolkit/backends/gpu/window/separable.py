@@ -54,7 +54,7 @@ def _add_slide(
     except Declined:
         add_teams(program, setting, space, method, source, sink)
     else:
-        tile_pass.add_to(program, setting, schedule, "slide" if slides else "pool")
+        schedule.add_to(program, "slide" if slides else "pool", setting, tile_pass.emit)
 
 
 def _add_core(
@@ -67,12 +67,9 @@ def _add_core(
     blocks = runs + blocks_per_core - 1
 
     def add_pass(space: Space, along: Axis, tap_step: int, source: Source) -> tuple[Space, SavedStates]:
-        dimensions = (
-            *space.dimensions[:d],
-            replace(dimension, axis=along, tap_step=tap_step),
-            *space.dimensions[d + 1 :],
-        )
-        space = replace(space, dimensions=dimensions)
+        dimensions = list(space.dimensions)
+        dimensions[d] = replace(dimension, axis=along, tap_step=tap_step)
+        space = replace(space, dimensions=tuple(dimensions))
         space, names = space.with_temporaries(program, method.state_types, [a.outputs for a in space.axes])
         _add_slide(program, setting, space, d, method, source, SaveStates(names))
         return space, SavedStates(names)

@@ -13,7 +13,7 @@ from poolkit.backends.gpu.window.space import Space
 from poolkit.backends.gpu.window.stages import SavedStates
 from poolkit.spec.axis import Axis
 from poolkit.spec.nest import unpooled
-from poolkit.spec.window import Pool
+from poolkit.spec.window import Pool, PoolGradient
 
 
 def _is_sliding_sum(space: Space, pool: Pool) -> bool:
@@ -29,9 +29,9 @@ def is_separable(space: Space, pool: Pool) -> bool:
     )
 
 
-def add_separable_gradient(program: GpuProgram, setting: Setting, space: Space, flow: Flow) -> None:
+def separable_gradient(program: GpuProgram, problem: PoolGradient, setting: Setting) -> None:
+    space, flow, pool = Space.of(problem, setting, "dx"), Flow(problem), problem.pool
     check_overlap(space)
-    pool = flow.problem.pool
     if not is_separable(space, pool):
         raise Declined("the shares do not factor into several axes")
     if _is_sliding_sum(space, pool):

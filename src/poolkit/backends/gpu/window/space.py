@@ -32,7 +32,6 @@ class Dimension:
     pooled: Axis | None = None  # what the whole problem does, if it pools here
     number: int = -1  # its place among the pooled axes, which orders ties
     tap_step: int = 0  # what one tap adds to a tap number
-    flat_step: int = 0  # what one element adds to a flat index
 
     @property
     def is_idle(self) -> bool:
@@ -131,8 +130,7 @@ def _dimension(dim: Dim, nest: Sequence[Dim]) -> Dimension:
     if dim.rank is None:
         return Dimension(dim.axis)
     later = [each.axis for each in nest if each.rank is not None and each.rank > dim.rank]
-    steps = math.prod(axis.window for axis in later), math.prod(axis.size for axis in later)
-    return Dimension(dim.axis, dim.axis, dim.rank, *steps)
+    return Dimension(dim.axis, dim.axis, dim.rank, math.prod(axis.window for axis in later))
 
 
 def axis_values(k: Builder, axis: Axis, *, unrolled: bool = False) -> AxisValues:
@@ -162,9 +160,7 @@ class Windows:
         self.axes = {d: axis_values(k, axis, unrolled=unrolled) for d, axis in axes.items()}
         shape = [axis.window for axis in axes.values()]
         self._chords = chords(space.footprint.mask.reshape(shape)) if space.footprint else None
-        self._flat_type = (
-            I64 if k.index == I64 else index_type(math.prod(axis.size for axis in axes.values()))
-        )
+        self._flat_type = I64 if k.index == I64 else index_type(math.prod(a.size for a in axes.values()))
 
     def count(self, outputs: Sequence[Value], which: str) -> Value:
         if self._chords is not None:

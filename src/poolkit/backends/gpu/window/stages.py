@@ -28,13 +28,18 @@ from poolkit.spec.window import Pool
 
 
 def runtime_arguments(
-    k: Builder, signature: WindowSignature, pool: Pool, *, narrow: bool
+    k: Builder, signature: WindowSignature, pool: Pool, work: ScalarType | None = None
 ) -> dict[str, Value]:
-    """The signature's runtime arguments, in float32 if `narrow`: a device may have no float64."""
+    """The signature's runtime arguments, in float32 if the work is: a device may have no float64."""
     types = signature.argument_types
-    if narrow:
+    if work == F32 or (work is None and signature.work == F32 and signature.source.is_float):
         types |= {name: F32 for name in ("fill", "divisor", "cval") if types.get(name) == F64}
     return k.arguments(signature.arguments(pool), types)
+
+
+def beside_output(pool: Pool) -> list[str]:
+    """The operands that are read once for each output."""
+    return [name for name in pool.inputs if name.startswith("post")] + ["out"] * pool.updates
 
 
 class Arithmetic:
@@ -81,9 +86,7 @@ class Method:
 
     def bind(self, k: Builder) -> Arithmetic:
         signature = WindowSignature.of(self.pool)
-        arguments = runtime_arguments(
-            k, signature, self.pool, narrow=signature.work == F32 and signature.source.is_float
-        )
+        arguments = runtime_arguments(k, signature, self.pool)
         chain = min(self.pool.geometry.taps, LONGEST_FLOAT32_SUM)  # the schedules keep to this
         reduction = signature.reduction(
             arguments, any_order=self.any_order, gaps=not self.neutral_padding, chain=chain
@@ -99,11 +102,8 @@ class Method:
 
     @property
     def is_ordered(self) -> bool:
-        return (
-            self.pool.selects
-            and not self.any_order
-            and (self.pool.source.is_float or len(self.pool.outputs) > 1)
-        )
+        shows_ties = self.pool.source.is_float or len(self.pool.outputs) > 1
+        return self.pool.selects and shows_ties and not self.any_order
 
     @property
     def state_types(self) -> list[ScalarType]:
@@ -170,9 +170,8 @@ class PoolResults(Sink):
     """A pool's own outputs. The passes before have numbered the taps from `first_tap`."""
 
     def __init__(self, method: Method, first_tap: int = 0) -> None:
-        pool, self._first_tap = method.pool, first_tap
-        self._method, self.outputs = method, list(pool.outputs)
-        self.operands = [name for name in pool.inputs if name.startswith("post")] + ["out"] * pool.updates
+        self._method, self._first_tap = method, first_tap
+        self.operands, self.outputs = beside_output(method.pool), list(method.pool.outputs)
 
     def finish(
         self, a: Arithmetic, state: State, read: Reader, windows: Windows, output: Sequence[Value]

@@ -9,7 +9,7 @@ from poolkit.backends.gpu.codegen.blocks import merge_team
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import StateVariable, both
 from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
-from poolkit.backends.gpu.program import MOST_LANES, GpuProgram, Setting
+from poolkit.backends.gpu.program import MOST_LANES, WARP, GpuProgram, GridLaunch, Setting
 from poolkit.backends.gpu.window.space import Dimension, Space, Windows, axis_values
 from poolkit.backends.gpu.window.stages import Method, SavedStates, SaveStates, Sink, Source
 from poolkit.formulas.emitter import Value
@@ -21,7 +21,6 @@ from poolkit.spec.sizes import ceil_div, power_of_two_at_least, power_of_two_at_
 BUSY_THREADS = 2**17  # about a thousand for each multiprocessor of a large device
 LOADS_IN_FLIGHT = 4
 STEPS_WORTH_A_PART = 16  # a thread with fewer would spend longer on the second pass than it saved
-WARP = 32
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,8 @@ def schedule_teams(space: Space, method: Method, source: Source, setting: Settin
     vector = min(space.layouts[source.operands[0]].vector, MOST_LANES)
     lanes = tap_lanes = 1
     if space.dimensions[-1].is_idle:
-        lanes = math.gcd(
-            vector, last.size, power_of_two_at_most(setting.limits.shared_bytes // (threads * state_bytes))
-        )
+        room = power_of_two_at_most(setting.limits.shared_bytes // (threads * state_bytes))
+        lanes = math.gcd(vector, last.size, room)
     elif space.active[-1] == len(space.axes) - 1 and not (
         last.adaptive or last.is_clipped or last.dilation > 1 or last.before or last.after
     ):
@@ -81,26 +79,20 @@ def add_teams(
         "parts": schedule.parts,
     } | dict(program.schedule)
     if schedule.parts == 1:
-        _add_pass(program, setting, space, method, source, sink, schedule)
+        program.launches.append(_launch(setting, space, method, source, sink, schedule))
         return
     # Each part is a further outermost dimension of the first pass's outputs, which a second pass pools away.
     layouts = {name: replace(layout, strides=(0, *layout.strides)) for name, layout in space.layouts.items()}
     space = Space((Dimension(unpooled(schedule.parts)), *space.dimensions), layouts, space.footprint)
     space, names = space.with_temporaries(program, method.state_types, [axis.outputs for axis in space.axes])
-    _add_pass(program, setting, space, method, source, SaveStates(names), schedule)
+    program.launches.append(_launch(setting, space, method, source, SaveStates(names), schedule))
     axes = [Axis.whole(schedule.parts), *(unpooled(axis.outputs) for axis in space.axes[1:])]
     add_teams(program, setting, space.with_axes(axes), method, SavedStates(names), sink)
 
 
-def _add_pass(
-    program: GpuProgram,
-    setting: Setting,
-    space: Space,
-    method: Method,
-    source: Source,
-    sink: Sink,
-    schedule: TeamSchedule,
-) -> None:
+def _launch(
+    setting: Setting, space: Space, method: Method, source: Source, sink: Sink, schedule: TeamSchedule
+) -> GridLaunch:
     lanes, team, threads = schedule.lanes, schedule.team, setting.limits.threads
     counts = [*(axis.outputs for axis in space.axes[:-1]), space.axes[-1].outputs // lanes]
     items, windows_per_block = math.prod(counts), threads // team
@@ -114,8 +106,7 @@ def _add_pass(
     output = k.digits(k.minimum(item, total - 1), counts)  # spare threads must still reach the barriers
 
     written = open_views(k, space.select(sink.outputs), writable=True)
-    beside = read_lanes(open_views(k, space.select(source.beside_output)), output, lanes)
-    walk = _Walk(k, space, method, source, schedule, output, beside)
+    walk = _Walk(k, space, method, source, schedule, output)
     totals = walk.reduce(member.to(k.index))
     spacing = 1 if schedule.members_adjacent else windows_per_block
     merge_team(k, totals, walk.a.merge_any_order, member, team, spacing)
@@ -127,7 +118,7 @@ def _add_pass(
         for n, (running, here) in enumerate(zip(totals, beside, strict=True))
     ]
     write_lanes(written, output, results)
-    program.launches.append(k.launch(ceil_div(items, windows_per_block)))
+    return k.launch(ceil_div(items, windows_per_block))
 
 
 class _Walk:
@@ -141,17 +132,15 @@ class _Walk:
         source: Source,
         schedule: TeamSchedule,
         output: list[Value],
-        beside: list[dict[str, Value]],
     ) -> None:
+        self._beside = read_lanes(open_views(k, space.select(source.beside_output)), output, schedule.lanes)
         self.k, self.a = k, method.bind(k)
-        self._source, self._schedule, self._output, self._beside = source, schedule, output, beside
+        self._source, self._schedule, self._output = source, schedule, output
         self._views = open_views(k, space.select(source.operands))
         axes, width = space.axes, schedule.tap_lanes
         if width > 1:  # count the last dimension in vectors
-            last = axes[-1]
-            axes[-1] = Axis(
-                last.size // width, last.window // width, max(last.stride // width, 1), last.outputs
-            )
+            last, stride = axes[-1], max(axes[-1].stride // width, 1)
+            axes[-1] = Axis(last.size // width, last.window // width, stride, last.outputs)
         self._order = space.active if method.is_ordered else sorted(space.active)
         # The parts of a window interleave if its first pass followed memory rather than rows.
         self._in_order = self._order == space.active and all(space.dimensions[d].pooled for d in self._order)
@@ -191,8 +180,7 @@ class _Walk:
             if stop is not axis.window:
                 present = both(present, tap < stop)
             coordinates[d] = axis.source(start + tap * axis.dilation)
-            number += (
-                tap * self._tap_steps[d] * (self._schedule.tap_lanes if d == len(coordinates) - 1 else 1)
-            )
+            width = self._schedule.tap_lanes if d == len(coordinates) - 1 else 1
+            number += tap * self._tap_steps[d] * width
         lanes = self._schedule.lanes * self._schedule.tap_lanes
         return read_lanes(self._views, coordinates, lanes, present), present, number

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.builder import Builder
-from poolkit.backends.gpu.codegen.views import View
-from poolkit.backends.gpu.program import GpuProgram, Setting
+from poolkit.backends.gpu.program import Setting
 from poolkit.backends.gpu.window.packed import Paired
 from poolkit.backends.gpu.window.patches import Offsets, Patch, PatchValues, Reach
 from poolkit.backends.gpu.window.schedule import MOST_REGISTERS, TileSchedule, schedule_tiles
 from poolkit.backends.gpu.window.space import Space, Windows
 from poolkit.backends.gpu.window.stages import Arithmetic, Method, SavedStates, Sink, Source
-from poolkit.backends.gpu.window.tiling import ThreadTiling
-from poolkit.formulas.emitter import Value
+from poolkit.backends.gpu.window.tiling import ThreadTiling, Views
 from poolkit.formulas.monoids import State
 
 SHARES_FROM = 4  # taps; in a shorter window, prefixes and suffixes save nothing
@@ -51,11 +48,6 @@ class TilePass:
         smallest = [run[1] if run and run[0] == d else 1 for d in range(len(self.space.axes))]
         return schedule_tiles(self._tiling, smallest, setting, fixed=run[0] if run else None)
 
-    def add_to(
-        self, program: GpuProgram, setting: Setting, schedule: TileSchedule, name: str = "pool"
-    ) -> None:
-        schedule.add_to(program, name, setting, functools.partial(self._emit, schedule.tiling))
-
     def _tiling(self, tile: Sequence[int]) -> ThreadTiling:
         own, reach = [], []
         for d, (axis, length) in enumerate(zip(self.space.axes, tile, strict=True)):
@@ -78,32 +70,23 @@ class TilePass:
             return [*range(first, self.core.taps.start), *range(self.core.taps.stop, end)]
         return list(range(first, end, axis.dilation))
 
-    def _emit(
-        self,
-        tiling: ThreadTiling,
-        k: Builder,
-        tile: Sequence[Value],
-        read: Mapping[str, View],
-        written: Mapping[str, View],
-    ) -> None:
+    def emit(self, own: Patch, reach: Patch, read: Views, written: Views) -> None:
+        k, tile = own.k, [footprint.step for footprint in own.footprints]
         a, windows = self.method.bind(k), Windows(k, self.space, unrolled=True)
-        own, reach = Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile)
         taps = reach.read_all(read, self.source.operands, self.source.filler(a))
         beside, cores = own.read_all(read, self.sink.operands), {}
         if self.core:
-            footprints = list(tiling.own)
-            footprints[self.core.dimension] = Reach.own(tiling.counts[self.core.dimension], 1)
-            cores = Patch(k, footprints, tile).read_all(read, self.core.states.operands)
-        paired = Paired(a) if self.packs and tiling.tile[-1] % 2 == 0 else None
+            footprints = list(own.footprints)
+            footprints[self.core.dimension] = Reach.own(footprints[self.core.dimension].tiles, 1)
+            cores = Patch(k, footprints, own.tile).read_all(read, self.core.states.operands)
+        paired = Paired(a) if self.packs and tile[-1] % 2 == 0 else None
         taps = paired.taps(taps, self.space.axes[-1].stride) if paired else taps
-        reducer = _Reducer(self, paired or a, tiling.tile, reach, taps, cores)
+        reducer = _Reducer(self, paired or a, tile, reach, taps, cores)
 
         def window(at: Offsets) -> State:
-            return (
-                paired.half(reducer.window((*at[:-1], at[-1] & ~1)), at[-1] & 1)
-                if paired
-                else reducer.window(at)
-            )
+            if paired:
+                return paired.half(reducer.window((*at[:-1], at[-1] & ~1)), at[-1] & 1)
+            return reducer.window(at)
 
         results = {
             at: self.sink.finish(a, window(at), beside[at].__getitem__, windows, own.coordinates(at))
@@ -161,9 +144,8 @@ class _Reducer:
         states = {}
         for tap, spot in enumerate(self._pass.spots(d, place[d])):
             inner = (*place[:d], spot - axis.before, *place[d + 1 :])
-            states[spot] = self._reduce(
-                remaining[1:], inner, number + (spot if axis.dilation == 1 else tap) * tap_step
-            )
+            taps_on = spot if axis.dilation == 1 else tap
+            states[spot] = self._reduce(remaining[1:], inner, number + taps_on * tap_step)
         if core:
             saved = self._cores[(*place[:d], 0, *place[d + 1 :])].__getitem__
             states[core.taps.start] = core.states.lift(self._a, saved, True, core.taps.start * tap_step)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from poolkit.backends.base import Declined
-from poolkit.backends.gpu.codegen.builder import Builder, split
+from poolkit.backends.gpu.codegen.builder import NARROW_INDEX_LIMIT, Builder, split
 from poolkit.backends.gpu.codegen.memory import Stride
 from poolkit.backends.gpu.codegen.views import View, ViewLayout, open_views
 from poolkit.backends.gpu.program import VECTOR_BYTES, GridLaunch, Setting
-from poolkit.backends.gpu.window.patches import Reach
+from poolkit.backends.gpu.window.patches import Patch, Reach
 from poolkit.backends.gpu.window.space import Space
 from poolkit.formulas.emitter import I32, U32, Value
 from poolkit.spec.sizes import ceil_div
@@ -20,7 +20,8 @@ STRIP_LANES = 8  # threads across the channels: one 128-byte line
 STAGED_BYTES = 24 * 1024  # leaves room for eight blocks on an H100's multiprocessor
 FEWEST_STAGING_THREADS = 2 * VECTOR_BYTES  # one for each byte at the two unaligned ends
 
-Body = Callable[[Builder, Sequence[Value], Mapping[str, View], Mapping[str, View]], None]
+Views = Mapping[str, View]
+Body = Callable[[Patch, Patch, Views, Views], None]  # takes own and reach, and what is read and written
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,8 @@ def launch_direct(name: str, tiling: ThreadTiling, setting: Setting, body: Body)
     *outer, lanes = tiling.counts
     threads, spots = setting.limits.threads, math.prod(outer)
     k = Builder(name, threads, tiling.space.index(spots * lanes + threads * lanes), setting.alignments)
-    overlaps = any(axis.overlaps for axis in tiling.space.axes)
-    if (
-        overlaps
-        and tiling.space.dimensions[-1].is_idle
-        and lanes % STRIP_LANES == 0
-        and min(lanes, threads) > STRIP_LANES
-    ):
+    overlaps = tiling.space.dimensions[-1].is_idle and any(axis.overlaps for axis in tiling.space.axes)
+    if overlaps and lanes % STRIP_LANES == 0 and min(lanes, threads) > STRIP_LANES:
         # Across all of many channels a block would span too few windows for them to share anything.
         group, strip = split(k.block_number, k.size(lanes // STRIP_LANES))
         thread = k.thread.to(k.index)
@@ -77,7 +73,7 @@ def launch_direct(name: str, tiling: ThreadTiling, setting: Setting, body: Body)
     else:
         k.exit_unless(k.item < k.size(spots * lanes))
         tile, blocks = k.digits(k.item, tiling.counts), ceil_div(spots * lanes, threads)
-    body(k, tile, *tiling.views(k))
+    body(Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile), *tiling.views(k))
     return k.launch(blocks)
 
 
@@ -120,7 +116,8 @@ class Staging:
             span *= footprint.size
         # No band may lie wholly off the data, or the stretches' length could not be bounded as it is.
         on_data = rows.offsets[-1] >= -1 and (rows.tiles - 1) * rows.step + rows.offsets[0] <= rows.size
-        return layout.alignment == VECTOR_BYTES and 0 < span < 2**31 - 2**20 and not rows.repeats and on_data
+        is_narrow = 0 < span < NARROW_INDEX_LIMIT
+        return layout.alignment == VECTOR_BYTES and is_narrow and not rows.repeats and on_data
 
     def _row_bytes(self, name: str) -> int:
         inner = self._rows[name][self._dimension + 1 :]
@@ -155,18 +152,19 @@ class Staging:
         ends = split(first, planes), split(end - 1, planes)
         read, written = tiling.views(k)
         stretches = {name: self._stretch(k, name, *ends) for name in self._rows}
-        loads = [stretches[name].fetch() for name in tiling.gathered if name in stretches]
+        loads = [stretches[name].move(inward=True) for name in tiling.gathered if name in stretches]
         for deposit in loads:  # only now, so that all loads are in flight together
             deposit()
         k.barrier()
         read |= {name: stretches[name].view for name in tiling.gathered if name in stretches}
         written |= {name: stretches[name].view for name in tiling.written if name in stretches}
         with k.loop(first * band_tiles + k.thread, end * band_tiles, self.threads) as item:
-            body(k, k.digits(item, tiling.counts), read, written)
+            tile = k.digits(item, tiling.counts)
+            body(Patch(k, tiling.own, tile), Patch(k, tiling.reach, tile), read, written)
         k.barrier()
         for output in tiling.written:
             if output in stretches:
-                stretches[output].flush()
+                stretches[output].move(inward=False)()
         return k.launch(ceil_div(self._bands, self.bands_per_block))
 
     def _stretch(
@@ -203,7 +201,8 @@ class _Stretch:
         self._odd = k.select(is_head, begin + ahead, k.maximum(head, tail) + ahead - VECTOR_BYTES)
         self._has_odd = self._odd < k.select(is_head, k.minimum(head, end), end)
 
-    def _move(self, *, inward: bool) -> Callable[[], None]:
+    def move(self, *, inward: bool) -> Callable[[], None]:
+        """Start the loads, and return what stores them at the other end."""
         source, target = (self._global, self._shared) if inward else (self._shared, self._global)
         whole, single = Stride(1, VECTOR_BYTES), Stride(1, self._type.size)
         vectors = [
@@ -217,10 +216,3 @@ class _Stretch:
             target.at(self._odd, single).store(odd, when=self._has_odd)
 
         return deposit
-
-    def fetch(self) -> Callable[[], None]:
-        """Start the loads, and return what stores them in shared memory."""
-        return self._move(inward=True)
-
-    def flush(self) -> None:
-        self._move(inward=False)()
