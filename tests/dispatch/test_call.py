@@ -1,6 +1,7 @@
 """Calls are remembered for speed. Nothing that a caller can see may depend on that."""
 
 import gc
+import json
 import weakref
 
 import numpy as np
@@ -55,6 +56,13 @@ def test_an_array_of_settings_is_read_each_time():
 def test_a_count_that_comes_from_the_values_is_found_each_time():
     x = np.ones(3)
     assert [pk.segment_pool(x, np.array([0, 0, last])).size for last in (1, 1, 4)] == [2, 2, 5]
+
+
+def test_a_count_from_a_file_of_settings_is_checked_against_each_out():
+    x, segments, settings = np.ones(3), np.array([0, 0, 4]), json.loads('{"count": 100}')
+    assert pk.segment_pool(x, segments, out=np.empty(100), **settings)[:5].tolist() == [2, 0, 0, 0, 1]
+    with pytest.raises(ValueError, match="out has shape"):
+        pk.segment_pool(x, segments, out=np.empty(101), **settings)
 
 
 def test_one_array_in_two_roles():

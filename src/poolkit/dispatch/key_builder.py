@@ -219,7 +219,8 @@ def emit_walk(p: ModuleBuilder, py: Python) -> Word:
 
         def walk_keyword(name: Word, value: Word) -> None:
             check(p.call(walk_object, state, name))
-            check(p.call(walk, state, value, name == py.builtin("count")))
+            order = p.call("PyUnicode_Compare", name, py.builtin("count"))  # a name may not be interned
+            check(p.call(walk, state, value, order.as_c_int() == 0))
 
         state[_READERS] = readers
         for at in (_MODE, HASH, _LENGTHS, OBJECTS, VALUES, OWNED, WORDS):
