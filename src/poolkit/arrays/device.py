@@ -59,10 +59,8 @@ class Device(Memory, ABC):
         return True
 
     def _extent(self, array: Any) -> tuple[int, int]:
-        address, (low, high) = (
-            self.address(array),
-            byte_span(array.shape, self.strides(array), array.dtype.itemsize),
-        )
+        low, high = byte_span(array.shape, self.strides(array), array.dtype.itemsize)
+        address = self.address(array)
         return address + low, address + high
 
     def dtype(self, array: Any) -> np.dtype[Any]:

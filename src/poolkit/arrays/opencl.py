@@ -64,11 +64,9 @@ class OpenClDevice(Device):
             raise MemoryError(
                 f"{size} bytes are more than {self} allows in one buffer ({largest}). Use a smaller batch."
             )
-        return (
-            allocator(size)
-            if allocator
-            else api().Buffer(self.queue.context, api().mem_flags.READ_WRITE, size)
-        )
+        if allocator:
+            return allocator(size)
+        return api().Buffer(self.queue.context, api().mem_flags.READ_WRITE, size)
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         size = byte_span(shape, strides, dtype.itemsize)[1]

@@ -36,18 +36,9 @@ def max_pool(
     return_indices: bool = False,
 ) -> Any:
     """Maxima of windows over the last `dims` axes."""
-    window, stride, padding = _geometry(dims, kernel_size, stride, padding)
-    return _pool(
-        pk.max_pool,
-        dims,
-        input,
-        window,
-        stride=stride,
-        padding=padding,
-        dilation=_per_axis(dims, "dilation", dilation),
-        ceil_mode=bool(ceil_mode),
-        return_indices=bool(return_indices),
-    )
+    window, options = _geometry(dims, kernel_size, stride, padding, ceil_mode)
+    options.update(dilation=_per_axis(dims, "dilation", dilation), return_indices=bool(return_indices))
+    return _pool(pk.max_pool, dims, input, window, **options)
 
 
 def avg_pool(
@@ -61,21 +52,12 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Any:
     """Means of windows over the last `dims` axes."""
-    window, stride, padding = _geometry(dims, kernel_size, stride, padding)
+    window, options = _geometry(dims, kernel_size, stride, padding, ceil_mode)
     divisor = "padded" if count_include_pad else "valid"
-    run = _pool if input.is_floating_point() else _pooled
-    mean = run(
-        pk.avg_pool,
-        dims,
-        input,
-        window,
-        stride=stride,
-        padding=padding,
-        ceil_mode=bool(ceil_mode),
-        divisor=divisor if divisor_override is None else divisor_override,
-    )
-    # PyTorch truncates integer means.
-    return mean if input.is_floating_point() else mean.to(input.dtype)
+    options["divisor"] = divisor if divisor_override is None else divisor_override
+    if input.is_floating_point():
+        return _pool(pk.avg_pool, dims, input, window, **options)
+    return _pooled(pk.avg_pool, dims, input, window, **options).to(input.dtype)  # PyTorch truncates
 
 
 def lp_pool(
@@ -89,23 +71,17 @@ def lp_pool(
     """Power means of windows over the last `dims` axes, in PyTorch's sense: with no absolute value."""
     if (p := norm_type) == 0:
         raise RefusedError("norm_type is 0, which makes no norm.")
+    window, options = _geometry(dims, kernel_size, stride, 0, ceil_mode)
     if p in (math.inf, -math.inf):
-        pool = pk.max_pool if p > 0 else pk.min_pool
-        window, stride, _ = _geometry(dims, kernel_size, stride, 0)
-        result = _pooled(pool, dims, input.abs(), window, stride=stride, ceil_mode=bool(ceil_mode))
-    elif (
-        p > 0 and p % 2 == 0 and not ceil_mode and input.is_floating_point() and not needs_derivative([input])
-    ):
+        return _pooled(pk.max_pool if p > 0 else pk.min_pool, dims, input.abs(), window, **options)
+    if p > 0 and p % 2 == 0 and not ceil_mode and input.is_floating_point() and not needs_derivative([input]):
         # With no sign to lose and no partial window, PyTorch's definition is the true norm: one fused pass.
         # That pass has no second derivative, which is why training goes the long way.
-        window, stride, _ = _geometry(dims, kernel_size, stride, 0)
-        result = _pool(pk.lp_pool, dims, input, window, stride=stride, p=p)
-    else:
-        mean = dispatch(avg_pool, (dims, input.pow(p), kernel_size, stride, 0, ceil_mode, True, None), {})
-        total = mean * math.prod(_per_axis(dims, "kernel_size", kernel_size))
-        # The root is infinitely steep at zero, where the gradient is defined to be zero.
-        result = torch.where(total == 0, total.detach(), total).pow(1 / p)
-    return result
+        return _pool(pk.lp_pool, dims, input, window, p=p, **options)
+    mean = dispatch(avg_pool, (dims, input.pow(p), kernel_size, stride, 0, ceil_mode, True, None), {})
+    total = mean * math.prod(window)
+    # The root is infinitely steep at zero, where the gradient is defined to be zero.
+    return torch.where(total == 0, total.detach(), total).pow(1 / p)
 
 
 def adaptive_max_pool(
@@ -216,18 +192,20 @@ def _in_pytorch_layout(result: Tensor, dims: int) -> Tensor:
 
 
 def _geometry(
-    dims: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes
-) -> tuple[tuple[int, ...], tuple[int, ...], Sizes]:
+    dims: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool
+) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The window, and the options that place it."""
     window = _per_axis(dims, "kernel_size", kernel_size)
     is_default = stride is None or stride is kernel_size or (isinstance(stride, (tuple, list)) and not stride)
     steps = window if is_default else _per_axis(dims, "stride", stride)
+    options = {"stride": steps, "ceil_mode": bool(ceil_mode)}
     if isinstance(padding, int) and padding == 0:
-        return window, steps, 0
+        return window, options
     pads = _per_axis(dims, "padding", padding)
     for pad, taps in zip(pads, window, strict=True):
         if not 0 <= 2 * pad <= taps:
             raise RefusedError(f"padding is {padding}. It must lie between 0 and half the window, {window}.")
-    return window, steps, pads
+    return window, options | {"padding": pads}
 
 
 def _per_axis(dims: int, name: str, value: Any) -> tuple[int, ...]:

@@ -52,10 +52,8 @@ class TorchDevice(CudaDevice):
         return storages_are_apart(out, inputs) or super().can_write(out, inputs)
 
     def allocator(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
-        return self._empty, (
-            tuple(step // dtype.itemsize for step in strides),
-            getattr(self._torch, dtype.name),
-        )
+        steps = tuple(step // dtype.itemsize for step in strides)
+        return self._empty, (steps, getattr(self._torch, dtype.name))
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self._empty(tuple(shape), *self.allocator(shape, strides, dtype)[1])

@@ -83,10 +83,6 @@ def prepare(problem: Placement, strides: Mapping[str, Strides], target: Target) 
     return kernel_of(problem, name, "each task owns whole planes", [launch], schedule, varies=varies)
 
 
-def _total(dtype: DType) -> Total | LongTotal:
-    return Total(dtype, F64) if dtype.is_float else LongTotal(dtype)
-
-
 def _scratch_per_cell(signature: UnpoolSignature) -> int:
     """A sum keeps a wide total for each cell, and the gradient of "set" a flag."""
     if signature.reduce == "set":
@@ -102,19 +98,16 @@ def _emit(k: VectorEmitter, signature: UnpoolSignature) -> None:
         if not signature.places:
             _emit_gradient(k, task, signature)
         elif signature.reduce == "set":
-            _emit_set(k, task, signature)
+            task.clear_full()
+            with task.values() as (at, index, lane), k.when(index >= 0):
+                k.store(task.cell(index, lane), k.load(at, storage(signature.dtype)))
         else:
             _emit_sum(k, task, signature)
 
 
-def _emit_set(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None:
-    task.clear_full()
-    with task.values() as (at, index, lane), k.when(index >= 0):
-        k.store(task.cell(index, lane), k.load(at, storage(signature.dtype)))
-
-
 def _emit_sum(k: VectorEmitter, task: _Task, signature: UnpoolSignature) -> None:
-    dtype, total = signature.dtype, _total(signature.dtype)
+    dtype = signature.dtype
+    total = Total(dtype, F64) if dtype.is_float else LongTotal(dtype)
 
     def load_total(address: Pointer) -> tuple[Value, ...]:
         return k.load_parts(address, (part.type for part in total.start(k)), 1)

@@ -371,15 +371,13 @@ class VectorEmitter(Emitter):
     def join(self, values: Sequence[Value]) -> Value:
         return self.shuffle(values, range(len(values) * values[0].lanes))
 
-    def any(self, truth: Value) -> Value:
-        """Whether any lane is true."""
-        return self.or_lanes(truth)
-
     def or_lanes(self, value: Value) -> Value:
         if value.lanes == 1:
             return value
         name = f"vector.reduce.or.{mangled(value.type, value.lanes)}"
         return self.intrinsic(name, value.type, 1, self._filled(value))
+
+    any = or_lanes  # of truth values
 
     def count_lanes(self, truth: Value) -> Value:
         """How many are true, of a power of two from 8 to 64."""

@@ -30,14 +30,17 @@ _GROUP = 8
 
 
 class IntegerArray(NamedTuple):
-    """An array of integers in a kernel's own memory, read as I64."""
+    """An array of integers in a kernel's own memory. All but `load` work in I64."""
 
     k: VectorEmitter
     address: Pointer
     type: ScalarType = I64
 
+    def load(self, position: Index, lanes: int = 1) -> Value:
+        return self.k.load(self.after(position), self.type, lanes)
+
     def get(self, position: Index) -> Value:
-        return self.k.load(self.after(position), self.type).to(I64)
+        return self.load(position).to(I64)
 
     def set(self, position: Index, value: Index) -> None:
         self.k.store(self.after(position), self.k.index(value).to(self.type))

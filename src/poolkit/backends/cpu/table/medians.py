@@ -76,9 +76,8 @@ def emit_bag_medians(frame: Frame, formula: MedianSignature) -> None:
 
         with k.loop(*bags_of_unit(frame, unit)) as bag:
             begin, end = bag_start(frame, "target", bag), bag_start(frame, "target", bag + 1)
-            _Run(
-                frame, formula, begin, k.maximum(end, begin), lambda link: (link, *find(link)), ahead
-            ).reduce(bag)
+            run = _Run(frame, formula, begin, k.maximum(end, begin), lambda link: (link, *find(link)), ahead)
+            run.reduce(bag)
 
 
 def emit_segment_medians(frame: Frame, formula: MedianSignature) -> None:
@@ -192,10 +191,8 @@ class _Run:
             k.store(slot, rank)
         with k.loop(0, lanes, entered=True) if lanes > 1 else contextlib.nullcontext(k.index(0)) as lane:
             cells = [slot + lane * ty.size for slot in slots]
-            keys, ranks = (
-                IntegerArray(k, lists + length * lane * ty.size, ty),
-                [k.load(at, ty) for at in cells],
-            )
+            keys = IntegerArray(k, lists + length * lane * ty.size, ty)
+            ranks = [k.load(at, ty) for at in cells]
             for cell, key in zip(cells, select_in_list(k, keys, length, ranks, k.scratch), strict=True):
                 k.store(cell, key)
         return *(k.load(slot, ty, lanes) for slot in slots), count, has_nan

@@ -89,17 +89,11 @@ def select_in_list(
         best = k.variable((successor,) * len(ranks), lanes)
         with k.loop(0, size, 2 * lanes) as first:
             # Single loads need not wait for the stores that wrote the list, as a vector would.
+            halves = range(lanes), range(lanes, 2 * lanes)
             candidates = [
-                k.join(
-                    [k.load(keys.after(k.minimum(first + (start + n), size - 1)), ty) for n in range(lanes)]
-                )
-                for start in (0, lanes)
+                k.join([keys.load(k.minimum(first + n, size - 1)) for n in half]) for half in halves
             ]
-            best.set(
-                rank_by_counting(
-                    k, size, lambda at: k.load(keys.after(at), ty), candidates, ranks, best.get()
-                )
-            )
+            best.set(rank_by_counting(k, size, keys.load, candidates, ranks, best.get()))
         found.set(tuple(_across(k, "smin", each) for each in best.get()))
     return found.get()
 
@@ -113,10 +107,8 @@ def _extremes(k: VectorEmitter, keys: IntegerArray, count: Value, lanes: int) ->
     first = k.load(keys.address, keys.type, lanes)
     extremes = k.variable((first, first))
     with k.loop(0, count, lanes, entered=True) as position:
-        vector, (least, most) = (
-            k.load(keys.after(k.minimum(position, count - lanes)), keys.type, lanes),
-            extremes.get(),
-        )
+        vector = keys.load(k.minimum(position, count - lanes), lanes)
+        least, most = extremes.get()
         extremes.set((k.minimum(least, vector), k.maximum(most, vector)))
     least, most = extremes.get()
     return _across(k, "smin", least), _across(k, "smax", most)
@@ -145,7 +137,7 @@ def _keep_bin(
 
     bins.fill(last + 1, 0)
     for group in groups(k, 0, count, _TOGETHER):
-        bins.take([bin_of(k.load(keys.after(position), ty)) for position in group])
+        bins.take([bin_of(keys.load(position)) for position in group])
     place = k.variable((k.index(0), k.index(0)))
     with k.forever():
         chosen, below = place.get()
@@ -158,14 +150,14 @@ def _keep_bin(
     start, width = least + (chosen.to(unsigned) << shift).view(ty), k.constant(1, unsigned) << shift
     kept, following = k.variable(k.index(0)), k.variable(k.constant(highest_key(ty), ty), lanes)
     for group in groups(k, 0, count, lanes):
-        vector = k.load(keys.after(group[0]), ty, len(group))
+        vector = keys.load(group[0], len(group))
         is_inside = (vector - start).view(unsigned) < width
         is_inside &= vector >= start
         following.set(
             k.select((vector > start) & ~is_inside, k.minimum(following.get(), vector), following.get())
         )
         with k.when(k.any(is_inside) if len(group) > 1 else None):
-            for key in [k.load(keys.after(position), ty) for position in group]:
+            for key in [keys.load(position) for position in group]:
                 k.store(keys.after(kept.get()), key)
                 kept.set(kept.get() + (((key - start).view(unsigned) < width) & (key >= start)).to(I64))
     return kept.get(), below, _across(k, "smin", following.get())

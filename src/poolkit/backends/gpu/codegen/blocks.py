@@ -30,13 +30,8 @@ def merge_team(
     """
     if team == 1:
         return
-    slots = [
-        [
-            (part.type, k.shared(part.type.size * k.threads).at(k.thread, part.type.size))
-            for part in total.get()
-        ]
-        for total in totals
-    ]
+    types = ([part.type for part in total.get()] for total in totals)
+    slots = [[(ty, k.shared(ty.size * k.threads).at(k.thread, ty.size)) for ty in own] for own in types]
     with k.loop(1, k.constant(team.bit_length(), I32)) as level:
         half = k.constant(team, I32) >> level
         # A member writes its slot once, as it drops out, so one barrier a level is enough.

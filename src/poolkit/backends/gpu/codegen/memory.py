@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from poolkit.backends.gpu.codegen.emitter import CEmitter, Condition, bits_of
 from poolkit.backends.gpu.program import VECTOR_BYTES
 from poolkit.formulas.emitter import U32, ScalarType, Value
+from poolkit.spec.sizes import power_of_two_at_most
 
 _WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}
 
@@ -62,7 +63,7 @@ class DevicePointer:
         """The offsets and widths of the fewest aligned accesses that cover `size` bytes."""
         pieces, done = [], 0
         while done < size:
-            width = min(alignment_of(self.alignment, self.offset + done), 1 << (size - done).bit_length() - 1)
+            width = min(alignment_of(self.alignment, self.offset + done), power_of_two_at_most(size - done))
             pieces.append((done, width))
             done += width
         return pieces

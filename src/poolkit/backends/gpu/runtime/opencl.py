@@ -18,6 +18,8 @@ from poolkit.backends.gpu.runtime.sizer import Grid, Sizes
 
 RESERVED_LOCAL_BYTES = 256  # some drivers keep kernel arguments in local memory
 
+Buffers = Mapping[str, tuple[Any, int]]  # each with the byte at which its operand starts
+
 
 def limits_of(device: Any) -> Limits:
     threads = min(Limits.threads, device.max_work_group_size, device.max_work_item_sizes[0])
@@ -64,14 +66,7 @@ class OpenClExecutable:
         self._runtime, self._program, self._operands = runtime, program, operands
         self._kernels = {launch.text: runtime.kernel(launch) for launch in program.kernels}
 
-    def _enqueue(
-        self,
-        queue: Any,
-        launch: GridLaunch,
-        grid: Grid,
-        buffers: Mapping[str, tuple[Any, int]],
-        after: list[Any],
-    ) -> Any:
+    def _enqueue(self, queue: Any, launch: GridLaunch, grid: Grid, buffers: Buffers, after: list[Any]) -> Any:
         kernel, (blocks, words) = self._kernels[launch.text], grid
         arguments = []
         for name in launch.buffers:

@@ -37,7 +37,6 @@ def add_medians(program: GpuProgram, problem: GatherScatter, setting: Setting) -
     runs: Runs | None = None
     if table.total:
         runs = BagRuns(table) if isinstance(problem.index_map.target, Bags) else SortedRuns(program, table)
-    formula = cast(MedianSignature, TableSignature.of(problem))
     rows, threads = table.rows("target"), setting.limits.threads
     items, size = rows * problem.index_map.columns, _team_size(table, threads)
     site = table.kernel("select_medians", items)
@@ -45,7 +44,8 @@ def add_medians(program: GpuProgram, problem: GatherScatter, setting: Setting) -
     item = k.block_number * (threads // size) + (k.thread >> size.bit_length() - 1).to(k.index)
     # Spare teams reach the barriers too.
     flat_row = site.take_columns(k.minimum(item, k.size(items) - 1), rows, 1)
-    team = _Team(site, problem, formula, size, runs, flat_row)
+    team = _Team(site, problem, size, runs, flat_row)
+    formula = team.formula
 
     count, has_nan = team.sum(lambda keyed, _: (keyed.is_present, keyed.is_nan), 2)
     ranks = formula.middle_ranks(k, count)
@@ -83,17 +83,10 @@ def _team_size(table: TableOperands, threads: int) -> int:
 class _Team(Team[Keyed]):
     """It shares the links of one run."""
 
-    def __init__(
-        self,
-        site: Site,
-        problem: GatherScatter,
-        formula: MedianSignature,
-        size: int,
-        runs: Runs | None,
-        row: Value,
-    ) -> None:
-        self.site, self.k, self.formula, self.team, self.runs = site, site.k, formula, size, runs
-        self.type = formula.key_type
+    def __init__(self, site: Site, problem: GatherScatter, size: int, runs: Runs | None, row: Value) -> None:
+        self.site, self.k, self.team, self.runs = site, site.k, size, runs
+        self.formula = cast(MedianSignature, TableSignature.of(problem))
+        self.type = self.formula.key_type
         self._operands = ["x", *(mask.name for mask in problem.masks)]
         self._bounds = runs and runs.bounds(site, row)
         for name in self._operands:  # outside any loop, where every pass can see its strides

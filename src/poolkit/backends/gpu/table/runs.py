@@ -237,10 +237,8 @@ class RunReduction:
             members = pieces if self._levels else runs.piece
             links *= members
             self._add_level(members, links)
-        self._program.schedule = {
-            "lanes": self._lanes,
-            "links in pieces": [level.links for level in self._levels],
-        }
+        in_pieces = [level.links for level in self._levels]
+        self._program.schedule = {"lanes": self._lanes, "links in pieces": in_pieces}
 
     def add(self) -> None:
         self._add_levels()

@@ -82,9 +82,8 @@ class RowAccumulator:
         k = self.k
         for total, state in zip(self.totals, states, strict=True):
             old = total.get()
-            total.set(
-                [k.where(when, *parts) for parts in zip(self.formula.merge(k, old, state), old, strict=True)]
-            )
+            new = self.formula.merge(k, old, state)
+            total.set([k.where(when, *parts) for parts in zip(new, old, strict=True)])
         self.links.set(self.links.get() + k.where(when, links, 0))
 
     def read_old(self, place: LinkIndex, row: Value, when: Condition = True) -> list[Value] | None:
@@ -99,11 +98,8 @@ class RowAccumulator:
     ) -> None:
         k, site, formula, links = self.k, self.site, self.formula, self.links.get()
         states = [total.get() for total in self.totals]
-        if old is not None:
-            states = [
-                formula.merge(k, formula.resume(k, before), state)
-                for before, state in zip(old, states, strict=True)
-            ]
+        for lane, before in enumerate(old or ()):
+            states[lane] = formula.merge(k, formula.resume(k, before), states[lane])
         results = [formula.finish(k, self.arguments, state, links.to(I64)) for state in states]
         for name in self.problem.outputs:
             values, pointer = [result[name] for result in results], site.pointer(name, place, row)

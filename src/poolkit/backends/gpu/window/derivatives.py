@@ -47,24 +47,20 @@ def _divided(
     return term, both(is_tied)
 
 
-def _summing(k: Builder, problem: PoolDerivative, ty: ScalarType) -> Arithmetic:
-    signature = WindowSignature.of(problem.pool)
-    arguments = runtime_arguments(k, signature, problem.pool, ty)
-    if problem.pool.is_masked and "counts" not in problem.pool.saved:
-        # Only an empty window is short then, and the mask already keeps it from every element.
-        signature = replace(signature, has_short_windows=False)
-    return Arithmetic(k, signature, arguments, Total(problem.seed, ty))
-
-
 class Summing(Method):
     """A derivative's terms are simply added, whatever the pool does."""
 
-    def __init__(self, problem: PoolDerivative) -> None:
+    def __init__(self, problem: PoolDerivative, ty: ScalarType | None = None) -> None:
         super().__init__(problem.pool, any_order=True)
-        self.problem = problem
+        self._seed, self._type = problem.seed, ty or work_type(problem)
 
     def bind(self, k: Builder) -> Arithmetic:
-        return _summing(k, self.problem, work_type(self.problem))
+        signature = WindowSignature.of(self.pool)
+        arguments = runtime_arguments(k, signature, self.pool, self._type)
+        if self.pool.is_masked and "counts" not in self.pool.saved:
+            # Only an empty window is short then, and the mask already keeps it from every element.
+            signature = replace(signature, has_short_windows=False)
+        return Arithmetic(k, signature, arguments, Total(self._seed, self._type))
 
 
 class TangentTerms(Source):
@@ -131,7 +127,7 @@ class Flow:
         return [self.type, *[index_type(self.problem.geometry.taps)] * self.problem.pool.selects]
 
     def bind(self, k: Builder) -> Arithmetic:
-        return _summing(k, self.problem, self.type)
+        return Summing(self.problem, self.type).bind(k)
 
     def start(self, k: Builder) -> State:
         return (k.constant(0, self.type), k.constant(-1, self.state_types[-1]))[: max(len(self.later), 1)]

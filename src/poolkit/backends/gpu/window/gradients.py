@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder, split
@@ -115,14 +115,11 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
                 terms.append(flow.term(a, read, True, tap, windows, [*output[:-1], own]))
             return terms
         d, sums = remaining[0], [StateVariable(k, flow.start(k)) for _ in own_lanes]
-
-        def visit(reader: Value, own_tap: Value) -> None:
+        for reader, own_tap in _each_reader(k, axes[d], output[d]):
             moved = [*output[:d], reader, *output[d + 1 :]]
             inner = totals(remaining[1:], moved, tap + own_tap * tap_steps[d], own_lanes)
             for running, term in zip(sums, inner, strict=True):
                 running.set(flow.add(a, running.get(), term))
-
-        _for_each_reader(k, axes[d], output[d], visit)
         return [running.get() for running in sums]
 
     if last.is_idle:
@@ -138,29 +135,25 @@ def add_gradient_loops(program: GpuProgram, setting: Setting, space: Space, flow
     program.schedule = {**program.schedule, "lanes": lanes}
 
 
-def _for_each_reader(
-    k: Builder, axis: AxisValues, element: Value, visit: Callable[[Value, Value], None]
-) -> None:
-    """Emit `visit(output, tap)` for every tap that reads an element, itself or through the padding."""
+def _each_reader(k: Builder, axis: AxisValues, element: Value) -> Iterator[tuple[Value, Value]]:
+    """Loop over the output and tap of all that read an element, itself or through the padding."""
     if not axis.signature.repeats:
-        _for_each_window_over(k, axis, element, visit)
+        yield from _each_window_over(k, axis, element)
         return
     runs, run = axis.copies(element, element + 1)
     with k.loop(0, 1 + runs) as turn:  # turn 0 is the element itself
         low, high = run(turn - 1)
         low, high = k.select(turn.eq(0), element, low), k.select(turn.eq(0), element + 1, high)
         with k.loop(low, k.minimum(high, axis.bounds()[1])) as position:
-            _for_each_window_over(k, axis, position, visit)
+            yield from _each_window_over(k, axis, position)
 
 
-def _for_each_window_over(
-    k: Builder, axis: AxisValues, position: Value, visit: Callable[[Value, Value], None]
-) -> None:
+def _each_window_over(k: Builder, axis: AxisValues, position: Value) -> Iterator[tuple[Value, Value]]:
     if axis.signature.whole:
-        visit(k.fixed(0), position)
+        yield k.fixed(0), position
         return
     first, end = axis.covering(position, position)
     with k.when(position >= -axis.before if axis.signature.shifted else True), k.loop(first, end) as output:
         tap, between = split(position - axis.start(output), axis.dilation)
         with k.when(True if axis.signature.dilation == 1 else between.eq(0)):
-            visit(output, tap)
+            yield output, tap

@@ -20,7 +20,7 @@ from poolkit.formulas.emitter import I64, TRUTH, U32, ScalarType, Value, storage
 from poolkit.spec.axis import Axis
 from poolkit.spec.footprint import Footprint, chords
 from poolkit.spec.nest import Dim, merged_dims, unpooled
-from poolkit.spec.sizes import ceil_div
+from poolkit.spec.sizes import round_up
 from poolkit.spec.window import WindowProblem
 
 LONGEST_UNROLLED = 128
@@ -102,14 +102,12 @@ class Space:
 
         Strides are never symbolic: inner dimensions have room for their planned sizes.
         """
-        padded = [*shape[:-1], ceil_div(shape[-1], 4) * 4 if shape[-1] > 8 else shape[-1]]
+        padded = [*shape[:-1], round_up(shape[-1], 4) if shape[-1] > 8 else shape[-1]]
         steps = [int(math.prod(padded[d + 1 :])) * (size > 1) for d, size in enumerate(shape)]
-        added = {
-            program.temporary("part", padded[0] * int(math.prod(padded[1:])) * ty.size): ViewLayout(
-                ty, tuple(s * ty.size for s in steps)
-            )
-            for ty in types
-        }
+        added, elements = {}, padded[0] * int(math.prod(padded[1:]))
+        for ty in types:
+            name = program.temporary("part", elements * ty.size)
+            added[name] = ViewLayout(ty, tuple(step * ty.size for step in steps))
         return replace(self, layouts={**self.layouts, **added}), list(added)
 
     def index(self, *counts: int) -> ScalarType:

@@ -62,10 +62,8 @@ def schedule_teams(space: Space, method: Method, source: Source, setting: Settin
     # Otherwise a quarter of a warp should read one line, so a block keeps that many windows.
     largest = threads if adjacent else max(threads // min(WARP // 4, power_of_two_at_least(items)), 1)
     team = min(max(power_of_two_at_least(for_accuracy), power_of_two_at_most(for_speed)), largest)
-    parts = max(
-        ceil_div(for_accuracy, team),
-        min(BUSY_THREADS // (items * team), steps // (team * STEPS_WORTH_A_PART)),
-    )
+    busy_parts = min(BUSY_THREADS // (items * team), steps // (team * STEPS_WORTH_A_PART))
+    parts = max(ceil_div(for_accuracy, team), busy_parts)
     return TeamSchedule(lanes, tap_lanes, team, parts, adjacent)
 
 
@@ -73,11 +71,8 @@ def add_teams(
     program: GpuProgram, setting: Setting, space: Space, method: Method, source: Source, sink: Sink
 ) -> None:
     schedule = schedule_teams(space, method, source, setting)
-    program.schedule = {
-        "lanes": schedule.lanes * schedule.tap_lanes,
-        "team": schedule.team,
-        "parts": schedule.parts,
-    } | dict(program.schedule)
+    own = {"lanes": schedule.lanes * schedule.tap_lanes, "team": schedule.team, "parts": schedule.parts}
+    program.schedule = {**own, **program.schedule}
     if schedule.parts == 1:
         program.launches.append(_launch(setting, space, method, source, sink, schedule))
         return

@@ -71,17 +71,16 @@ class TilePass:
         return list(range(first, end, axis.dilation))
 
     def emit(self, own: Patch, reach: Patch, read: Views, written: Views) -> None:
-        k, tile = own.k, [footprint.step for footprint in own.footprints]
-        a, windows = self.method.bind(k), Windows(k, self.space, unrolled=True)
+        a, windows = self.method.bind(own.k), Windows(own.k, self.space, unrolled=True)
         taps = reach.read_all(read, self.source.operands, self.source.filler(a))
         beside, cores = own.read_all(read, self.sink.operands), {}
         if self.core:
             footprints = list(own.footprints)
             footprints[self.core.dimension] = Reach.own(footprints[self.core.dimension].tiles, 1)
-            cores = Patch(k, footprints, own.tile).read_all(read, self.core.states.operands)
-        paired = Paired(a) if self.packs and tile[-1] % 2 == 0 else None
+            cores = Patch(own.k, footprints, own.tile).read_all(read, self.core.states.operands)
+        paired = Paired(a) if self.packs and own.footprints[-1].step % 2 == 0 else None
         taps = paired.taps(taps, self.space.axes[-1].stride) if paired else taps
-        reducer = _Reducer(self, paired or a, tile, reach, taps, cores)
+        reducer = _Reducer(self, paired or a, reach, taps, cores)
 
         def window(at: Offsets) -> State:
             if paired:
@@ -99,17 +98,10 @@ class _Reducer:
     """Reduces row by row. Taps are numbered from the tile's corner, so that windows have rows in common."""
 
     def __init__(
-        self,
-        tile_pass: TilePass,
-        a: Arithmetic,
-        tile: Sequence[int],
-        reach: Patch,
-        taps: PatchValues,
-        cores: PatchValues,
+        self, tile_pass: TilePass, a: Arithmetic, reach: Patch, taps: PatchValues, cores: PatchValues
     ) -> None:
-        self._pass, self._a, self._tile = tile_pass, a, tile
+        self._pass, self._a, self._dimensions = tile_pass, a, tile_pass.space.dimensions
         self._reach, self._taps, self._cores = reach, taps, cores
-        self._dimensions = tile_pass.space.dimensions
         self._reduce = functools.cache(self._reduce_afresh)
 
     def window(self, output: Offsets) -> State:
@@ -144,12 +136,12 @@ class _Reducer:
         states = {}
         for tap, spot in enumerate(self._pass.spots(d, place[d])):
             inner = (*place[:d], spot - axis.before, *place[d + 1 :])
-            taps_on = spot if axis.dilation == 1 else tap
-            states[spot] = self._reduce(remaining[1:], inner, number + taps_on * tap_step)
+            counted = spot if axis.dilation == 1 else tap
+            states[spot] = self._reduce(remaining[1:], inner, number + counted * tap_step)
         if core:
             saved = self._cores[(*place[:d], 0, *place[d + 1 :])].__getitem__
             states[core.taps.start] = core.states.lift(self._a, saved, True, core.taps.start * tap_step)
-        spots, common = sorted(states), range((self._tile[d] - 1) * axis.stride, axis.window)
+        spots, common = sorted(states), range(self._reach.footprints[d].step - axis.stride, axis.window)
         if axis.dilation > 1 or axis.window < SHARES_FROM or not common:
             return functools.reduce(merge, (states[spot] for spot in spots))
         # Grouped like this, the suffixes, the common middle and the prefixes recur from window to window.
