@@ -9,6 +9,7 @@ llvmlite's builder, and variables are stack slots that the optimiser turns into 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -79,9 +80,7 @@ def mangled(ty: ScalarType, lanes: int) -> str:
 
 def _literal(number: float, ty: ScalarType) -> str:
     if ty == F32:
-        # The midpoint between the largest float32 and 2**128, from which `struct` refuses to round.
-        overflows = abs(number) >= 2.0**128 - 2.0**103
-        number = number * float("inf") if overflows else struct.unpack("f", struct.pack("f", number))[0]
+        number = ctypes.c_float(number).value  # unlike `struct`, it rounds what is too large to infinity
     if ty.is_float:
         return f"0x{struct.pack('>d', number).hex()}"
     if ty == TRUTH:

@@ -8,7 +8,7 @@ from poolkit.backends.base import Declined
 from poolkit.backends.gpu.program import MOST_LANES, VECTOR_BYTES, GpuProgram, Setting
 from poolkit.backends.gpu.table.check import link_check
 from poolkit.backends.gpu.table.operands import TableOperands
-from poolkit.backends.gpu.table.runs import BagRuns, NoRuns, RunReduction, SortedRuns
+from poolkit.backends.gpu.table.runs import RunReduction, add_clearing, runs_of
 from poolkit.backends.gpu.table.terms import RowAccumulator
 from poolkit.spec.index_map import Bags, Identity
 from poolkit.spec.sizes import ceil_div
@@ -50,14 +50,16 @@ def gather(program: GpuProgram, problem: GatherScatter, setting: Setting) -> Non
 def bags(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
     if not isinstance(problem.index_map.target, Bags):
         raise Declined("a row's links may lie anywhere")
-    if table := begin_table(program, problem, setting):
-        RunReduction(program, table, problem, BagRuns(table) if table.total else NoRuns(table)).add()
+    scatter(program, problem, setting)
 
 
 def scatter(program: GpuProgram, problem: GatherScatter, setting: Setting) -> None:
     if table := begin_table(program, problem, setting):
-        runs = SortedRuns(program, table) if table.total else NoRuns(table)
-        RunReduction(program, table, problem, runs).add()
+        lanes = table.lanes(["x", "out"], MOST_LANES)
+        if runs := runs_of(program, table):
+            RunReduction(program, table, problem, runs, lanes).add()
+        else:
+            add_clearing(program, table, problem, lanes)
 
 
 def begin_table(program: GpuProgram, problem: GatherScatter, setting: Setting) -> TableOperands | None:

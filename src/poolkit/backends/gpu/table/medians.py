@@ -15,13 +15,12 @@ from poolkit.backends.gpu.codegen.emitter import both
 from poolkit.backends.gpu.program import WARP, GpuProgram, Setting
 from poolkit.backends.gpu.table.gather_scatter import begin_table
 from poolkit.backends.gpu.table.operands import Site, TableOperands
-from poolkit.backends.gpu.table.runs import BagRuns, Runs, SortedRuns
+from poolkit.backends.gpu.table.runs import Runs, runs_of
 from poolkit.backends.gpu.table.terms import launch_arguments
 from poolkit.formulas.emitter import TRUTH, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.table import TableSignature
 from poolkit.formulas.table_statistics import Keyed, MedianSignature
-from poolkit.spec.index_map import Bags
 from poolkit.spec.sizes import ceil_div
 from poolkit.spec.table import GatherScatter
 
@@ -34,9 +33,7 @@ def add_medians(program: GpuProgram, problem: GatherScatter, setting: Setting) -
         raise Declined("the reduction merges partial results")
     if not (table := begin_table(program, problem, setting)):
         return
-    runs: Runs | None = None
-    if table.total:
-        runs = BagRuns(table) if isinstance(problem.index_map.target, Bags) else SortedRuns(program, table)
+    runs = runs_of(program, table)
     rows, threads = table.rows("target"), setting.limits.threads
     items, size = rows * problem.index_map.columns, _team_size(table, threads)
     site = table.kernel("select_medians", items)

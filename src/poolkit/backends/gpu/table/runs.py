@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from poolkit.backends.gpu.codegen.builder import Builder, index_type
 from poolkit.backends.gpu.codegen.emitter import Condition, both
 from poolkit.backends.gpu.codegen.memory import DevicePointer
-from poolkit.backends.gpu.program import MOST_LANES, GpuProgram
+from poolkit.backends.gpu.program import GpuProgram
 from poolkit.backends.gpu.table.operands import Site, TableOperands
 from poolkit.backends.gpu.table.sort import Sort
 from poolkit.backends.gpu.table.terms import RowAccumulator, state_types
@@ -123,7 +123,7 @@ class SortedRuns(Runs):
         if self._rows <= self._table.total:
             return self._claim_by_row(program, lanes)
         if not problem.accumulates or len(problem.outputs) > 1:
-            _add_clearing(program, self._table, problem, lanes)
+            add_clearing(program, self._table, problem, lanes)
         return self.claim_by_link(lanes)
 
     def _claim_by_row(self, program: GpuProgram, lanes: int) -> Claim:
@@ -169,7 +169,14 @@ class SortedRuns(Runs):
         return site, threads, row, begin, k.search(low, high, lambda place: key(k, place).eq(row))
 
 
-def _add_clearing(program: GpuProgram, table: TableOperands, problem: GatherScatter, lanes: int) -> None:
+def runs_of(program: GpuProgram, table: TableOperands) -> Runs | None:
+    """None if there are no links."""
+    if not table.total:
+        return None
+    return BagRuns(table) if isinstance(table.index_map.target, Bags) else SortedRuns(program, table)
+
+
+def add_clearing(program: GpuProgram, table: TableOperands, problem: GatherScatter, lanes: int) -> None:
     """Write every row as one without links."""
     rows = table.rows("target")
     items = rows * math.prod(table.vectors(lanes))
@@ -183,17 +190,6 @@ def _add_clearing(program: GpuProgram, table: TableOperands, problem: GatherScat
         accumulator.start()
         accumulator.finish(place, row, accumulator.read_old(place, row, False))
     program.launches.append(k.launch(ceil_div(items, k.threads * CLEARED_BY_A_THREAD)))
-
-
-class NoRuns(BagRuns):
-    """There are no links to sort, and every row is empty."""
-
-    def __init__(self, table: TableOperands) -> None:
-        self._table, self.longest = table, 0
-
-    def claim(self, program: GpuProgram, problem: GatherScatter, lanes: int) -> Claim:
-        site, threads, row = _row_threads(self._table, "fold_nothing", self._table.rows("target"), lanes)
-        return site, threads, row, site.k.fixed(0), site.k.fixed(0)
 
 
 @dataclass(frozen=True)
@@ -222,11 +218,10 @@ class _Level:
 
 class RunReduction:
     def __init__(
-        self, program: GpuProgram, table: TableOperands, problem: GatherScatter, runs: Runs, lanes: int = 0
+        self, program: GpuProgram, table: TableOperands, problem: GatherScatter, runs: Runs, lanes: int
     ) -> None:
         self._program, self._table, self._problem, self._runs = program, table, problem, runs
-        self._lanes = lanes or table.lanes(["x", "out"], MOST_LANES)
-        self._width = math.prod(table.vectors(self._lanes))
+        self._lanes, self._width = lanes, math.prod(table.vectors(lanes))
         self._levels: list[_Level] = []
 
     def _add_levels(self) -> None:

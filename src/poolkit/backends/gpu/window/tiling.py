@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -133,11 +134,9 @@ class Staging:
 
     def _choose_bands(self) -> int:
         room, threads = min(STAGED_BYTES, self._setting.limits.shared_bytes), self._setting.limits.threads
-        fitting, step = 0, 1 << 14
-        while step:
-            if sum(self._capacity(name, fitting + step) for name in self._rows) <= room:
-                fitting += step
-            step //= 2
+        fitting = bisect.bisect_right(
+            range(1, 1 << 15), room, key=lambda bands: sum(self._capacity(name, bands) for name in self._rows)
+        )
         # Whole turns of the block's threads, where there is room for one.
         turns = fitting * self._band_tiles // threads
         return min(max(turns * threads // self._band_tiles, 1) if turns else fitting, int(self._bands))
