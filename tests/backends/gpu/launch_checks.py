@@ -121,7 +121,7 @@ def test_a_captured_optimiser_reads_its_rate_at_each_replay():
         upload(a, stream) for a in (X, np.zeros((5, 1), "f4"), IDS, X[:4], rate)
     )
     step = functools.partial(
-        update, "rowwise_adagrad", table, [total], ids, grads, None, None, "skip", rate, 0.1
+        update, "rowwise_adagrad", table, [total], (ids, grads, None, None), "skip", rate, 0.1
     )
     step()
     waits = counter("waits").value
