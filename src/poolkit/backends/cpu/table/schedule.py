@@ -17,6 +17,7 @@ STRIDED_LANES = 8  # columns that lie far apart each hold cache lines of their o
 FEWEST_HEAD_LANES = 4  # a head that does not divide into such vectors is a plane of its own
 
 PREFETCH_LINES = 128  # asked for ahead: they keep memory busy even if most hit, and fit the first cache
+COPY_PREFETCH_LINES = 64  # a plain gather's stores need line buffers too
 
 CACHED_BYTES = 256 << 10  # stay in the second cache, so a prefetch would cost more than it hides
 STREAM_LINKS = 256  # how far ahead ids and narrow rows are asked for
@@ -75,8 +76,9 @@ def _clamp(number: int, bounds: tuple[int, int]) -> int:
     return min(max(number, bounds[0]), bounds[1])
 
 
-def prefetch_links(row_bytes: int) -> int:
-    return max(LINKS_TOGETHER, PREFETCH_LINES // (ceil_div(row_bytes, CACHE_LINE) + 1))  # if unaligned
+def prefetch_links(row_bytes: int, *, copies: bool) -> int:
+    lines = COPY_PREFETCH_LINES if copies else PREFETCH_LINES
+    return max(LINKS_TOGETHER, lines // (ceil_div(row_bytes, CACHE_LINE) + 1))  # if unaligned
 
 
 def task_links(row_bytes: int, links: int) -> int:

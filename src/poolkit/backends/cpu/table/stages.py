@@ -55,7 +55,7 @@ class Stages:
             **{name: Varying(as_word(number), name) for name, number in problem.constants.items()},
             "planes": layout.planes,
             "streams": int(streams),
-            "prefetch_links": schedule.prefetch_links(self.row_bytes),
+            "prefetch_links": schedule.prefetch_links(self.row_bytes, copies=formula is None),
             **{f"{side}.footprint": problem.index_map.rows(side) * all_planes for side in get_args(Side)},
         }
         self._temporaries: dict[str, Temporary | None] = {}
