@@ -29,7 +29,7 @@ PREFETCHED_FROM = 1 << 20  # bytes moved; less is usually in the cache
 READAHEAD_FROM = 24 << 20  # bytes moved; less is in the last cache, from which `Readahead` is slower
 LARGEST_SLAB = 256 << 10  # of a source that is in use at once, for L2 to hold it and the next
 STREAMED_FROM = 32 << 20  # bytes moved; a result's start then leaves the cache before anything reads it
-STREAMED_SHARE = 8  # a result that is less of the bytes moved than one in this gains nothing
+STREAMED_SHARE = 12  # a result that is less of the bytes moved than one in this gains nothing
 STAGED_BYTES = (8192, 32 << 10)  # of a result: what a group aims at, and the most that a task may have
 
 
