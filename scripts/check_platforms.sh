@@ -58,8 +58,9 @@ exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" "$(dirname 
 END
     chmod +x "$home/aarch64/bin/emulated"
     # QEMU 7.2 aborts when the forked child of a process with threads starts a thread, and it ignores
-    # a limit on the address space.
-    tests+=(--deselect=tests/safety/test_faults.py::{'test_worker_processes_finish[fork]',test_a_child,test_running_out_of_memory})
+    # a limit on the address space. The test of ten thousand shapes would outlast its time limit.
+    local deselect=--deselect=tests/safety/test_faults.py::test_
+    tests+=("$deselect"{'worker_processes_finish[fork]',a_child,running_out_of_memory,memory_stays_flat})
     run_tests "$home/aarch64/bin/emulated"
 }
 
