@@ -15,14 +15,14 @@ from poolkit.backends.base import Declined
 from poolkit.backends.gpu.codegen.builder import Builder
 from poolkit.backends.gpu.codegen.emitter import Condition, StateVariable, both
 from poolkit.backends.gpu.codegen.views import open_views, read_lanes, write_lanes
-from poolkit.backends.gpu.program import WARP, GpuProgram, Setting
+from poolkit.backends.gpu.program import VECTOR_BYTES, WARP, GpuProgram, Setting
 from poolkit.backends.gpu.window.space import Space, Windows
 from poolkit.backends.gpu.window.stages import Elements, Method, PoolResults
 from poolkit.formulas.emitter import I32, Value
 from poolkit.formulas.monoids import State
 from poolkit.formulas.signature import LONGEST_FLOAT32_SUM
 from poolkit.spec.footprint import chords
-from poolkit.spec.sizes import ceil_div, power_of_two_at_least
+from poolkit.spec.sizes import ceil_div, power_of_two_at_least, round_up
 
 ROWS = 8  # of outputs for each thread, which share a line's doubling
 FEWEST_OUTPUTS = WARP // 2  # in a row; with fewer, a team for each window wastes less
@@ -61,13 +61,11 @@ def add_chords(program: GpuProgram, setting: Setting, space: Space, method: Meth
         raise Declined("too few windows slide along a row")
     threads = min(setting.limits.threads, max(power_of_two_at_least(axes[last].outputs), WARP))
     rows = min(ROWS, power_of_two_at_least(axes[outer[-1]].outputs)) if slides & {*outer[-1:]} else 1
-    mask, span = (
-        space.footprint.mask.reshape([axes[d].window for d in pooled]),
-        threads + axes[last].window - 1,
-    )
+    mask = space.footprint.mask.reshape([axes[d].window for d in pooled])
+    span = threads + axes[last].window - 1
     table = _piece_table(mask, rows, span, may_overlap=pool.selects and not pool.is_masked)
     levels = int(table.max()) // span
-    shared_bytes = sum(ceil_div((levels + 1) * span * ty.size, 16) * 16 for ty in method.state_types)
+    shared_bytes = sum(round_up((levels + 1) * span * ty.size, VECTOR_BYTES) for ty in method.state_types)
     if table.size > MOST_PIECES or shared_bytes > setting.limits.shared_bytes:
         raise Declined("the footprint's tables do not fit")
     if not pool.selects and len(table) + levels + mask.size // axes[last].window > LONGEST_FLOAT32_SUM:
@@ -138,10 +136,8 @@ class _Chords:
             for d, tap in (taps | {self._last: k.as_index(place)}).items():
                 axis = self.windows.axes[d]
                 position, (low, high) = axis.start(self._corner[d]) + tap * axis.dilation, axis.bounds()
-                coordinates[d], present = (
-                    axis.source(position),
-                    both(present, position >= low, position < high),
-                )
+                coordinates[d] = axis.source(position)
+                present = both(present, position >= low, position < high)
             (here,) = read_lanes(self._views, coordinates, 1, present)
             self._store(place + span, self._source.lift(a, here.__getitem__, present, place), is_inside)
         k.barrier()
